@@ -1,0 +1,52 @@
+// Small helpers that the whole IR uses.
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace meshfuser {
+
+using Shape = std::vector<int64_t>;
+
+// An extent that is bound at run time.
+inline constexpr int64_t kDynamic = -1;
+
+template <class... Parts>
+std::string str(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return out.str();
+}
+
+template <class Items>
+std::string join(const Items& items, const char* separator = ", ") {
+  std::string out;
+  for (const auto& item : items) out += str(out.empty() ? "" : separator, item);
+  return out;
+}
+
+// Python sees a RuntimeError.
+template <class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (!condition) throw std::runtime_error(str(message...));
+}
+
+inline int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+
+inline int64_t multiply(int64_t a, int64_t b) {
+  int64_t product;
+  require(!__builtin_mul_overflow(a, b, &product), "the size ", a, " x ", b, " does not fit in 64 bits");
+  return product;
+}
+
+// Counts a negative index from the end.
+inline size_t wrap(int64_t index, size_t size, const char* what) {
+  const auto n = static_cast<int64_t>(size);
+  require(-n <= index && index < n, what, " ", index, " is out of range [", -n, ", ", n - 1, "]");
+  return index < 0 ? index + n : index;
+}
+
+}  // namespace meshfuser

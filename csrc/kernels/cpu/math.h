@@ -1,0 +1,158 @@
+// Transcendental functions on the CPU. The polynomials are Chebyshev interpolants; tests/test_math.py
+// holds each function to its error bound.
+namespace mf {
+
+template <class V, class... Rest>
+MF_INLINE V polynomial(V x, f64 constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat<V>(constant);
+  } else {
+    return polynomial(x, rest...) * x + Lane<V>(constant);
+  }
+}
+
+template <class V>
+struct FloatFormat {
+  static constexpr bool kSingle = sizeof(Lane<V>) == 4;
+  static constexpr int kMantissa = kSingle ? 23 : 52, kBias = kSingle ? 127 : 1023;
+  // ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
+  static constexpr Lane<V> kLn2High = kSingle ? 0x1.62e4p-1 : 0x1.62e42feep-1;
+  static constexpr Lane<V> kLn2Low = kSingle ? 1.4286068203094173e-6 : 1.9082149292705877e-10;
+};
+
+template <class V>
+MF_INLINE V copysign(V magnitude, V sign) {
+  using I = SignedLike<V>;
+  const I sign_bit = bits<I>(splat<V>(-0.0));
+  return bits<V>((bits<I>(magnitude) & ~sign_bit) | (bits<I>(sign) & sign_bit));
+}
+
+template <class V>
+MF_INLINE V fabs(V x) {
+  return copysign(x, V{});
+}
+
+// These two pass NaN through.
+template <class V>
+MF_INLINE V at_most(V x, Lane<V> limit) {
+  return splat<V>(limit) < x ? splat<V>(limit) : x;
+}
+
+template <class V>
+MF_INLINE V at_least(V x, Lane<V> limit) {
+  return splat<V>(limit) > x ? splat<V>(limit) : x;
+}
+
+template <class V>
+MF_INLINE V power_of_two(SignedLike<V> n) {
+  return bits<V>((n + FloatFormat<V>::kBias) << FloatFormat<V>::kMantissa);
+}
+
+// Finds n, and returns p, such that exp(x) = 2^n (1 + p).
+template <class V>
+MF_INLINE V reduced_exp(V x, SignedLike<V>& n) {
+  using Format = FloatFormat<V>;
+  const V shifter = splat<V>(Format::kSingle ? 0x1.8p23 : 0x1.8p52);  // rounds to an integer in the low bits
+  const V shifted = x * Lane<V>(1.4426950408889634) + shifter, whole = shifted - shifter;
+  n = bits<SignedLike<V>>(shifted) - bits<SignedLike<V>>(shifter);
+  const V r = x - whole * Format::kLn2High - whole * Format::kLn2Low;
+  if constexpr (Format::kSingle) {
+    return r + r * r * polynomial(r, 0.5, 1.66665767e-1, 4.16665542e-2, 8.36323288e-3, 1.39262508e-3);
+  } else {
+    return r + r * r *
+                   polynomial(r, 0.5, 1.6666666666666671e-1, 4.166666666666667e-2, 8.3333333333260831e-3,
+                              1.3888888888883711e-3, 1.9841269875002279e-4, 2.4801587325677462e-5,
+                              2.7557255170000887e-6, 2.755727347871858e-7, 2.5105312729622102e-8,
+                              2.0914755325893202e-9);
+  }
+}
+
+template <class V>
+MF_INLINE V exp(V x) {
+  constexpr bool single = FloatFormat<V>::kSingle;
+  // Results that round to zero are common (masked scores), and underflowing to them is slow.
+  const auto vanishes = x < Lane<V>(single ? -104 : -746);
+  SignedLike<V> n;
+  const V p = reduced_exp(at_most(vanishes ? V{} : x, single ? 89 : 710), n);
+  // Scaling in two steps reaches both the subnormals and infinity.
+  const V result = (p + 1) * power_of_two<V>(n >> 1) * power_of_two<V>(n - (n >> 1));
+  return vanishes ? V{} : result;
+}
+
+template <class V>
+MF_INLINE V tanh(V x) {
+  SignedLike<V> n;
+  const V p = reduced_exp(at_most(fabs(x) * 2, 40), n), scale = power_of_two<V>(n);
+  const V expm1 = scale * p + (scale - 1);
+  return copysign(expm1 / (expm1 + 2), x);
+}
+
+template <class V>
+MF_INLINE V erf(V x) {
+  constexpr bool single = FloatFormat<V>::kSingle;
+  const V a = at_most(fabs(x), single ? 4 : 6), square = a * a;
+  V ratio, log_erfcx;  // erf(a) / a below 1; log(erfc(a)) + a^2 above
+  if constexpr (single) {
+    ratio = polynomial(square, 1.12837917, -3.76126267e-1, 1.12835947e-1, -2.6854212e-2, 5.18908742e-3,
+                       -8.01686429e-4, 7.87587506e-5);
+    log_erfcx = polynomial(a - 2.5f, -1.5568156, -3.52680732e-1, 5.61109919e-2, -1.08583441e-2, 2.15490297e-3,
+                           -4.20293531e-4, 8.46706908e-5, -1.32723618e-5);
+  } else {
+    ratio = polynomial(square, 1.1283791670955126, -3.761263890318354e-1, 1.1283791670945006e-1,
+                       -2.686617064323777e-2, 5.2239776071164227e-3, -8.5483259753896921e-4,
+                       1.2055294904839708e-4, -1.492473690741966e-5, 1.6447424703317362e-6,
+                       -1.6208483801871706e-7, 1.3720064546777686e-8, -7.7958988270021422e-10);
+    log_erfcx = polynomial(
+        a - 3.5, -1.862437402148174, -2.6609958836519088e-1, 3.3246945257782418e-2, -5.2256582219399813e-3,
+        8.7368732354521096e-4, -1.4729777489954873e-4, 2.4386373823313103e-5, -3.8895571553251793e-6,
+        5.8561390327677909e-7, -8.0693032400069655e-8, 9.5320609471550062e-9, -7.7489493826231497e-10,
+        -2.5027567470717579e-11, 3.0651854734379612e-11, -9.0945681535273903e-12, 2.0554075993038623e-12,
+        -4.1568031971878565e-13, 6.7032480876152191e-14, -5.2529946716340729e-15, 5.5078692024683031e-16,
+        -4.1375063538440009e-16, 1.8647709480120565e-17, 3.169997093543526e-17, -5.0381750908202161e-18);
+  }
+  SignedLike<V> n;
+  const V p = reduced_exp(log_erfcx - square, n);
+  return copysign(a >= 1 ? 1 - (p + 1) * power_of_two<V>(n) : a * ratio, x);
+}
+
+template <class V>
+MF_INLINE V log(V x) {
+  using Format = FloatFormat<V>;
+  using I = SignedLike<V>;
+  const auto subnormal = x < Lane<V>(Format::kSingle ? 0x1p-126 : 0x1p-1022);
+  const I all = bits<I>(subnormal ? x * Lane<V>(0x1p60) : x);
+  // x = 2^e (1 + f), with 1 + f between sqrt(1/2) and sqrt(2); then log(1 + f) = 2 atanh(f / (2 + f)).
+  const I n = (all - bits<I>(splat<V>(0.70710678118654752))) >> Format::kMantissa;
+  const V e = convert<Lane<V>>(convert<i32>(n)) - (subnormal ? splat<V>(60) : V{});
+  const V f = bits<V>(all - (n << Format::kMantissa)) - 1, s = f / (f + 2), z = s * s;
+  V series;
+  if constexpr (Format::kSingle) {
+    series = polynomial(z, 6.6666685e-1, 3.99887784e-1, 2.95800462e-1);
+  } else {
+    series = polynomial(z, 6.6666666666666697e-1, 3.9999999999899447e-1, 2.8571428626001426e-1,
+                        2.2222211130560726e-1, 1.8182889433757516e-1, 1.5331711346672996e-1,
+                        1.4616576421644386e-1);
+  }
+  const V infinity = splat<V>(__builtin_inf());
+  V result = e * Format::kLn2High + (f - s * (f - z * series) + e * Format::kLn2Low);
+  result = x < infinity ? result : x;
+  result = x == 0 ? -infinity : result;
+  return x < 0 ? splat<V>(__builtin_nan("")) : result;
+}
+
+// The rest go lane by lane, to an instruction where there is one and otherwise to the C library.
+#define MF_LANEWISE(name)                                           \
+  template <class V, class... Rest>                                 \
+  MF_INLINE V name(V x, Rest... rest) {                             \
+    V result;                                                       \
+    for (int lane = 0; lane < kWidth<V>; ++lane) {                  \
+      if constexpr (sizeof(Lane<V>) == 4) {                         \
+        result[lane] = __builtin_##name##f(x[lane], rest[lane]...); \
+      } else {                                                      \
+        result[lane] = __builtin_##name(x[lane], rest[lane]...);    \
+      }                                                             \
+    }                                                               \
+    return result;                                                  \
+  }
+
+}  // namespace mf

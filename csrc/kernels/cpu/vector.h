@@ -1,0 +1,119 @@
+// Vectors on the CPU: the GCC and Clang extensions, which map onto AVX-512, AVX2, SSE and NEON alike.
+#define MF_LAMBDA __attribute__((always_inline))
+#define MF_INLINE static inline __attribute__((always_inline))
+#define MF_METHOD inline __attribute__((always_inline))
+#define MF_UNROLL
+
+namespace mf {
+
+template <class T, int W>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(W * sizeof(T))));
+};
+template <class T, int W>
+using Vec = typename VectorOf<T, W>::Type;
+
+template <class T>
+T plain(T);
+template <class V>
+using Lane = decltype(plain(V{}[0]));
+template <class V>
+constexpr int kWidth = sizeof(V) / sizeof(Lane<V>);
+template <class V>
+using SignedLike = Vec<Lane<decltype(V{} < V{})>, kWidth<V>>;
+
+template <class To, class From>
+MF_INLINE To bits(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class V>
+MF_INLINE V splat(Lane<V> value) {
+  return value - V{};  // unlike a sum with zero, this keeps -0
+}
+
+template <class T, class V>
+MF_INLINE Vec<T, kWidth<V>> convert(V v) {
+  return __builtin_convertvector(v, Vec<T, kWidth<V>>);
+}
+
+template <class Condition, class V>
+MF_INLINE V select(Condition condition, V a, V b) {
+  return __builtin_convertvector(condition, SignedLike<V>) ? a : b;
+}
+
+// A product that is rounded on its own, as PyTorch's is. Fused into a later subtraction,
+// x * s - max(x * s) would not be zero at the maximum.
+template <class V>
+MF_INLINE V product(V a, V b) {
+  V result = a * b;
+  if constexpr (kIsFloat<Lane<V>>) {
+#if defined(__x86_64__)
+    if constexpr (sizeof(V) >= 16) {
+      asm("" : "+v"(result));
+    } else {
+      asm("" : "+m"(result));
+    }
+#elif defined(__aarch64__)
+    asm("" : "+w"(result));
+#else
+    asm("" : "+m"(result));
+#endif
+  }
+  return result;
+}
+
+template <class V, class T>
+MF_INLINE V read_vector(const T* address) {
+  V v;
+  __builtin_memcpy(&v, address, sizeof v);
+  return v;
+}
+
+template <class V, class T>
+MF_INLINE void write_vector(T* address, V v) {
+  __builtin_memcpy(address, &v, sizeof v);
+}
+
+template <class V>
+MF_INLINE auto half_to_float(V halves) {
+  using F = Vec<f32, kWidth<V>>;
+  const auto h = convert<i32>(halves), magnitude = h & 0x7fff;
+  const auto normal =
+      (magnitude << 13) + select(magnitude >= 0x7c00, h * 0 + (224 << 23), h * 0 + (112 << 23));
+  const auto subnormal = bits<decltype(h + 0)>(convert<f32>(magnitude) * 0x1p-24f);
+  return bits<F>(select(magnitude < 0x400, subnormal, normal) | (h >> 15 << 31));
+}
+
+template <class F>
+MF_INLINE auto float_to_half(F x) {
+  using I = Vec<i32, kWidth<F>>;
+  const I all = bits<I>(x), magnitude = all & 0x7fffffff;
+  // Adding 0.5 lets the hardware round a subnormal result into the low bits.
+  const I subnormal = bits<I>(bits<F>(magnitude) + 0.5f) - 0x3f000000;
+  const I normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  I h = select(magnitude < (113 << 23), subnormal, normal);
+  h = select(magnitude >= (143 << 23), splat<I>(0x7c00), h);
+  h = select(magnitude > 0x7f800000, splat<I>(0x7e00), h);
+  return convert<u16>(h | ((all >> 16) & 0x8000));
+}
+
+template <class F>
+MF_INLINE auto float_to_bfloat(F x) {
+  using U = Vec<u32, kWidth<F>>;
+  const U all = bits<U>(x);
+  return convert<u16>(select(x == x, (all + 0x7fff + ((all >> 16) & 1)) >> 16, splat<U>(0x7fc0)));
+}
+
+// Exchanges each lane with the one `Distance` away.
+template <int Distance, class V>
+MF_INLINE V butterfly(V v) {
+  V other;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kWidth<V>; ++lane) other[lane] = v[lane ^ Distance];
+  return other;
+}
+
+}  // namespace mf

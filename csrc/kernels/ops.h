@@ -1,0 +1,218 @@
+// What the ops' expressions call, for both targets.
+namespace mf {
+
+MF_LANEWISE(acos)
+MF_LANEWISE(acosh)
+MF_LANEWISE(asin)
+MF_LANEWISE(asinh)
+MF_LANEWISE(atan)
+MF_LANEWISE(atan2)
+MF_LANEWISE(atanh)
+MF_LANEWISE(ceil)
+MF_LANEWISE(cos)
+MF_LANEWISE(cosh)
+MF_LANEWISE(erfc)
+MF_LANEWISE(exp2)
+MF_LANEWISE(expm1)
+MF_LANEWISE(floor)
+MF_LANEWISE(fmod)
+MF_LANEWISE(lgamma)
+MF_LANEWISE(log10)
+MF_LANEWISE(log1p)
+MF_LANEWISE(log2)
+MF_LANEWISE(nextafter)
+MF_LANEWISE(pow)
+MF_LANEWISE(rint)
+MF_LANEWISE(sin)
+MF_LANEWISE(sinh)
+MF_LANEWISE(sqrt)
+MF_LANEWISE(tan)
+MF_LANEWISE(trunc)
+
+template <class V>
+MF_INLINE V like(V, Lane<V> value) {
+  return splat<V>(value);
+}
+
+template <class V>
+MF_INLINE V infinity(V) {
+  return splat<V>(bits<f32>(0x7f800000));
+}
+
+template <class V>
+MF_INLINE V lane_numbers() {
+  V numbers;
+  MF_UNROLL for (int lane = 0; lane < kWidth<V>; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+template <class T, class V>
+MF_INLINE auto from_memory(V stored) {
+  if constexpr (kSame<T, bf16>) {
+    return bits<Vec<f32, kWidth<V>>>(convert<u32>(stored) << 16);
+  } else if constexpr (kSame<T, f16>) {
+    return half_to_float(stored);
+  } else if constexpr (kSame<T, boolean>) {
+    return convert<i32>(convert<u16>(stored));  // compilers widen well only one step at a time
+  } else {
+    return stored;
+  }
+}
+
+template <class T, class V>
+MF_INLINE auto to_memory(V v) {
+  if constexpr (kSame<T, bf16>) {
+    return float_to_bfloat(v);
+  } else if constexpr (kSame<T, f16>) {
+    return float_to_half(v);
+  } else if constexpr (kSame<T, boolean>) {
+    return convert<u8>(convert<u16>(v));
+  } else {
+    return v;
+  }
+}
+
+// Converts to T, with T's rounding.
+template <class T, class V>
+MF_INLINE Vec<Register<T>, kWidth<V>> to(V v) {
+  if constexpr (kSame<T, boolean>) {
+    return convert<i32>(v != 0) & 1;
+  } else if constexpr (kSame<T, Register<T>>) {
+    return convert<T>(v);
+  } else {
+    return from_memory<T>(to_memory<T>(convert<f32>(v)));
+  }
+}
+
+// A scalar argument: a double's bits for a floating-point type, otherwise an integer.
+template <class T, int W>
+MF_INLINE auto scalar(i64 word) {
+  using R = Register<T>;
+  if constexpr (kIsFloat<R>) {
+    return to<T>(splat<Vec<R, W>>(bits<f64>(word)));
+  } else {
+    return splat<Vec<R, W>>(word);
+  }
+}
+
+// These two propagate NaN.
+template <class V>
+MF_INLINE V maximum(V a, V b) {
+  return select(a != a, a, select(a > b, a, b));
+}
+
+template <class V>
+MF_INLINE V minimum(V a, V b) {
+  return select(a != a, a, select(a < b, a, b));
+}
+
+// Integer division never traps, since lanes past the end of a row divide too: by zero it gives zero.
+template <class V>
+MF_INLINE V quotient(V a, V b) {
+  const auto special = (b == 0) | (b == -1);
+  return select(special, a * b, a / select(special, like(b, 1), b));
+}
+
+template <class V>
+MF_INLINE V truncated_remainder(V a, V b) {
+  if constexpr (kIsFloat<Lane<V>>) {
+    return fmod(a, b);
+  } else {
+    return a % select((b == 0) | (b == -1), like(b, 1), b);
+  }
+}
+
+template <class V>
+MF_INLINE V floored_remainder(V a, V b) {
+  const V rest = truncated_remainder(a, b);
+  return select((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest);
+}
+
+template <class V>
+MF_INLINE V integer_power(V base, V exponent) {
+  V result = like(base, 1);
+  MF_UNROLL for (int lane = 0; lane < kWidth<V>; ++lane) {
+    u64 power = 1, square = base[lane];
+    Lane<V> rest = exponent[lane];
+    if (rest < 0) {
+      power = base[lane] == 1 || base[lane] == -1;
+      rest &= 1;
+    }
+    for (; rest > 0; rest >>= 1, square *= square) {
+      if (rest & 1) power *= square;
+    }
+    result[lane] = power;
+  }
+  return result;
+}
+
+// The operators of reductions.
+struct Sum {
+  template <class V>
+  MF_INLINE V identity() {
+    return splat<V>(0);
+  }
+  template <class V>
+  MF_INLINE V combine(V a, V b) {
+    return a + b;
+  }
+};
+
+struct Prod {
+  template <class V>
+  MF_INLINE V identity() {
+    return splat<V>(1);
+  }
+  template <class V>
+  MF_INLINE V combine(V a, V b) {
+    return a * b;
+  }
+};
+
+struct Min {
+  template <class V>
+  MF_INLINE V identity() {
+    if constexpr (kIsFloat<Lane<V>>) {
+      return infinity(V{});
+    } else {
+      return splat<V>(~0ull >> (65 - 8 * sizeof(Lane<V>)));
+    }
+  }
+  template <class V>
+  MF_INLINE V combine(V a, V b) {
+    return minimum(a, b);
+  }
+};
+
+struct Max {
+  template <class V>
+  MF_INLINE V identity() {
+    return -Min::identity<V>() - 1;
+  }
+  template <class V>
+  MF_INLINE V combine(V a, V b) {
+    return maximum(a, b);
+  }
+};
+
+// `v`, with the lanes past the end of the row made harmless to a reduction.
+template <class Op, class V, class Count>
+MF_INLINE V padded(V v, Count live) {
+  if constexpr (kSame<Count, AllLanes>) {
+    return v;
+  } else {
+    return select(lane_numbers<Vec<i32, kWidth<V>>>() < live, v, Op::template identity<V>());
+  }
+}
+
+// Reduces the lanes; each one ends with the result.
+template <class Op, class V, int Distance = kWidth<V> / 2>
+MF_INLINE V across_lanes(V v) {
+  if constexpr (Distance == 0) {
+    return splat<V>(v[0]);
+  } else {
+    return across_lanes<Op, V, Distance / 2>(Op::combine(v, butterfly<Distance>(v)));
+  }
+}
+
+}  // namespace mf

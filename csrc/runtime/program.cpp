@@ -1,0 +1,120 @@
+#include "runtime/program.h"
+
+#include <bit>
+
+#include "ir/base.h"
+
+namespace meshfuser {
+namespace {
+
+// Interned once and never released, so that a lookup neither builds nor hashes a string.
+nb::handle name(const char* text) { return PyUnicode_InternFromString(text); }
+
+nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+nb::object call_method(nb::handle object, nb::handle method) {
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
+}
+
+int64_t address_of(nb::handle tensor) {
+  static const nb::handle data_ptr = name("data_ptr");
+  return nb::cast<int64_t>(call_method(tensor, data_ptr));
+}
+
+const nb::object& filled(const std::vector<nb::object>& slots, size_t slot) {
+  require(slots.at(slot).is_valid(), "the host program reads slot ", slot, ", which is empty");
+  return slots[slot];
+}
+
+}  // namespace
+
+Program::Program(size_t slots, size_t inputs, std::vector<size_t> outputs)
+    : slots_(slots), inputs_(inputs), outputs_(std::move(outputs)) {
+  require(inputs <= slots, "a program needs a slot for each input");
+}
+
+void Program::add_call(nb::callable function, std::vector<size_t> inputs, std::vector<size_t> outputs) {
+  instructions_.emplace_back(Call{std::move(function), std::move(inputs), std::move(outputs)});
+}
+
+void Program::add_kernel(std::variant<HostFunction, nb::callable> target, std::vector<int64_t> words,
+                         std::vector<Patch> patches) {
+  instructions_.emplace_back(Kernel{std::move(target), std::move(words), std::move(patches)});
+}
+
+void Program::add_free(size_t slot) { instructions_.emplace_back(Free{slot}); }
+
+void Program::Call::run(Slots& slots) const {
+  std::vector<PyObject*> arguments;
+  arguments.reserve(inputs.size());
+  for (size_t slot : inputs) arguments.push_back(filled(slots, slot).ptr());
+  nb::object result =
+      checked(PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), nullptr));
+  if (outputs.size() == 1) {
+    slots.at(outputs[0]) = std::move(result);
+  } else {
+    for (size_t i = 0; i < outputs.size(); ++i) slots.at(outputs[i]) = result[i];
+  }
+}
+
+void Program::Kernel::run(Slots& slots) const {
+  std::vector<int64_t> arguments = words;
+  for (const Patch& patch : patches) {
+    const nb::object& source = filled(slots, patch.slot);
+    int64_t& word = arguments.at(patch.word);
+    if (patch.kind == PatchKind::address) {
+      word = address_of(source);
+    } else if (patch.kind == PatchKind::integer) {
+      word = nb::cast<int64_t>(checked(PyNumber_Long(source.ptr())));
+    } else {
+      word = std::bit_cast<int64_t>(nb::cast<double>(checked(PyNumber_Float(source.ptr()))));
+    }
+  }
+
+  const auto* host = std::get_if<HostFunction>(&target);
+  if (!host) {
+    std::get<nb::callable>(target)(reinterpret_cast<uintptr_t>(arguments.data()));
+    return;
+  }
+  using Body = void (*)(int64_t, int64_t, void*);
+  using ParallelFor = int32_t (*)(int64_t, int64_t, int64_t, Body, void*);
+  const auto body = reinterpret_cast<Body>(host->address);
+  if (host->tasks <= host->grain) return body(0, host->tasks, arguments.data());
+  nb::gil_scoped_release unlocked;
+  const auto parallel_for = reinterpret_cast<ParallelFor>(host->parallel_for);
+  require(parallel_for(0, host->tasks, host->grain, body, arguments.data()) == 0,
+          "torch's thread pool failed");
+}
+
+nb::list Program::run(nb::list inputs) const {
+  require(inputs.size() == inputs_, "the program takes ", inputs_, " inputs, but got ", inputs.size());
+  Slots slots(slots_);
+  for (size_t i = 0; i < inputs_; ++i) slots[i] = inputs[i];
+  for (const auto& instruction : instructions_) {
+    std::visit([&](const auto& step) { step.run(slots); }, instruction);
+  }
+  nb::list results;
+  for (size_t slot : outputs_) results.append(filled(slots, slot));
+  return results;
+}
+
+nb::tuple signature(nb::list inputs, nb::handle tensor_type, const std::vector<size_t>& by_value) {
+  static const nb::handle attributes[] = {name("dtype"), name("device"), name("shape"),
+                                          name("requires_grad")};
+  static const nb::handle methods[] = {name("stride"), name("is_neg"), name("is_conj")};
+  nb::list key;
+  for (nb::handle input : inputs) {
+    key.append(input.type());
+    if (!nb::isinstance(input, tensor_type)) continue;
+    for (nb::handle attribute : attributes) key.append(nb::getattr(input, attribute));
+    for (nb::handle method : methods) key.append(call_method(input, method));
+    key.append(address_of(input) % 16);
+  }
+  for (size_t position : by_value) key.append(inputs[position]);
+  return nb::tuple(key);
+}
+
+}  // namespace meshfuser
