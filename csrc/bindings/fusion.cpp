@@ -73,7 +73,7 @@ void bind_domains(nb::module_& m) {
       .def("set_allocation", &TensorDomain::set_allocation, "axes"_a)
       .def("rfactor", &TensorDomain::rfactor, "indices"_a)
       .def("memory_order", &TensorDomain::memory_order)
-      .def("cuts", &TensorDomain::cuts, "logical_extents"_a, "mesh"_a)
+      .def("cuts", &TensorDomain::cuts, "logical_extents"_a, "mesh"_a, "reduced"_a)
       .def("shard_counts", &TensorDomain::shard_counts, "mesh"_a)
       .def("__repr__", &TensorDomain::to_string);
 }
@@ -123,10 +123,10 @@ void bind_fusion(nb::module_& m) {
           "dtype"_a, "value"_a.none(), "name"_a)
       .def(
           "add_expr",
-          [](Fusion& self, nb::object call, std::vector<Val*> inputs, std::vector<Val*> outputs) {
-            return share(self.add_expr(std::move(call), std::move(inputs), std::move(outputs)));
+          [](Fusion& self, nb::object call, std::vector<Val*> inputs, std::vector<Val*> outputs, bool has_effect) {
+            return share(self.add_expr(std::move(call), std::move(inputs), std::move(outputs), has_effect));
           },
-          "call"_a, "inputs"_a, "outputs"_a)
+          "call"_a, "inputs"_a, "outputs"_a, "has_effect"_a = false)
       .def("add_input", &Fusion::add_input, "val"_a)
       .def("add_output", &Fusion::add_output, "val"_a, "alias"_a = nb::none())
       .def(

@@ -197,20 +197,20 @@ std::vector<int> TensorDomain::memory_order() const {
 }
 
 std::vector<std::pair<int, Cut>> TensorDomain::cuts(const Shape& logical_extents,
-                                                    const DeviceMesh& mesh) const {
+                                                    const DeviceMesh& mesh, bool reduced) const {
   std::vector<std::pair<int, Cut>> cuts;
-  std::set<std::pair<int, bool>> used;
+  std::set<int> used;
   for (size_t index = 0; index < loop_.size(); ++index) {
     const IterDomain& axis = *loop_[index];
     const auto along = mesh_axis(axis.parallel_type);
-    if (!along) continue;
+    if (!along || (sources(axis)[0]->type == IterType::reduction) != reduced) continue;
     const std::string type = "mesh_" + mesh_axis_name(*along);
     const int64_t parts = checked_axis_size(mesh, *along), extent = axis.bound_extent(logical_extents);
     require(extent == parts, "parallelizes loop axis ", index, " of ", to_string(), ", of extent ", extent,
             ", on ", type, ", which has ", parts, " ranks in ", mesh.to_string(), ". Use outer_split(axis, ",
             parts, ") and parallelize the outer half");
     const Cut cut = trace(axis, Cut{0, {}, 1, axis.cause}, logical_extents);
-    require(used.emplace(*along, root_.at(cut.dim)->type == IterType::reduction).second, "has two axes of ",
+    require(used.insert(*along).second, "has two axes of ",
             to_string(), " parallelized on ", type, ". Keep one, or use a mesh with more axes");
     cuts.emplace_back(*along, cut);
   }

@@ -63,8 +63,9 @@ class TensorDomain {
 
   // The logical axes that take memory, outermost first, numbered without the reduction axes.
   std::vector<int> memory_order() const;
-  // The mesh axis and cut of every device-parallel loop axis. A cut's dim is a logical position.
-  std::vector<std::pair<int, Cut>> cuts(const Shape& logical_extents, const DeviceMesh& mesh) const;
+  // The mesh axis and cut of each device-parallel loop axis that comes from a reduction axis, or of each
+  // that does not. A cut's dim is a logical position.
+  std::vector<std::pair<int, Cut>> cuts(const Shape& logical_extents, const DeviceMesh& mesh, bool reduced) const;
   // For each logical axis, the number of ranks that share it out.
   Shape shard_counts(const DeviceMesh& mesh) const;
 

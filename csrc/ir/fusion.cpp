@@ -49,13 +49,13 @@ void Fusion::require_own(const Val* val) const {
   require(val && val->fusion == this, val ? val->name : "None", " belongs to another FusionDefinition");
 }
 
-Expr& Fusion::add_expr(std::any call, std::vector<Val*> inputs, std::vector<Val*> outputs) {
+Expr& Fusion::add_expr(std::any call, std::vector<Val*> inputs, std::vector<Val*> outputs, bool has_effect) {
   for (const Val* input : inputs) require_own(input);
   for (const Val* output : outputs) {
     require_own(output);
     require(!output->definition && output->uses.empty(), output->name, " is already defined or used");
   }
-  Expr& expr = exprs_.emplace_back(Expr{this, std::move(call), std::move(inputs), std::move(outputs)});
+  Expr& expr = exprs_.emplace_back(Expr{this, std::move(call), std::move(inputs), std::move(outputs), has_effect});
   for (Val* input : expr.inputs) {
     if (input->uses.empty() || input->uses.back() != &expr) input->uses.push_back(&expr);
   }
@@ -84,7 +84,8 @@ std::vector<Expr*> Fusion::live_exprs() {
   for (const Val* output : outputs_) needed[output->id] = true;
   std::vector<Expr*> live;
   for (auto expr = exprs_.rbegin(); expr != exprs_.rend(); ++expr) {
-    if (std::ranges::none_of(expr->outputs, [&](const Val* val) { return needed[val->id]; })) continue;
+    const auto is_needed = [&](const Val* val) { return needed[val->id]; };
+    if (!expr->has_effect && std::ranges::none_of(expr->outputs, is_needed)) continue;
     for (const Val* input : expr->inputs) needed[input->id] = true;
     live.push_back(&*expr);
   }

@@ -60,6 +60,7 @@ struct Expr {
   Fusion* fusion;
   std::any call;
   std::vector<Val*> inputs, outputs;
+  bool has_effect;  // it runs even if no output needs it
 };
 
 // Owns its values and expressions, which never move. Expressions are in topological order.
@@ -70,7 +71,7 @@ class Fusion : public std::enable_shared_from_this<Fusion> {
 
   Val& add_tensor(DataType dtype, TensorDomain domain, std::string name);
   Val& add_scalar(DataType dtype, std::optional<Number> value, std::string name);
-  Expr& add_expr(std::any call, std::vector<Val*> inputs, std::vector<Val*> outputs);
+  Expr& add_expr(std::any call, std::vector<Val*> inputs, std::vector<Val*> outputs, bool has_effect);
   void add_input(Val& val);
   // With `alias`, the value is written into that input instead of being returned.
   void add_output(Val& val, Val* alias);
@@ -80,7 +81,7 @@ class Fusion : public std::enable_shared_from_this<Fusion> {
   const std::vector<Val*>& inputs() const { return inputs_; }
   const std::vector<Val*>& outputs() const { return outputs_; }
   const std::vector<Val*>& aliases() const { return aliases_; }
-  // The expressions that some output needs.
+  // The expressions that some output or effect needs.
   std::vector<Expr*> live_exprs();
 
   std::string to_string(const std::function<std::string(const Expr&)>& describe);

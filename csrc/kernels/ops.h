@@ -146,6 +146,19 @@ MF_INLINE V integer_power(V base, V exponent) {
   return result;
 }
 
+// As in PyTorch, a count that is negative or too large shifts every bit out.
+template <class V>
+MF_INLINE V shifted_left(V a, V count) {
+  constexpr int last = 8 * sizeof(Lane<V>) - 1;
+  return select((count & last) == count, a << (count & last), like(a, 0));
+}
+
+template <class V>
+MF_INLINE V shifted_right(V a, V count) {
+  constexpr int last = 8 * sizeof(Lane<V>) - 1;
+  return a >> select((count & last) == count, count, like(a, last));
+}
+
 // The operators of reductions.
 struct Sum {
   template <class V>

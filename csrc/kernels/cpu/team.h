@@ -42,7 +42,7 @@ struct Team {
   }
 
   template <int W, bool OneRow, class Body>
-  MF_METHOD void tasks(i64, i64 extent, Body body) const {
+  MF_METHOD void tasks(i64, i64, i64 extent, Body body) const {
     sweep<W>(first_task, last_task, extent, body);
   }
 

@@ -1,0 +1,1 @@
+"""From loop nests to source, and from source to cached binaries."""

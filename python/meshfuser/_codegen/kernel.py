@@ -1,0 +1,83 @@
+"""A fused step as generated code."""
+
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from meshfuser._codegen.printer import Printer, Word
+from meshfuser._codegen.tiling import Target, Tiling, arranged
+from meshfuser._core import DataType, Val, kernel_header
+from meshfuser._loops.chunks import chunked
+from meshfuser._loops.nest import Form, Nest, coalesced, points
+from meshfuser._ops.factors import Factor
+from meshfuser._ops.graph import Graph
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One generated function, and the arguments of one call to it."""
+
+    name: str  # a digest of the definition
+    definition: str
+    words: Sequence[Word]
+    tiling: Tiling
+    tasks: int
+    points: int
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A kernel is one launch, unless its reductions are spread over chunks through `workspaces`."""
+
+    kind: str
+    launches: Sequence[Launch]
+    workspaces: Sequence[Val]
+
+
+@cache
+def prelude(headers: tuple[str, ...]) -> str:
+    return "\n".join(map(kernel_header, headers))
+
+
+def translation_unit(target: Target, launches: Iterable[Launch]) -> str:
+    """Self-contained source."""
+    definitions = {launch.name: launch.definition for launch in launches}
+    return "\n".join([prelude(tuple(target.headers)), *definitions.values()])
+
+
+def _launch(nest: Nest, target: Target, misaligned: Collection[Val]) -> Launch:
+    nest, vector = arranged(nest)
+    tiling = target.tile(nest, vector, misaligned)
+    printer = Printer(nest, tiling, lambda val, index: target.is_aligned(val, index, tiling, misaligned))
+    body = printer.body()
+    declarations = [f"using Index = {tiling.index_type};", f"constexpr int W = {tiling.width};"]
+    declarations += target.declarations(nest, tiling)
+    name = "kernel_" + hashlib.sha256(f"{declarations}{body}".encode()).hexdigest()[:24]
+    lines = [f"namespace mf::in_{name} {{", *declarations, f"MF_KERNEL({name}, {len(printer.words)}) {{", body, "}", "}\n"]
+    return Launch(name, "\n".join(lines), printer.words, tiling, tiling.iterations(nest.parallel), points(nest.axes))
+
+
+def _kind(nest: Nest, is_inner: bool) -> str:
+    """In the words of nvFuser's SchedulerType."""
+    passes = nest.passes()
+    if not any(node.form is Form.REDUCE for node in passes):
+        return "pointwise"
+    if all(passes[store.node] == 0 or set(store.index.axes) <= set(nest.parallel) for store in nest.stores):
+        return "reduction"
+    return "inner_persistent" if is_inner else "outer_persistent"
+
+
+def generate(nest: Nest, target: Target, misaligned: Collection[Val]) -> Generated:
+    """`misaligned` are the inputs that do not start at a multiple of 16 bytes."""
+    scratch, workspaces = Graph(prefix="workspace"), []
+
+    def workspace(dtype: DataType, size: int) -> Val:
+        workspaces.append(scratch.tensor(dtype, [Factor(size)]))
+        return workspaces[-1]
+
+    ordered, vector = arranged(nest)
+    kind = _kind(nest, vector in nest.reduced)
+    chunks = 1 if kind == "pointwise" else target.chunks(ordered, target.tile(ordered, vector, misaligned))
+    nests = [part if part.reduced else coalesced(part) for part in chunked(nest, chunks, workspace)] if chunks > 1 else [nest]
+    return Generated(kind, [_launch(part, target, misaligned) for part in nests], workspaces)

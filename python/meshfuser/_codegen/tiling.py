@@ -1,0 +1,119 @@
+"""What a target decides about a loop nest, and the analysis that both targets decide from."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from meshfuser._core import DataType, Val
+from meshfuser._dtypes import itemsize
+from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, points, reachable
+
+C_TYPE = {
+    DataType.Double: "f64",
+    DataType.Float: "f32",
+    DataType.Half: "f16",
+    DataType.BFloat16: "bf16",
+    DataType.Int: "i64",
+    DataType.Int32: "i32",
+    DataType.Bool: "boolean",
+}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A task is a row, or `width` rows side by side. A step is one iteration of a sweep over it."""
+
+    vector: Axis  # the last of the parallel or of the reduced axes
+    width: int
+    index_type: str = "i64"
+    # If not 0, a worker's steps fit in this many slots, and later sweeps reuse what earlier ones computed.
+    slots: int = 0
+    keeps_loads: bool = False
+    # A GPU block is `teams` tasks, each shared by `members` threads.
+    members: int = 1
+    teams: int = 1
+
+    def iterations(self, axes: Sequence[Axis]) -> int:
+        if axes and axes[-1] is self.vector:
+            return points(axes[:-1]) * -(-self.vector.extent // self.width)
+        return points(axes)
+
+
+class Target(Protocol):
+    @property
+    def headers(self) -> Sequence[str]:
+        """In csrc/kernels, in order."""
+
+    def tile(self, nest: Nest, vector: Axis, misaligned: Collection[Val]) -> Tiling: ...
+
+    def chunks(self, nest: Nest, tiling: Tiling) -> int:
+        """Into how many pieces each row's reduction is cut."""
+
+    def is_aligned(self, val: Val, index: Index, tiling: Tiling, misaligned: Collection[Val]) -> bool:
+        """Whether one access can move a whole vector."""
+
+    def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
+        """What the target's MF_KERNEL and MF_TEAM need in scope."""
+
+
+def arranged(nest: Nest) -> tuple[Nest, Axis]:
+    """Orders the loops as memory is ordered, and picks the axis along which most of it is contiguous."""
+    accesses = [(index, itemsize(val.dtype) * points(index.axes)) for val, index in nest.accesses()]
+    candidates = [axis for axis in nest.axes if axis is not nest.chunk] or [Axis(1)]
+
+    def merit(axis: Axis) -> tuple[bool, int, int]:
+        contiguous = sum(size for index, size in accesses if index.step(axis) == 1)
+        return axis.extent >= 8, contiguous, axis.extent
+
+    vector = max(candidates, key=merit)
+
+    def place(axis: Axis) -> tuple[bool, bool, int]:
+        return axis is not nest.chunk, axis is vector, -sum(abs(index.step(axis)) * size for index, size in accesses)
+
+    parallel = nest.parallel or (Axis(1) if nest.reduced else vector,)
+    return replace(nest, parallel=tuple(sorted(parallel, key=place)), reduced=tuple(sorted(nest.reduced, key=place))), vector
+
+
+def register_bytes(nest: Nest) -> int:
+    """The size of the widest lane."""
+    return max(4, *(itemsize(node.dtype) for node in nest.nodes))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One loop over a row's reduced axes."""
+
+    computes: list[Node]
+    reuses: list[Node]  # computed by an earlier sweep
+
+
+def sweeps(nest: Nest, keeps: bool, keeps_loads: bool) -> list[Sweep]:
+    """Sweep p feeds the reductions and makes the stores that need p earlier sweeps."""
+    passes, dependence = nest.passes(), nest.dependence()
+    per_point = {node for node in nest.nodes if dependence[node] & set(nest.reduced)}
+    sinks = [(passes[node] - 1, node.operands[0]) for node in nest.nodes if node.form is Form.REDUCE]
+    sinks += [(passes[s.node], s.node) for s in nest.stores if set(s.index.axes) & set(nest.reduced)]
+    kept: set[Node] = set()
+    result = []
+    for number in range(max((p for p, _ in sinks), default=-1) + 1):
+        roots = [node for p, node in sinks if p == number]
+        needed = [n for n in reachable(roots, lambda n: n in kept or n not in per_point) if n in per_point]
+        result.append(Sweep([n for n in needed if n not in kept], [n for n in needed if n in kept]))
+        if keeps:
+            kept.update(node for node in needed if keeps_loads or not _only_loads(node))
+    return result
+
+
+def _only_loads(node: Node) -> bool:
+    return _only_loads(node.operands[0]) if node.detail == "{0}" else node.form is Form.LOAD
+
+
+def most_kept(plan: Sequence[Sweep]) -> int:
+    """The most values per point that are alive between two sweeps."""
+    return max(
+        (
+            len({n for later in plan[at:] for n in later.reuses} & {n for s in plan[:at] for n in s.computes})
+            for at in range(1, len(plan))
+        ),
+        default=0,
+    )

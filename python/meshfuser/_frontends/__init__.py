@@ -1,0 +1,1 @@
+"""Frontends only build IR."""

@@ -1,0 +1,1 @@
+"""nvFuser's class API and direct API."""

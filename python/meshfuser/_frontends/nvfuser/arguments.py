@@ -1,0 +1,67 @@
+"""Checks on what users pass. A wrong Python type is a TypeError, and a broken rule a RuntimeError."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from meshfuser._core import DataType
+from meshfuser._dtypes import TORCH_DTYPE
+
+T = TypeVar("T")
+
+
+def instance(value: Any, expected: type[T], what: str) -> T:
+    if not isinstance(value, expected):
+        raise TypeError(f"{what} must be a {expected.__name__}, but got {type(value).__name__} {value!r}")
+    return value
+
+
+def integer(value: Any, what: str) -> int:
+    try:
+        result = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, but got {type(value).__name__} {value!r}") from None
+    if not -(2**63) <= result < 2**63:
+        raise TypeError(f"{what} must fit in 64 bits, but got {value}")
+    return result
+
+
+def sequence(values: Any, what: str) -> list[Any]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(f"{what} must be a list, but got {type(values).__name__} {values!r}")
+    return list(values)
+
+
+def integers(values: Any, what: str) -> list[int]:
+    return [integer(value, f"each entry of {what}") for value in sequence(values, what)]
+
+
+def axis(value: Any, ndim: int, of: object) -> int:
+    """Counts a negative axis from the end."""
+    dim = integer(value, "an axis")
+    if not -ndim <= dim < ndim:
+        raise RuntimeError(f"axis {dim} is out of range for {of}, which has {ndim} axes")
+    return dim % ndim
+
+
+def axes(values: Any, ndim: int, of: object) -> tuple[int, ...]:
+    dims = tuple(axis(value, ndim, of) for value in sequence(values, "axes"))
+    if len(set(dims)) < len(dims):
+        raise RuntimeError(f"{list(values)} names an axis of {of} twice")
+    return dims
+
+
+def order_of(stride_order: Sequence[int], ndim: int, of: object) -> list[int]:
+    """The axes, outermost first. `stride_order` gives each axis's place, 0 being innermost."""
+    places = axes(stride_order, ndim, of)
+    if len(places) != ndim:
+        raise RuntimeError(f"the stride order {list(stride_order)} needs an entry for each of the {ndim} axes of {of}")
+    return sorted(range(ndim), key=lambda dim: -places[dim])
+
+
+def data_type(value: Any) -> DataType:
+    dtype = instance(value, DataType, "a dtype")
+    dtype = DataType.Int if dtype is DataType.Index else dtype
+    if dtype not in TORCH_DTYPE:
+        raise RuntimeError(f"no tensor or scalar can have the type {dtype.name}")
+    return dtype

@@ -1,0 +1,78 @@
+"""Joins two loop nests into one."""
+
+from collections.abc import Iterable, Sequence
+
+from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Nodes, coalesced, points, rewritten
+
+# Bounds compile time, registers and the size of a kernel's arguments.
+MAX_NODES = 200
+
+Pieces = dict[Axis, list[Axis]]
+
+
+def _paired(ours: Sequence[Axis], theirs: Sequence[Axis]) -> Pieces | None:
+    """Cuts two sequences of axes into common pieces, so that both count through the same points."""
+    if points(ours) != points(theirs):
+        return None
+    pieces: Pieces = {axis: [] for axis in (*ours, *theirs)}
+    stacks = list(ours), list(theirs)
+    while stacks[0]:
+        left = [stack[-1].extent // points(pieces[stack[-1]]) for stack in stacks]
+        if max(left) % min(left):
+            return None
+        piece = Axis(min(left))
+        for stack, extent in zip(stacks, left, strict=True):
+            pieces[stack[-1]].insert(0, piece)
+            if extent == piece.extent:
+                stack.pop()
+    return pieces
+
+
+def _alignment(first: Nest, second: Nest) -> Pieces | None:
+    """Guesses how the axes correspond, from the largest tensor that both nests touch."""
+    touched = dict(reversed(list(first.accesses())))
+    stored = {store.val for store in first.stores}
+    shared = [(load.detail, load.index) for load in second.loads() if load.detail in touched]
+    if not shared:
+        return None
+    val, index = max(shared, key=lambda access: (points(access[1].axes), access[0] in stored))
+    ours, theirs = touched[val].axes, index.axes
+    pieces = _paired(ours, theirs)
+    if pieces is None:
+        return None
+    our_rest, their_rest = [a for a in first.axes if a not in ours], [a for a in second.axes if a not in theirs]
+    if not (our_rest and their_rest):
+        return pieces | {axis: [axis] for axis in our_rest + their_rest}
+    rest = _paired(our_rest, their_rest)
+    return rest and pieces | rest
+
+
+def fuse(first: Nest, second: Nest) -> Nest | None:
+    """One nest for both, if `second` reads what `first` stores only at the point that stores it."""
+    if len(first.nodes) + len(second.nodes) > MAX_NODES or (pieces := _alignment(first, second)) is None:
+        return None
+
+    def common(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        return tuple(dict.fromkeys(piece for axis in axes for piece in pieces[axis]))
+
+    axes, reduced = common(first.axes + second.axes), common(first.reduced + second.reduced)
+    parallel = tuple(axis for axis in axes if axis not in reduced)
+    for nest in (first, second):
+        if nest.reduced and set(common(nest.parallel)) != set(parallel):
+            return None
+        if nest.reduced and set(common(nest.reduced)) != set(reduced):
+            return None
+
+    meanings, nodes = {axis: Index.over(parts) for axis, parts in pieces.items()}, Nodes()
+    earlier = {store.val: store for store in rewritten(first.stores, meanings, nodes)}
+
+    def forward(node: Node) -> Node | None:
+        store = earlier.get(node.detail) if node.form is Form.LOAD else None
+        return store.node if store and store.index == node.index else None
+
+    fused = Nest(parallel, reduced, (*earlier.values(), *rewritten(second.stores, meanings, nodes, forward)))
+    if any(load.detail in earlier for load in fused.loads()):
+        return None
+    if any(set(store.index.axes) not in (set(parallel), set(axes)) for store in fused.stores):
+        return None
+    return coalesced(fused)

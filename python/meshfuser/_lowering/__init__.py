@@ -1,0 +1,1 @@
+"""From the sharded program to one rank's kernels and host program."""

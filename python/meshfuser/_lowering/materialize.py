@@ -1,0 +1,67 @@
+"""Decides which values get a loop nest of their own. The others are computed where they are read."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+from meshfuser._core import Expr, Fusion, Val
+from meshfuser._ops.pointwise import Cast, Pointwise
+from meshfuser._ops.reductions import Reduction
+from meshfuser._ops.views import Broadcast, Expand, Set, View
+
+# These bound the tracer's recursion and the size of a nest.
+MAX_DEPTH = 48
+MAX_INLINED = 64
+
+
+def materialized(local: Fusion, fusible: Callable[[Expr], bool]) -> set[Val]:
+    """A value is inlined if that computes it once, or if it is only a view or a cast of memory."""
+    exprs = local.live_exprs()
+    stored = {*local.inputs, *local.outputs}
+    for expr in exprs:
+        op = expr.call.op
+        if not fusible(expr):
+            stored.update(expr.inputs, expr.outputs)
+        elif isinstance(op, Reduction) or (isinstance(op, Set) and (op.order is not None or op.ends_kernel)):
+            stored.update(expr.outputs)
+
+    # A site is a nest and a way of indexing within it. Two sites would compute a value twice.
+    sites: dict[Val, set[tuple[Val, Hashable]]] = {}
+    inlined: Counter[Val] = Counter()
+    depth: Counter[Val] = Counter()
+    for expr in reversed(exprs):
+        if not fusible(expr):
+            continue
+        op, (val,) = expr.call.op, expr.outputs
+        here = sites.get(val, set())
+        if val not in stored and not _inlines(expr, here, inlined, depth[val]):
+            stored.add(val)
+        if val in stored:
+            here, depth[val] = {(val, None)}, 0
+        inlined.update(root for root, _ in here)
+        for position, operand in enumerate(expr.inputs):
+            same_index = isinstance(op, Pointwise | Cast | Reduction | Set | Broadcast | Expand)
+            theirs = sites.setdefault(operand, set())
+            if len(theirs) < 2:
+                theirs.update(here if same_index else ((root, (val, position, way)) for root, way in here))
+            depth[operand] = max(depth[operand], depth[val] + 1)
+    return stored
+
+
+def _inlines(expr: Expr, sites: set[tuple[Val, Hashable]], inlined: Counter[Val], depth: int) -> bool:
+    op = expr.call.op
+    if depth >= MAX_DEPTH:
+        return False
+    if isinstance(op, View | Cast):
+        return True
+    if len(sites) != 1:
+        return False
+    ((root, _),) = sites
+    if isinstance(op, Pointwise) and op.function.slow and _points(expr.outputs[0]) < _points(root):
+        return False
+    return inlined[root] < MAX_INLINED
+
+
+def _points(val: Val) -> int:
+    expr = val.definition
+    return math.prod((expr.inputs[0] if expr and isinstance(expr.call.op, Reduction) else val).shape)

@@ -1,0 +1,181 @@
+"""Turns a rank's graph into steps: kernels that are as large as they can be, library calls and views."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+from meshfuser._core import DataType, Expr, Fusion, Val
+from meshfuser._loops.fuse import fuse
+from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, address, coalesced
+from meshfuser._loops.tracer import Point, Tracer, trace
+from meshfuser._lowering.localize import Exchange
+from meshfuser._lowering.materialize import materialized
+from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
+from meshfuser._ops.reductions import Reduction, identity
+from meshfuser._ops.views import Set, View
+from meshfuser._strides import Strides, dense_strides, same_strides
+
+
+class _Schedule:
+    """Steps in an order that respects their dependences. A new kernel joins its neighbours if it can."""
+
+    def __init__(self) -> None:
+        self._clock = itertools.count()
+        self.time: dict[Step, int] = {}
+        self.writer: dict[Val, Step] = {}
+        self.readers: dict[Val, set[Step]] = defaultdict(set)
+        self.sealed: set[Val] = set()  # the user asked for a kernel to end at these
+        self._last: Step | None = None
+
+    def _place(self, step: Step, time: int) -> None:
+        self.time[step] = time
+        self.writer.update(dict.fromkeys(step.writes, step))
+        for val in step.reads:
+            self.readers[val].add(step)
+
+    def _remove(self, step: Step) -> None:
+        del self.time[step]
+        for val in step.reads:
+            self.readers[val].discard(step)
+
+    def _producers(self, step: Step) -> set[Step]:
+        return {self.writer[val] for val in step.reads if val in self.writer}
+
+    def _meeting_time(self, first: Fused, second: Fused) -> int | None:
+        """When one kernel could do the work of both, if no other step must come between them."""
+        consumers = {step for val in first.writes for step in self.readers[val]} - {second}
+        if all(self.time[step] > self.time[second] for step in consumers):
+            return self.time[second]
+        if all(self.time[step] < self.time[first] for step in self._producers(second) - {first}):
+            return self.time[first]
+        return None
+
+    def add(self, step: Step) -> None:
+        self._place(step, next(self._clock))
+        neighbours = [other for other in self._producers(step) | {self._last} if isinstance(other, Fused)]
+        for other in sorted(neighbours, key=lambda other: -self.time[other]):
+            if not isinstance(step, Fused) or self.sealed.intersection(other.writes):
+                continue
+            time = self._meeting_time(other, step)
+            if time is not None and (nest := fuse(other.nest, step.nest)):
+                self._remove(other)
+                self._remove(step)
+                self._place(step := Fused(nest), time)
+        self._last = step
+
+    def steps(self, outputs: Collection[Val]) -> list[Step]:
+        """In order, without the stores that fusion made needless."""
+        needed, steps = set(outputs), []
+        for step in sorted(self.time, key=lambda step: -self.time[step]):
+            if isinstance(step, Fused):
+                step = Fused(replace(step.nest, stores=tuple(s for s in step.nest.stores if s.val in needed)))
+            is_exchange = isinstance(step, Library) and isinstance(step.expr.call.op, Exchange)
+            if is_exchange or needed.intersection(step.writes):
+                needed.update(step.reads)
+                steps.append(step)
+        return steps[::-1]
+
+
+def _distinct(val: Val) -> list[int]:
+    """Its extents, without the repeats along expanded axes."""
+    return [1 if flag else extent for extent, flag in zip(val.shape, val.broadcast, strict=True)]
+
+
+def _flat(dims: Sequence[Sequence[Axis]]) -> tuple[Axis, ...]:
+    return tuple(itertools.chain.from_iterable(dims))
+
+
+def _reduction_nest(expr: Expr, memory: dict[Val, Strides], strides: Strides) -> Nest:
+    op, (x,), (val,) = expr.call.op, expr.inputs, expr.outputs
+    kept = [dim for dim in range(x.ndim) if dim not in op.dims]
+    is_empty = 0 in x.shape
+    extents = [_distinct(x)[dim] if dim in kept else 1 if is_empty else n for dim, n in enumerate(x.shape)]
+
+    def element(tracer: Tracer, point: Point) -> Node:
+        if is_empty:
+            return tracer.constant(identity(op.operator, op.dtype), op.dtype)
+        node = tracer.cast(tracer.read(x, point, op.dtype), op.accumulator)
+        if any(extents[dim] > 1 for dim in op.dims):
+            node = tracer.reduce(op.operator, node)
+        return tracer.cast(node, op.dtype)
+
+    dims, node = trace(extents, memory, element)
+    store = Store(val, address([Index.over(dims[dim]) for dim in kept], strides), node)
+    return Nest(_flat([dims[dim] for dim in kept]), _flat([dims[dim] for dim in sorted(op.dims)]), (store,))
+
+
+def _as_alias(val: Val, dims: Sequence[Sequence[Axis]], node: Node) -> Alias | None:
+    """The view, if `node` only loads and each axis of `val` steps evenly through memory."""
+    if node.form is not Form.LOAD or node.sources:
+        return None
+    strides = [node.index.step(axes[-1]) if axes else 0 for axes in dims]
+    if address([Index.over(axes) for axes in dims], strides) + node.index.offset != node.index:
+        return None
+    dense = dense_strides(val.shape)
+    strides = [dense[dim] if extent == 1 else strides[dim] for dim, extent in enumerate(val.shape)]
+    return Alias(val, node.detail, tuple(strides), node.index.offset) if min(strides, default=0) >= 0 else None
+
+
+def _may_alias(alias: Alias, local: Fusion, outputs: Collection[Val], strides: Strides) -> bool:
+    val, base = alias.val, alias.base
+    assert base is not None and val.definition is not None
+    op = val.definition.call.op
+    if isinstance(op, Set) and op.order is not None and not same_strides(val.shape, alias.strides, strides):
+        return False
+    if val not in outputs:
+        return True
+    if base in local.aliases:
+        return False
+    # An output that was copied on its way must not turn out to be an input, or another output.
+    copied, shared = False, base.definition is None
+    while val is not base and (expr := val.definition):
+        copied |= isinstance(expr.call.op, Set) and expr.call.op.copies
+        val = expr.inputs[0]
+        shared |= val in outputs or len(val.uses) > 1
+    return not (copied and shared)
+
+
+def segment(local: Fusion, input_strides: Sequence[Strides], kernel_dtypes: Collection[DataType]) -> HostProgram:
+    """An op on any type outside `kernel_dtypes` becomes a library call, as does arithmetic on scalars."""
+
+    def fusible(expr: Expr) -> bool:
+        vals = expr.inputs + expr.outputs
+        return expr.call.op.fusible and all(v.dtype in kernel_dtypes for v in vals) and not vals[-1].is_scalar
+
+    stored, outputs = materialized(local, fusible), set(local.outputs)
+    memory = dict(zip(local.inputs, input_strides, strict=True))
+    schedule = _Schedule()
+    for expr in local.live_exprs():
+        op = expr.call.op
+        if expr.outputs and stored.isdisjoint(expr.outputs):
+            continue
+        layouts = {
+            val: dense_strides(val.shape, order, val.broadcast)
+            for val, order in zip(expr.outputs, op.memory_orders(expr, memory), strict=True)
+        }
+        step: Step = Library(expr)
+        if len(layouts) == 1 and not isinstance(op, Exchange):
+            ((val, strides),) = layouts.items()
+            if 0 in val.shape:
+                step = Alias(val, None, strides)
+            elif fusible(expr) and isinstance(op, Reduction):
+                step = Fused(coalesced(_reduction_nest(expr, memory, strides)))
+            elif fusible(expr) or isinstance(op, View):
+                dims, node = trace(_distinct(val), memory, partial(Tracer.compute, val=val))
+                alias = _as_alias(val, dims, node) if isinstance(op, View) else None
+                if isinstance(op, Set) and op.ends_kernel:
+                    schedule.sealed.update([val, node.detail] if alias else [val])
+                if alias and _may_alias(alias, local, outputs, strides):
+                    schedule.add(alias)
+                    continue
+                if fusible(expr):
+                    store = Store(val, address([Index.over(axes) for axes in dims], strides), node)
+                    step = Fused(coalesced(Nest(_flat(dims), (), (store,))))
+        memory.update(layouts)
+        schedule.add(step)
+
+    pairs = list(zip(local.aliases, local.outputs, strict=True))
+    returned, write_backs = [val for alias, val in pairs if not alias], [(a, val) for a, val in pairs if a]
+    return HostProgram(local.inputs, returned, write_backs, memory, schedule.steps(outputs))

@@ -1,0 +1,71 @@
+"""The steps of a host program."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from meshfuser._core import Expr, Val
+from meshfuser._loops.nest import Nest
+from meshfuser._strides import Strides
+
+
+@dataclass(frozen=True, eq=False)
+class Fused:
+    """A generated kernel."""
+
+    nest: Nest
+
+    @property
+    def reads(self) -> Sequence[Val]:
+        return self.nest.reads()
+
+    @property
+    def writes(self) -> Sequence[Val]:
+        return [store.val for store in self.nest.stores]
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    """An op run by its PyTorch reference, or an exchange with other ranks."""
+
+    expr: Expr
+
+    @property
+    def reads(self) -> Sequence[Val]:
+        return self.expr.inputs
+
+    @property
+    def writes(self) -> Sequence[Val]:
+        return self.expr.outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Alias:
+    """A view that shares `base`'s memory. With no base, a tensor that has no elements."""
+
+    val: Val
+    base: Val | None
+    strides: Strides
+    offset: int = 0
+
+    @property
+    def reads(self) -> Sequence[Val]:
+        return [self.base] if self.base else []
+
+    @property
+    def writes(self) -> Sequence[Val]:
+        return [self.val]
+
+
+Step = Fused | Library | Alias
+
+
+@dataclass
+class HostProgram:
+    """One rank's steps, in order. A tensor is allocated by the step that writes it and freed at its last use."""
+
+    inputs: Sequence[Val]
+    outputs: Sequence[Val]
+    # (input, value): after the last step, each of these inputs is overwritten.
+    write_backs: Sequence[tuple[Val, Val]]
+    strides: dict[Val, Strides]
+    steps: list[Step] = field(default_factory=list)

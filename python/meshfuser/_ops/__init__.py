@@ -1,0 +1,1 @@
+"""The ops. Each is declared once, and every pass reads that declaration."""

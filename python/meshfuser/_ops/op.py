@@ -1,0 +1,159 @@
+"""What every op declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+
+from meshfuser._core import Cut, DataType, Expr, Partial, Replicate, Val
+from meshfuser._dtypes import Number
+from meshfuser._loops.nest import Node
+from meshfuser._loops.tracer import Point, Tracer
+from meshfuser._ops.factors import DYNAMIC, Factor, Factors
+from meshfuser._strides import Strides
+
+if TYPE_CHECKING:
+    from meshfuser._ops.graph import Graph
+
+Placement = Replicate | Partial | Cut
+
+
+@dataclass(frozen=True)
+class Ref:
+    """In an op's attributes, a scalar of the definition. Binding puts its value there."""
+
+    id: int
+
+
+Extent = int | Ref
+
+
+def static(extent: Extent) -> int:
+    return DYNAMIC if isinstance(extent, Ref) else extent
+
+
+@dataclass(frozen=True)
+class Division:
+    """One way to divide an op along a mesh axis: how its operands must lie, and how its results then do."""
+
+    operands: tuple[Placement, ...]
+    results: tuple[Placement, ...]
+
+    @property
+    def reduces(self) -> bool:
+        return any(isinstance(placement, Partial) for placement in self.results)
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op, with its attributes as fields. It needs `factors` and `reference`; the rest has defaults."""
+
+    @property
+    def name(self) -> str:
+        return "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__).lstrip("_")
+
+    def factors(self, *operands: Val) -> Factors:
+        """Also checks the operands. Extents may still be DYNAMIC."""
+        raise NotImplementedError
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return [operands[0].dtype]
+
+    def gives_scalar(self, *operands: Val) -> bool:
+        return False
+
+    def reference(self, *operands: Any) -> Any:
+        """The results in PyTorch. Scalars are Python numbers."""
+        raise NotImplementedError
+
+    def on(self, device: torch.device) -> Callable[..., Any]:
+        """`reference`, for an op that has to be told the device because no operand is a tensor."""
+        return self.reference
+
+    def bound(self, *operands: Val) -> Op:
+        """The op once sizes are bound, with whatever `reference` and `element` need worked out."""
+        return self
+
+    def expand(self, graph: Graph, *operands: Val) -> Sequence[Val] | None:
+        """The results in terms of other ops, once sizes are bound; None for a primitive."""
+        return None
+
+    # Sharding
+
+    def precedence(self, count: int) -> Sequence[int] | None:
+        """The order in which the operands' shardings are followed; None for the most parallel first."""
+        return None
+
+    def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
+        """The division under which an operand or, counting on from those, a result has `cut`."""
+        factors: Factors = expr.call.factors
+        return divide_factor(factors, factors.axes(port)[cut.dim], cut)
+
+    def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
+        """The op as `rank` applies it. `shapes` are those of its local results."""
+        return self
+
+    # Kernels
+
+    def memory_orders(self, expr: Expr, strides: Mapping[Val, Strides]) -> Sequence[Sequence[int] | None]:
+        """For each result, its axes from outermost in memory to innermost; None for row-major."""
+        return [None] * len(expr.outputs)
+
+    @property
+    def fusible(self) -> bool:
+        return type(self).element is not Op.element
+
+    def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
+        """The result's element at `point`. An op without this is a library call."""
+        raise NotImplementedError
+
+    # Attributes
+
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.repr}
+
+    def refs(self) -> list[Ref]:
+        values = self.attributes().values()
+        return [x for value in values for x in (value if isinstance(value, tuple) else [value]) if isinstance(x, Ref)]
+
+    def resolved(self, value_of: Callable[[Ref], Number]) -> Self:
+        def resolve(x: Any) -> Any:
+            return tuple(map(resolve, x)) if isinstance(x, tuple) else value_of(x) if isinstance(x, Ref) else x
+
+        return replace(self, **{name: resolve(value) for name, value in self.attributes().items()})
+
+
+def divide_factor(factors: Factors, factor: Factor | None, cut: Cut) -> Division | None:
+    if factor is None or factor.whole:
+        return None
+    count = len(factors.operands)
+    ports = [factors.axes(port) for port in range(count + len(factors.results))]
+    placements: list[Placement] = [cut.on(axes.index(factor)) if factor in axes else Replicate() for axes in ports]
+    if factor.reduced:
+        placements[count:] = [Partial(factor.reduced, cut.cause)] * len(factors.results)
+    return Division(tuple(placements[:count]), tuple(placements[count:]))
+
+
+@dataclass(frozen=True)
+class Call:
+    """What an Expr carries. It must not refer to a Val, or the graph could never be freed."""
+
+    op: Op
+    factors: Factors
+
+    def describe(self, inputs: Sequence[Val]) -> str:
+        operands = [val.name if val.value is None else repr(val.value) for val in inputs]
+        attributes = [
+            f"{name}={list(value) if isinstance(value, tuple) else getattr(value, 'name', value)}"
+            for name, value in self.op.attributes().items()
+            if value is not None
+        ]
+        return f"{self.op.name}({', '.join(operands + attributes)})"
+
+
+def operands_of(expr: Expr) -> list[Val]:
+    """In a definition, an Expr's inputs end with the scalars that its attributes refer to."""
+    return expr.inputs[: len(expr.call.factors.operands)]

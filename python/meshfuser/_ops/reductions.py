@@ -1,0 +1,121 @@
+"""Reductions, and the statistics that are built from them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from meshfuser._core import DataType, Val
+from meshfuser._dtypes import TORCH_DTYPE, Kind, Number, kind, widened
+from meshfuser._ops.factors import Factors, match
+from meshfuser._ops.graph import Graph
+from meshfuser._ops.op import Op
+from meshfuser._ops.pointwise import FUNCTIONS, converted_operand, mul, sub, truediv
+from meshfuser._ops.views import Broadcast
+
+
+def identity(operator: str, dtype: DataType) -> Number:
+    """What an empty shard contributes."""
+    if operator in ("sum", "prod"):
+        return int(operator == "prod")
+    if kind(dtype) is Kind.FLOAT:
+        return math.inf if operator == "min" else -math.inf
+    if dtype is DataType.Bool:
+        return operator == "min"
+    limits = torch.iinfo(TORCH_DTYPE[dtype])
+    return limits.max if operator == "min" else limits.min
+
+
+def _product(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    for dim in sorted(dims, reverse=True):
+        x = x.prod(dim)
+    return x
+
+
+REDUCE: dict[str, Callable[[torch.Tensor, Sequence[int]], torch.Tensor]] = {
+    "sum": torch.sum,  # type: ignore[dict-item]
+    "prod": _product,
+    "max": torch.amax,  # type: ignore[dict-item]
+    "min": torch.amin,  # type: ignore[dict-item]
+}
+
+
+def reducing(x: Val, dims: Sequence[int], operator: str, results: int = 1) -> Factors:
+    axes = range(x.ndim)
+    return match([x], [axes], [axes] * results, dict.fromkeys(dims, operator))
+
+
+@dataclass(frozen=True)
+class Reduction(Op):
+    """The operand is first converted to `dtype`."""
+
+    operator: str = field(repr=False)
+    dims: tuple[int, ...]
+    dtype: DataType
+
+    @property
+    def name(self) -> str:
+        return self.operator
+
+    @property
+    def accumulator(self) -> DataType:
+        return DataType.Int if self.dtype is DataType.Bool and self.operator == "sum" else widened(self.dtype)
+
+    def factors(self, *operands: Val) -> Factors:
+        (x,) = operands
+        if self.operator in ("max", "min"):
+            if kind(x.dtype) is Kind.COMPLEX:
+                raise RuntimeError(f"complex numbers have no order, but got {x}")
+            if any(x.shape[dim] == 0 for dim in self.dims):
+                raise RuntimeError(f"{x} has no elements along the axes {list(self.dims)}")
+        return reducing(x, self.dims, self.operator)
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return [self.dtype]
+
+    def reference(self, *operands: Any) -> Any:
+        x = converted_operand(converted_operand(operands[0], self.dtype), self.accumulator)
+        if x.numel() == 0:
+            shape = [extent for dim, extent in enumerate(x.shape) if dim not in self.dims]
+            return x.new_full(shape, identity(self.operator, self.dtype), dtype=TORCH_DTYPE[self.dtype])
+        return REDUCE[self.operator](x, self.dims).to(TORCH_DTYPE[self.dtype])
+
+    @property
+    def fusible(self) -> bool:
+        return True
+
+
+def keeping_dims(graph: Graph, reduced: Val, dims: Sequence[int]) -> Val:
+    return graph.apply(Broadcast(tuple(dim in dims for dim in range(reduced.ndim + len(dims)))), reduced)
+
+
+def mean_and_deviation(graph: Graph, x: Val, dims: tuple[int, ...]) -> tuple[Val, Val, int]:
+    """The mean, the sum of squared deviations from it, and the count. Two passes keep this exact enough."""
+    count = math.prod(x.shape[dim] for dim in dims)
+    mean = graph.apply(truediv, graph.apply(Reduction("sum", dims, widened(x.dtype)), x), count)
+    deviation = graph.apply(sub, x, keeping_dims(graph, mean, dims))
+    if kind(x.dtype) is Kind.COMPLEX:
+        deviation = graph.apply(FUNCTIONS["abs"], deviation)
+    squares = graph.apply(mul, deviation, deviation)
+    return mean, graph.apply(Reduction("sum", dims, squares.dtype), squares), count
+
+
+@dataclass(frozen=True)
+class VarMean(Op):
+    dims: tuple[int, ...]
+    correction: float
+
+    def factors(self, *operands: Val) -> Factors:
+        return reducing(operands[0], self.dims, "sum", results=2)
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        (x,) = operands
+        if kind(x.dtype) < Kind.FLOAT or widened(x.dtype) is not x.dtype:
+            raise RuntimeError(f"needs Float, Double or complex values, but got {x}. Cast it to Float first")
+        return [FUNCTIONS["abs"].dtypes(x)[0], x.dtype]
+
+    def expand(self, graph: Graph, *operands: Val) -> Sequence[Val]:
+        mean, squares, count = mean_and_deviation(graph, operands[0], self.dims)
+        return graph.apply(truediv, squares, max(0, count - self.correction)), mean

@@ -1,0 +1,125 @@
+"""The one road through the compiler, and the plan that it ends in."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from meshfuser._codegen.kernel import Generated, generate, translation_unit
+from meshfuser._codegen.tiling import Target
+from meshfuser._core import Expr, Fusion, Layout, Val
+from meshfuser._dtypes import Number, itemsize, widened
+from meshfuser._lowering.localize import localize
+from meshfuser._lowering.segment import segment
+from meshfuser._lowering.steps import Fused, HostProgram, Library, Step
+from meshfuser._runtime.backend import backend
+from meshfuser._sharding.bind import bind
+from meshfuser._sharding.decompose import decompose
+from meshfuser._sharding.definition import Definition
+from meshfuser._sharding.propagate import propagate
+from meshfuser._sharding.reshard import Reshard
+from meshfuser._strides import Strides
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """All that a plan depends on besides the definition. The first two are the same on every rank."""
+
+    shapes: Sequence[Sequence[int]]  # global
+    scalars: Mapping[int, Number]  # by position, those that decide a shape
+    rank: int
+    device: torch.device
+    strides: Sequence[Strides]
+    misaligned: Sequence[int]  # the positions of inputs that do not start at a multiple of 16 bytes
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One communication step. `bytes` is the size of the largest buffer that a rank sends or receives."""
+
+    kind: str
+    tensor: str
+    mesh_axes: tuple[str, ...]
+    bytes: int
+    cause: str
+
+    def __str__(self) -> str:
+        along = f" along {', '.join(self.mesh_axes)}" if self.mesh_axes else ""
+        cause = f"; from {self.cause}" if self.cause else ""
+        return f"{self.kind} of {self.tensor}{along}, {self.bytes:,} bytes{cause}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One generated kernel. `source` compiles by itself."""
+
+    name: str
+    kind: str
+    source: str = field(repr=False)
+
+
+class Plan:
+    """What one call will do. Collectives are those of all ranks; kernels are this rank's."""
+
+    def __init__(
+        self, sharded: Fusion, rank: int, host: HostProgram, generated: Mapping[Fused, Generated], target: Target
+    ) -> None:
+        self._sharded, self._rank, self._host, self._generated, self._target = sharded, rank, host, generated, target
+
+    @property
+    def collectives(self) -> list[Collective]:
+        exprs = self._sharded.live_exprs()
+        return [_collective(expr) for expr in exprs if isinstance(expr.call.op, Reshard) and expr.call.op.sends]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [
+            Kernel(kernel.launches[0].name, kernel.kind, translation_unit(self._target, kernel.launches))
+            for kernel in self._generated.values()
+        ]
+
+    def _output_layouts(self) -> list[Layout]:
+        pairs = zip(self._sharded.outputs, self._sharded.aliases, strict=True)
+        return [val.layout for val, alias in pairs if not alias]
+
+    def _describe(self, step: Step) -> str:
+        results = ", ".join(map(str, step.writes))
+        operands = ", ".join(val.name for val in step.reads)
+        if isinstance(step, Fused):
+            return f"{results} = {self._generated[step].kind} kernel({operands})"
+        if isinstance(step, Library):
+            return f"{results or 'nothing'} = {step.expr.call.describe(step.reads)}"
+        return f"{results} = {'view' if step.base else 'empty'}({operands})"
+
+    def __str__(self) -> str:
+        vals = self._sharded.inputs + [val for expr in self._sharded.live_exprs() for val in expr.outputs]
+        meshes = dict.fromkeys(str(val.layout.mesh) for val in vals if val.layout.mesh)
+        sections = {
+            f"shardings on {', '.join(meshes) or 'no mesh'}": str(self._sharded).splitlines(),
+            "collectives": [str(collective) for collective in self.collectives],
+            f"steps of rank {self._rank}": [self._describe(step) for step in self._host.steps],
+        }
+        return "\n".join("\n  ".join([f"{title}:", *(lines or ["none"])]) for title, lines in sections.items())
+
+
+def _largest_shard(val: Val) -> int:
+    return max(math.prod(val.layout.local_shape(val.shape, rank)) for rank in val.layout.mesh.ranks)
+
+
+def _collective(expr: Expr) -> Collective:
+    step: Reshard = expr.call.op
+    (before,), (after,) = expr.inputs, expr.outputs
+    dtype = widened(before.dtype) if step.kind in ("all_reduce", "reduce_scatter") else before.dtype
+    size = max(_largest_shard(before), _largest_shard(after)) * itemsize(dtype)
+    return Collective(step.kind, str(before), step.axis_names, size, step.cause)
+
+
+def make_plan(definition: Definition, arguments: Arguments) -> Plan:
+    """Generates source, but compiles and runs nothing."""
+    device = backend(arguments.device)
+    sharded = decompose(propagate(bind(definition, arguments.shapes, arguments.scalars)))
+    host = segment(localize(sharded, arguments.rank), arguments.strides, device.kernel_dtypes)
+    misaligned = {host.inputs[position] for position in arguments.misaligned}
+    generated = {s: generate(s.nest, device.target, misaligned) for s in host.steps if isinstance(s, Fused)}
+    return Plan(sharded, arguments.rank, host, generated, device.target)

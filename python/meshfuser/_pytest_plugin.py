@@ -1,0 +1,81 @@
+"""Gives any test suite the `mpi` marker, `--only-mpi` and the `multidevice_test` fixture."""
+
+import faulthandler
+import sys
+from collections.abc import Generator, Iterator
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from meshfuser.multidevice import Communicator, DeviceMesh
+
+# pytest-mpi defines the same marker and options. It has had no release for years, so we do not require it.
+_OWNS_OPTIONS = find_spec("pytest_mpi") is None
+_FAILURE = pytest.StashKey[str]()
+_PATIENCE_SECONDS = 20
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    if _OWNS_OPTIONS:
+        group = parser.getgroup("mpi")
+        group.addoption("--with-mpi", action="store_true", help="also run the tests marked mpi")
+        group.addoption("--only-mpi", action="store_true", help="run only the tests marked mpi")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if _OWNS_OPTIONS:
+        config.addinivalue_line("markers", "mpi(min_size=1): runs on every rank, under --only-mpi or --with-mpi")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not _OWNS_OPTIONS:
+        return
+    only = config.getoption("--only-mpi")
+    if only:
+        config.hook.pytest_deselected(items=[item for item in items if not item.get_closest_marker("mpi")])
+        items[:] = [item for item in items if item.get_closest_marker("mpi")]
+    for item in items:
+        marker = item.get_closest_marker("mpi")
+        if marker and not (only or config.getoption("--with-mpi")):
+            item.add_marker(pytest.mark.skip(reason="needs --only-mpi or --with-mpi"))
+        elif marker and (needed := marker.kwargs.get("min_size", 1)) > Communicator.instance().size():
+            item.add_marker(pytest.mark.skip(reason=f"needs {needed} ranks"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed:
+        item.stash[_FAILURE] = report.longreprtext
+    return report
+
+
+class MultideviceTest:
+    """What a test needs to know about its rank."""
+
+    def __init__(self) -> None:
+        self.communicator = Communicator.instance()
+        self.size, self.rank = self.communicator.size(), self.communicator.rank()
+        self.local_size, self.local_rank = self.communicator.local_size(), self.communicator.local_rank()
+
+    def shard_tensor(self, t: torch.Tensor, dim: int, mesh: DeviceMesh | None = None) -> torch.Tensor:
+        """This rank's block of axis `dim`. The mesh defaults to all ranks."""
+        return (mesh or DeviceMesh(range(self.size))).shard_tensor(t, dim, self.rank)
+
+
+@pytest.fixture
+def multidevice_test(request: pytest.FixtureRequest) -> Iterator[MultideviceTest]:
+    """`size`, `rank` and `shard_tensor`, with the same random seed on every rank."""
+    fixture = MultideviceTest()
+    torch.manual_seed(0)
+    yield fixture
+    if _FAILURE not in request.node.stash or fixture.size == 1:
+        fixture.communicator.barrier()
+        return
+    # The others may be in a collective that this rank will never join. If so, end the job instead of hanging.
+    with request.config.pluginmanager.get_plugin("capturemanager").global_and_fixture_disabled():
+        print(f"\nrank {fixture.rank} failed {request.node.nodeid}:\n{request.node.stash[_FAILURE]}", flush=True)
+        faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True, file=sys.stderr)
+        fixture.communicator.barrier()
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,1 @@
+"""What runs a host program: ranks, transports, collectives and the native executor."""

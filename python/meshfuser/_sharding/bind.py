@@ -1,0 +1,99 @@
+"""Binds a definition to the global shapes of its inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from meshfuser._core import Expr, Fusion, Layout, Val
+from meshfuser._dtypes import Number
+from meshfuser._ops.factors import Factor, Factors
+from meshfuser._ops.graph import Graph, in_domain
+from meshfuser._ops.op import Division, Op, Ref, divide_factor, operands_of
+from meshfuser._ops.views import Set
+from meshfuser._sharding.definition import Definition
+
+
+@dataclass
+class Bound:
+    """A program of primitives with known extents. Its values' layouts are what is known so far."""
+
+    fusion: Fusion
+    fixed: set[Val] = field(default_factory=set)
+    # By mesh axis, the divisions of an op along a factor that it reduces.
+    reductions: dict[Expr, dict[int, Division]] = field(default_factory=dict)
+    # The memory order that the user gave each output.
+    orders: list[tuple[int, ...] | None] = field(default_factory=list)
+
+
+class _Expanding(Graph):
+    """Replaces composite ops by primitives, and scalar arithmetic by its result."""
+
+    def apply_many(self, op: Op, *arguments: Val | Number) -> Sequence[Val]:
+        operands = [x if isinstance(x, Val) else self.constant(x) for x in arguments]
+        _, dtypes = self.infer(op, operands)
+        op = op.bound(*operands)
+        if (results := op.expand(self, *operands)) is not None:
+            return results
+        if op.gives_scalar(*operands) and all(val.value is not None for val in operands):
+            return [self.constant(op.reference(*(val.value for val in operands)).item(), dtypes[0])]
+        return super().apply_many(op, *operands)
+
+
+def bind(definition: Definition, shapes: Sequence[Sequence[int]], scalars: Mapping[int, Number]) -> Bound:
+    """`scalars` holds, by position, the values of the inputs that decide a shape."""
+    graph = _Expanding(prefix="t")
+    bound = Bound(graph.fusion)
+    vals: dict[Val, Val] = {}
+
+    def twin(val: Val) -> Val:
+        return vals[val] if val.value is None else graph.like(val)
+
+    def value_of(ref: Ref) -> Number:
+        value = twin(definition.fusion.val(ref.id)).value
+        assert value is not None
+        return value
+
+    def fix(val: Val, layout: Layout) -> None:
+        if layout.mesh:
+            val.layout = layout
+            bound.fixed.add(val)
+
+    for position, (val, shape) in enumerate(zip(definition.fusion.inputs, shapes, strict=True)):
+        vals[val] = graph.like(val, shape=shape)
+        graph.fusion.add_input(vals[val])
+        fix(vals[val], definition.layout(val, shape))
+        if position in scalars:
+            vals[val] = graph.constant(scalars[position], val.dtype)
+
+    for expr in definition.fusion.live_exprs():
+        op, operands = expr.call.op.resolved(value_of), [twin(val) for val in operands_of(expr)]
+        first_new = graph.fusion.val_count
+        results = graph.apply_many(op, *operands)
+        for position, (val, result) in enumerate(zip(expr.outputs, results, strict=True)):
+            if result.id < first_new and not result.is_scalar:  # an expansion handed back an operand
+                result = graph.apply(Set(), result)
+            vals[val] = result
+            if val.is_scalar:
+                continue
+            result.name = val.name
+            producer = result.definition
+            assert producer is not None
+            is_primitive = type(producer.call.op) is type(op)
+            factors = producer.call.factors if is_primitive else op.factors(*operands)
+            domain = _domain(expr.call.factors, factors, position)
+            extents = [factor.extent for factor in domain]
+            fix(result, definition.layout(val, extents))
+            for axis, cut in definition.reduction_cuts(val, extents).items():
+                if is_primitive and (division := divide_factor(factors, domain[cut.dim], cut)):
+                    bound.reductions.setdefault(producer, {})[axis] = division
+
+    for val, alias in zip(definition.fusion.outputs, definition.fusion.aliases, strict=True):
+        if alias and (vals[alias].shape, alias.dtype) != (vals[val].shape, val.dtype):
+            raise RuntimeError(f"the output {vals[val]} cannot be written into {vals[alias]}, whose type differs")
+        graph.fusion.add_output(vals[val], alias and vals[alias])
+        bound.orders.append(tuple(val.domain.memory_order()) if val.domain.has_allocation else None)
+    return bound
+
+
+def _domain(defined: Factors, bound: Factors, result: int) -> list[Factor]:
+    """The bound factors of a result's logical domain. Which axes that has was settled at definition."""
+    return [now for then, now in zip(defined.results[result], bound.results[result], strict=True) if in_domain(then)]

@@ -1,0 +1,88 @@
+"""Infers a layout for every tensor that the user did not fix, by nvFuser's rules."""
+
+from collections.abc import Iterable, Mapping
+
+from meshfuser._core import Cut, DeviceMesh, Expr, Layout, Replicate, Val
+from meshfuser._ops.op import Division, Placement
+from meshfuser._sharding.bind import Bound
+
+
+def cuts(layout: Layout) -> dict[int, Cut]:
+    """By mesh axis, counted from the end."""
+    placements = layout.placements
+    return {axis: cut for axis, cut in enumerate(placements, -len(placements)) if isinstance(cut, Cut)}
+
+
+def agree_on(axis: int, a: DeviceMesh, b: DeviceMesh) -> bool:
+    return -axis <= min(a.ndim, b.ndim) and a.shape[axis] == b.shape[axis]
+
+
+def divisions(expr: Expr, port: int, val: Val) -> dict[int, Division]:
+    """By mesh axis, the divisions of `expr` that suit `val` as it lies."""
+    options = {axis: expr.call.op.divide(expr, port, cut) for axis, cut in cuts(val.layout).items()}
+    return {axis: division for axis, division in options.items() if division}
+
+
+def _most_parallel_first(vals: list[Val]) -> list[int]:
+    return sorted(range(len(vals)), key=lambda i: (-len(cuts(vals[i].layout)), -vals[i].layout.mesh.ndim))
+
+
+def references(expr: Expr) -> list[tuple[int, Val]]:
+    """The operands that have a mesh, with their positions, in the order in which they are followed."""
+    operands = expr.inputs
+    order = expr.call.op.precedence(len(operands)) or _most_parallel_first(operands)
+    return [(i, operands[i]) for i in order if operands[i].layout.mesh]
+
+
+def _offer(target: Val, mesh: DeviceMesh, offered: Mapping[int, Placement]) -> None:
+    """Gives `target` those of one reference's cuts that it can take."""
+    layout = target.layout if target.layout.mesh else Layout(mesh)
+    # An axis that is already split takes more only from a reference that splits it in the same way.
+    closed = {cut.dim for axis, cut in cuts(layout).items() if offered.get(axis) != cut}
+    for axis, cut in offered.items():
+        usable = isinstance(cut, Cut) and cut.dim not in closed and agree_on(axis, mesh, layout.mesh)
+        if usable and layout.at(axis) == Replicate():
+            layout = layout.placing(axis, cut)
+    target.layout = layout
+
+
+def _forward(bound: Bound, exprs: Iterable[Expr]) -> None:
+    for expr in exprs:
+        results = [(i, val) for i, val in enumerate(expr.outputs) if val not in bound.fixed and not val.is_scalar]
+        for port, reference in references(expr) if results else ():
+            mesh, options = reference.layout.mesh, divisions(expr, port, reference)
+            layout = results[0][1].layout
+            reductions = bound.reductions.setdefault(expr, {})
+            if all(options.get(axis) == division for axis, division in reductions.items()):
+                for axis, division in options.items():
+                    if division.reduces and axis not in cuts(layout) and agree_on(axis, mesh, layout.mesh or mesh):
+                        reductions[axis] = division
+            for position, result in results:
+                _offer(result, mesh, {axis: division.results[position] for axis, division in options.items()})
+
+
+def _backward(bound: Bound, exprs: Iterable[Expr]) -> None:
+    inputs = set(bound.fusion.inputs)
+    for expr in exprs:
+        operands, results = expr.inputs, expr.outputs
+        position = _most_parallel_first(results)[0]
+        mesh = results[position].layout.mesh
+        if not mesh:
+            continue
+        options = divisions(expr, len(operands) + position, results[position]) | bound.reductions.get(expr, {})
+        for port, operand in enumerate(operands):
+            if operand not in bound.fixed and not operand.is_scalar:
+                offered = {} if operand in inputs else {axis: d.operands[port] for axis, d in options.items()}
+                _offer(operand, mesh, offered)
+
+
+def propagate(bound: Bound) -> Bound:
+    exprs = bound.fusion.live_exprs()
+    _forward(bound, exprs)
+    _backward(bound, reversed(exprs))
+    for val, alias in zip(bound.fusion.outputs, bound.fusion.aliases, strict=True):
+        if alias and not alias.layout.mesh:
+            alias.layout = Layout(val.layout.mesh)
+    # The backward step may have given a mesh to an operand of an op that neither step reached.
+    _forward(bound, (expr for expr in exprs if not all(val.layout.mesh for val in expr.outputs)))
+    return bound

@@ -1,0 +1,85 @@
+"""Plans the steps that take a tensor from one layout to another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from meshfuser._core import Cut, Layout, Partial, Replicate, Val, mesh_axis_name
+from meshfuser._ops.factors import Factors, einsum
+from meshfuser._ops.op import Op, Placement
+
+# In the order in which they run: what shrinks the data goes first, and what grows it last.
+_KINDS = {
+    (Replicate, Cut): "slice",
+    (Partial, Cut): "reduce_scatter",
+    (Partial, Replicate): "all_reduce",
+    (Cut, Cut): "all_to_all",
+    (Cut, Replicate): "all_gather",
+}
+
+
+@dataclass(frozen=True)
+class Reshard(Op):
+    """One step from its operand's layout to its result's, among the ranks along `axes`.
+
+    A "slice" sends nothing. A "send_recv" goes between two meshes, and has no axes.
+    """
+
+    kind: str = field(repr=False)
+    axes: tuple[int, ...] = field(repr=False)
+    cause: str = field(default="", repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.kind if self.kind != "slice" else "local_slice"
+
+    @property
+    def sends(self) -> bool:
+        return self.kind != "slice"
+
+    @property
+    def axis_names(self) -> tuple[str, ...]:
+        return tuple(map(mesh_axis_name, self.axes))
+
+    def factors(self, *operands: Val) -> Factors:
+        return einsum("... -> ...", operands)
+
+
+def _cause(*placements: Placement) -> str:
+    return next((p.cause for p in placements if not isinstance(p, Replicate) and p.cause), "")
+
+
+def _within_mesh(shape: Sequence[int], source: Layout, target: Layout) -> list[tuple[Reshard, Layout]]:
+    groups: dict[tuple[str, str], list[int]] = {}
+    for axis in range(-source.mesh.ndim, 0):
+        if not source.equivalent(shape, axis, target.at(axis)):
+            have, want = source.at(axis), target.at(axis)
+            operator = have.op if isinstance(have, Partial) else ""
+            groups.setdefault((_KINDS[type(have), type(want)], operator), []).append(axis)
+    steps, layout = [], source
+    for (kind, _), axes in sorted(groups.items(), key=lambda group: list(_KINDS.values()).index(group[0][0])):
+        for axis in axes:
+            layout = layout.placing(axis, target.at(axis))
+        steps.append((Reshard(kind, tuple(axes), _cause(source.at(axes[0]), target.at(axes[0]))), layout))
+    return steps
+
+
+def resolved(layout: Layout) -> Layout:
+    """`layout` with its pending reductions done."""
+    return Layout(layout.mesh, [Replicate() if isinstance(p, Partial) else p for p in layout.placements])
+
+
+def _holds(source: Layout, target: Layout, shape: Sequence[int], rank: int) -> bool:
+    """Whether `rank` already has all that it is to have."""
+    wanted = target.local_shape(shape, rank)
+    shared = [sum(end - begin for begin, end in runs) for runs in source.overlap(shape, rank, target, rank)]
+    return rank in source.mesh and shared == wanted
+
+
+def plan_reshard(shape: Sequence[int], source: Layout, target: Layout) -> list[tuple[Reshard, Layout]]:
+    """Each step, with the layout after it. The last may differ from `target` in name, but not in data."""
+    if source.mesh == target.mesh:
+        return _within_mesh(shape, source, target)
+    whole = resolved(source)
+    local = all(_holds(whole, target, shape, rank) for rank in target.mesh.ranks)
+    move = Reshard("slice" if local else "send_recv", (), _cause(*source.placements, *target.placements))
+    return [*_within_mesh(shape, source, whole), (move, target)]
