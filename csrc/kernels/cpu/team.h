@@ -25,12 +25,11 @@ struct Team {
 
   // A loop is flat: rows of `extent` elements, taken W at a time. `body` gets the number of the
   // iteration, the row, the first element and the count of live lanes.
-  template <int W, class Body>
+  template <int W, bool OneRow, class Body>
   MF_INLINE void sweep(i64 first, i64 last, i64 extent, Body body) {
-    if (first >= last) return;
     const i64 per_row = (extent + W - 1) / W, full = extent / W;
-    i64 row = first ? first / per_row : 0;
-    for (i64 start = row * per_row; start < last; start += per_row, ++row) {
+    i64 row = OneRow || first == 0 ? 0 : first / per_row;
+    for (i64 start = row * per_row; start < last && first < last; start += per_row, ++row) {
       const i64 stop = last - start < full ? last - start : full;
       for (i64 at = first > start ? first - start : 0; at < stop; ++at) {
         body(start + at - first, row, at * W, AllLanes{});
@@ -38,17 +37,18 @@ struct Team {
       if constexpr (W > 1) {
         if (full < per_row && start + full < last) body(start + full - first, row, full * W, int(extent % W));
       }
+      if constexpr (OneRow) break;
     }
   }
 
   template <int W, bool OneRow, class Body>
   MF_METHOD void tasks(i64, i64, i64 extent, Body body) const {
-    sweep<W>(first_task, last_task, extent, body);
+    sweep<W, OneRow>(first_task, last_task, extent, body);
   }
 
   template <int W, bool OneRow, int Slots, class Body>
   MF_METHOD void steps(i64 first, i64 last, i64 extent, Body body) const {
-    sweep<W>(first, last, extent, body);
+    sweep<W, OneRow>(first, last, extent, body);
   }
 
   template <bool AcrossLanes, class Op, class V>

@@ -72,6 +72,9 @@ MF_INLINE V read_vector(const T* address) {
   return v;
 }
 
+// A normalization writes in its last sweep. Asking for those lines in the first hides the wait for them.
+MF_INLINE void will_write(const void* address) { __builtin_prefetch(address, 1); }
+
 template <class V, class T>
 MF_INLINE void write_vector(T* address, V v) {
   __builtin_memcpy(address, &v, sizeof v);

@@ -85,6 +85,8 @@ class Printer:
             for store in nest.stores:
                 if self._passes[store.node] == number and self._is_per_point(store.index.axes):
                     self._line(self._store(store))
+                elif number == 0 and self._is_per_point(store.index.axes):
+                    self._line(f"will_write({self._pointer(store.val)} + ({self._start(store.index)}));")
 
     @contextmanager
     def _loop(self, method: str, bounds: str, axes: Sequence[Axis]) -> Iterator[None]:
@@ -92,7 +94,7 @@ class Printer:
         is_vector = inner is self._tiling.vector
         options = ["W" if is_vector else "1", str(not outer).lower()]
         options += [str(self._tiling.slots)] if method == "steps" else []
-        parameters = f"int slot, Index outer, Index {self._names[inner]}, auto{' live' if is_vector else ''}"
+        parameters = f"Index slot, Index outer, Index {self._names[inner]}, auto{' live' if is_vector else ''}"
         call = f"team.template {method}<{', '.join(options)}>({bounds}, {self._extent(inner)}"
         self._line(f"{call}, [&]({parameters}) MF_LAMBDA {{")
         self._depth += 1
