@@ -123,7 +123,8 @@ void bind_fusion(nb::module_& m) {
           "dtype"_a, "value"_a.none(), "name"_a)
       .def(
           "add_expr",
-          [](Fusion& self, nb::object call, std::vector<Val*> inputs, std::vector<Val*> outputs, bool has_effect) {
+          [](Fusion& self, nb::object call, std::vector<Val*> inputs, std::vector<Val*> outputs,
+             bool has_effect) {
             return share(self.add_expr(std::move(call), std::move(inputs), std::move(outputs), has_effect));
           },
           "call"_a, "inputs"_a, "outputs"_a, "has_effect"_a = false)

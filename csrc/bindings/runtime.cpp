@@ -7,7 +7,8 @@ void bind_runtime(nb::module_& m) {
   nb::enum_<PatchKind>(m, "PatchKind")
       .value("address", PatchKind::address)
       .value("integer", PatchKind::integer)
-      .value("real", PatchKind::real);
+      .value("float32", PatchKind::float32)
+      .value("float64", PatchKind::float64);
 
   nb::class_<Patch>(m, "Patch").def(nb::init<size_t, size_t, PatchKind>(), "word"_a, "slot"_a, "kind"_a);
 

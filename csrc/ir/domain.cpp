@@ -196,8 +196,8 @@ std::vector<int> TensorDomain::memory_order() const {
   return dims;
 }
 
-std::vector<std::pair<int, Cut>> TensorDomain::cuts(const Shape& logical_extents,
-                                                    const DeviceMesh& mesh, bool reduced) const {
+std::vector<std::pair<int, Cut>> TensorDomain::cuts(const Shape& logical_extents, const DeviceMesh& mesh,
+                                                    bool reduced) const {
   std::vector<std::pair<int, Cut>> cuts;
   std::set<int> used;
   for (size_t index = 0; index < loop_.size(); ++index) {
@@ -210,8 +210,8 @@ std::vector<std::pair<int, Cut>> TensorDomain::cuts(const Shape& logical_extents
             ", on ", type, ", which has ", parts, " ranks in ", mesh.to_string(), ". Use outer_split(axis, ",
             parts, ") and parallelize the outer half");
     const Cut cut = trace(axis, Cut{0, {}, 1, axis.cause}, logical_extents);
-    require(used.insert(*along).second, "has two axes of ",
-            to_string(), " parallelized on ", type, ". Keep one, or use a mesh with more axes");
+    require(used.insert(*along).second, "has two axes of ", to_string(), " parallelized on ", type,
+            ". Keep one, or use a mesh with more axes");
     cuts.emplace_back(*along, cut);
   }
   return cuts;

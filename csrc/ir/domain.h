@@ -65,7 +65,8 @@ class TensorDomain {
   std::vector<int> memory_order() const;
   // The mesh axis and cut of each device-parallel loop axis that comes from a reduction axis, or of each
   // that does not. A cut's dim is a logical position.
-  std::vector<std::pair<int, Cut>> cuts(const Shape& logical_extents, const DeviceMesh& mesh, bool reduced) const;
+  std::vector<std::pair<int, Cut>> cuts(const Shape& logical_extents, const DeviceMesh& mesh,
+                                        bool reduced) const;
   // For each logical axis, the number of ranks that share it out.
   Shape shard_counts(const DeviceMesh& mesh) const;
 

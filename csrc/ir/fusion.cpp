@@ -55,7 +55,8 @@ Expr& Fusion::add_expr(std::any call, std::vector<Val*> inputs, std::vector<Val*
     require_own(output);
     require(!output->definition && output->uses.empty(), output->name, " is already defined or used");
   }
-  Expr& expr = exprs_.emplace_back(Expr{this, std::move(call), std::move(inputs), std::move(outputs), has_effect});
+  Expr& expr =
+      exprs_.emplace_back(Expr{this, std::move(call), std::move(inputs), std::move(outputs), has_effect});
   for (Val* input : expr.inputs) {
     if (input->uses.empty() || input->uses.back() != &expr) input->uses.push_back(&expr);
   }

@@ -84,14 +84,15 @@ MF_INLINE Vec<Register<T>, kWidth<V>> to(V v) {
   }
 }
 
-// A scalar argument: a double's bits for a floating-point type, otherwise an integer.
+// A scalar argument. A float arrives as its bits, since narrowing a double is slow on a GPU.
 template <class T, int W>
 MF_INLINE auto scalar(i64 word) {
-  using R = Register<T>;
-  if constexpr (kIsFloat<R>) {
-    return to<T>(splat<Vec<R, W>>(bits<f64>(word)));
+  if constexpr (kSame<T, f64>) {
+    return splat<Vec<f64, W>>(bits<f64>(word));
+  } else if constexpr (kSame<Register<T>, f32>) {
+    return to<T>(splat<Vec<f32, W>>(bits<f32>(i32(word))));
   } else {
-    return splat<Vec<R, W>>(word);
+    return splat<Vec<Register<T>, W>>(word);
   }
 }
 

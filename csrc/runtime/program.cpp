@@ -70,7 +70,9 @@ void Program::Kernel::run(Slots& slots) const {
     } else if (patch.kind == PatchKind::integer) {
       word = nb::cast<int64_t>(checked(PyNumber_Long(source.ptr())));
     } else {
-      word = std::bit_cast<int64_t>(nb::cast<double>(checked(PyNumber_Float(source.ptr()))));
+      const auto real = nb::cast<double>(checked(PyNumber_Float(source.ptr())));
+      const bool narrow = patch.kind == PatchKind::float32;
+      word = narrow ? std::bit_cast<int32_t>(static_cast<float>(real)) : std::bit_cast<int64_t>(real);
     }
   }
 

@@ -13,7 +13,7 @@ namespace nb = nanobind;
 
 // A kernel takes an array of 8-byte words. Most are known when the program is built; a patch fills
 // in one that is not, from the tensor or number in a slot.
-enum class PatchKind { address, integer, real };
+enum class PatchKind { address, integer, float32, float64 };
 
 struct Patch {
   size_t word, slot;

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import meshfuser
+from meshfuser._doctor import report
 from meshfuser._launcher import launch
 
 
@@ -22,8 +23,12 @@ def main() -> int:
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     run.add_argument("script", help="a Python file, or with -m a module")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+    commands.add_parser("doctor", help="say what this machine has, what will be used and what to install")
     options = parser.parse_args()
 
+    if options.command == "doctor":
+        print(report())
+        return 0
     if not options.is_module and not Path(options.script).exists():
         run.error(f"there is no file {options.script}")
     launch(options.ranks, ["-m"] * options.is_module + [options.script, *options.arguments])

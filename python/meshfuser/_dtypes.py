@@ -33,7 +33,12 @@ TORCH_DTYPE = {
     DataType.UInt64: torch.uint64,
 }
 DATA_TYPE = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
-PYTHON_DTYPE = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double, complex: DataType.ComplexDouble}
+PYTHON_DTYPE = {
+    bool: DataType.Bool,
+    int: DataType.Int,
+    float: DataType.Double,
+    complex: DataType.ComplexDouble,
+}
 
 
 def kind(dtype: DataType) -> Kind:

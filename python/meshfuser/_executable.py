@@ -51,7 +51,11 @@ class Executable:
 
     def _key(self, inputs: list[Any], global_shapes: GlobalShapes, device: torch.device | None) -> Any:
         if self._version != self.definition.version:
-            self._version, self._shaping, self._programs = self.definition.version, self.definition.shaping_inputs(), {}
+            self._version, self._shaping, self._programs = (
+                self.definition.version,
+                self.definition.shaping_inputs(),
+                {},
+            )
         try:
             shapes = global_shapes and tuple(shape and tuple(shape) for shape in global_shapes)
             key = signature(inputs, Tensor, self._shaping), shapes, device
@@ -60,7 +64,9 @@ class Executable:
             return None  # the inputs are wrong, and checking them will say how
         return key
 
-    def _compile(self, inputs: list[Any], global_shapes: GlobalShapes, device: torch.device | None) -> tuple[Program, Plan, str]:
+    def _compile(
+        self, inputs: list[Any], global_shapes: GlobalShapes, device: torch.device | None
+    ) -> tuple[Program, Plan, str]:
         for val, mesh in self.definition.meshes():
             if max(mesh.ranks) >= (size := world.world().size):
                 raise RuntimeError(
@@ -71,14 +77,20 @@ class Executable:
         plan = make_plan(self.definition, arguments)
         preparations = {position: resolved for position, x in enumerate(inputs) if needs_resolving(x)}
         program = assemble(
-            plan._host, plan._generated, arguments.device, lambda: world.world().transport(arguments.device), preparations
+            plan._host,
+            plan._generated,
+            arguments.device,
+            lambda group: world.world().transport(group, arguments.device),
+            preparations,
         )
         return program, plan, arguments.device.type
 
     def is_compiled(self, inputs: Sequence[Any]) -> bool:
         return self._key(*_flattened(inputs, None), None) in self._programs
 
-    def run(self, inputs: Sequence[Any], global_shapes: GlobalShapes = None, device: torch.device | None = None) -> list[Tensor]:
+    def run(
+        self, inputs: Sequence[Any], global_shapes: GlobalShapes = None, device: torch.device | None = None
+    ) -> list[Tensor]:
         inputs = list(inputs)
         key = self._key(inputs, global_shapes, device)
         entry = self._programs.pop(key, None)

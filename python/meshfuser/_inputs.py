@@ -43,11 +43,16 @@ def _check_tensor(title: str, val: Val, given: Any) -> None:
             )
 
 
-def _global_shape(definition: Definition, val: Val, given: Tensor, stated: Sequence[int] | None, rank: int) -> list[int]:
+def _global_shape(
+    definition: Definition, val: Val, given: Tensor, stated: Sequence[int] | None, rank: int
+) -> list[int]:
     title, mesh = definition.title(val), val.layout.mesh
     with definition.about(val):
         counts = val.domain.shard_counts(mesh)
-    inferred = [n * count if n_defined == DYNAMIC else n_defined for n, count, n_defined in zip(given.shape, counts, val.shape, strict=True)]
+    inferred = [
+        n * count if n_defined == DYNAMIC else n_defined
+        for n, count, n_defined in zip(given.shape, counts, val.shape, strict=True)
+    ]
     shape = inferred if stated is None else list(stated)
     if len(shape) != val.ndim or any(n < 0 or was not in (n, DYNAMIC) for n, was in zip(shape, val.shape, strict=True)):
         raise RuntimeError(f"{title} cannot have the global shape {shape}")
@@ -95,11 +100,13 @@ def check_inputs(
     if len(inputs) != len(vals):
         raise RuntimeError(f"the fusion takes {len(vals)} inputs, {vals}, but got {len(inputs)}")
     if global_shapes is not None and len(global_shapes) != len(vals):
-        raise RuntimeError(f"global_shapes needs a shape or None for each of {len(vals)} inputs, but has {len(global_shapes)}")
+        raise RuntimeError(
+            f"global_shapes needs a shape or None for each of {len(vals)} inputs, but has {len(global_shapes)}"
+        )
     shapes = []
     for position, (val, given) in enumerate(zip(vals, inputs, strict=True)):
         (_check_scalar if val.is_scalar else _check_tensor)(definition.title(val), val, given)
-        stated = global_shapes and global_shapes[position]
+        stated = global_shapes[position] if global_shapes else None
         shapes.append([] if val.is_scalar else _global_shape(definition, val, given, stated, rank))
     device = target or _device(definition, inputs, device)
 

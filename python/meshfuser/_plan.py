@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from meshfuser._codegen.kernel import Generated, generate, translation_unit
-from meshfuser._codegen.tiling import Target
+from meshfuser._codegen.tiling import Buffers, Target
 from meshfuser._core import Expr, Fusion, Layout, Val
 from meshfuser._dtypes import Number, itemsize, widened
 from meshfuser._lowering.localize import localize
@@ -63,9 +63,20 @@ class Plan:
     """What one call will do. Collectives are those of all ranks; kernels are this rank's."""
 
     def __init__(
-        self, sharded: Fusion, rank: int, host: HostProgram, generated: Mapping[Fused, Generated], target: Target
+        self,
+        sharded: Fusion,
+        rank: int,
+        host: HostProgram,
+        generated: Mapping[Fused, Generated],
+        target: Target,
     ) -> None:
-        self._sharded, self._rank, self._host, self._generated, self._target = sharded, rank, host, generated, target
+        self._sharded, self._rank, self._host, self._generated, self._target = (
+            sharded,
+            rank,
+            host,
+            generated,
+            target,
+        )
 
     @property
     def collectives(self) -> list[Collective]:
@@ -120,6 +131,6 @@ def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     device = backend(arguments.device)
     sharded = decompose(propagate(bind(definition, arguments.shapes, arguments.scalars)))
     host = segment(localize(sharded, arguments.rank), arguments.strides, device.kernel_dtypes)
-    misaligned = {host.inputs[position] for position in arguments.misaligned}
-    generated = {s: generate(s.nest, device.target, misaligned) for s in host.steps if isinstance(s, Fused)}
+    buffers = Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
+    generated = {s: generate(s.nest, device.target, buffers) for s in host.steps if isinstance(s, Fused)}
     return Plan(sharded, arguments.rank, host, generated, device.target)

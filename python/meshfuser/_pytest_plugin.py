@@ -1,5 +1,6 @@
 """Gives any test suite the `mpi` marker, `--only-mpi` and the `multidevice_test` fixture."""
 
+import contextlib
 import faulthandler
 import sys
 from collections.abc import Generator, Iterator
@@ -74,7 +75,8 @@ def multidevice_test(request: pytest.FixtureRequest) -> Iterator[MultideviceTest
         fixture.communicator.barrier()
         return
     # The others may be in a collective that this rank will never join. If so, end the job instead of hanging.
-    with request.config.pluginmanager.get_plugin("capturemanager").global_and_fixture_disabled():
+    capture = request.config.pluginmanager.get_plugin("capturemanager")
+    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
         print(f"\nrank {fixture.rank} failed {request.node.nodeid}:\n{request.node.stash[_FAILURE]}", flush=True)
         faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True, file=sys.stderr)
         fixture.communicator.barrier()

@@ -72,6 +72,11 @@ MF_INLINE V read_vector(const T* address) {
   return v;
 }
 
+template <class T>
+MF_INLINE T* pointer(i64 word) {
+  return reinterpret_cast<T*>(word);
+}
+
 // A normalization writes in its last sweep. Asking for those lines in the first hides the wait for them.
 MF_INLINE void will_write(const void* address) { __builtin_prefetch(address, 1); }
 

@@ -1,12 +1,12 @@
 """The CPU target: how wide its vectors are, and how work is cut into tasks."""
 
 import platform
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from meshfuser._codegen.tiling import Tiling, most_kept, register_bytes, sweeps
+from meshfuser._codegen.tiling import Buffers, Tiling, most_kept, register_bytes, sweeps
 from meshfuser._core import Val
 from meshfuser._loops.nest import Axis, Index, Nest, points
 
@@ -35,7 +35,7 @@ class Cpu:
     def here() -> "Cpu":
         return Cpu(64 if "avx512bw" in cpu_features() else 32 if "avx2" in cpu_features() else 16)
 
-    def tile(self, nest: Nest, vector: Axis, misaligned: Collection[Val]) -> Tiling:
+    def tile(self, nest: Nest, vector: Axis, buffers: Buffers) -> Tiling:
         # The widest type fills one register: compilers take comparisons of larger vectors lane by lane.
         width = self.vector_bytes // register_bytes(nest)
         fits = Tiling(vector, width).iterations(nest.reduced) <= SLOTS and not nest.chunk
@@ -50,7 +50,7 @@ class Cpu:
             return length // 32 if points(nest.axes) > 8 * GRAIN else 1
         return min(-(-64 // tasks), points(nest.axes) // tasks // GRAIN)
 
-    def is_aligned(self, val: Val, index: Index, tiling: Tiling, misaligned: Collection[Val]) -> bool:
+    def is_aligned(self, val: Val, index: Index, tiling: Tiling, buffers: Buffers) -> bool:
         return True
 
     def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:

@@ -55,7 +55,13 @@ def load(target: Cpu, launches: Sequence[Launch]) -> dict[str, int]:
     command = [found[0], *FLAGS, *found[1:]]
     # The compiler is known by its file, so a warm cache starts no process.
     program = os.stat(found[0])
-    toolchain = [*command, program.st_size, program.st_mtime, *sorted(cpu_features()), translation_unit(target, [])]
+    toolchain = [
+        *command,
+        program.st_size,
+        program.st_mtime,
+        *sorted(cpu_features()),
+        translation_unit(target, []),
+    ]
     paths = binaries(launches, str(toolchain), ".so", partial(_build, command, target))
     return {name: address(ctypes.CDLL(str(path)), name) for name, path in paths.items()}
 

@@ -1,12 +1,12 @@
 """A fused step as generated code."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from meshfuser._codegen.printer import Printer, Word
-from meshfuser._codegen.tiling import Target, Tiling, arranged
+from meshfuser._codegen.tiling import Buffers, Target, Tiling, arranged
 from meshfuser._core import DataType, Val, kernel_header
 from meshfuser._loops.chunks import chunked
 from meshfuser._loops.nest import Form, Nest, coalesced, points
@@ -24,6 +24,10 @@ class Launch:
     tiling: Tiling
     tasks: int
     points: int
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.tasks // self.tiling.teams)
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,22 @@ def translation_unit(target: Target, launches: Iterable[Launch]) -> str:
     return "\n".join([prelude(tuple(target.headers)), *definitions.values()])
 
 
-def _launch(nest: Nest, target: Target, misaligned: Collection[Val]) -> Launch:
+def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
     nest, vector = arranged(nest)
-    tiling = target.tile(nest, vector, misaligned)
-    printer = Printer(nest, tiling, lambda val, index: target.is_aligned(val, index, tiling, misaligned))
+    tiling = target.tile(nest, vector, buffers)
+    printer = Printer(nest, tiling, lambda val, index: target.is_aligned(val, index, tiling, buffers))
     body = printer.body()
     declarations = [f"using Index = {tiling.index_type};", f"constexpr int W = {tiling.width};"]
     declarations += target.declarations(nest, tiling)
     name = "kernel_" + hashlib.sha256(f"{declarations}{body}".encode()).hexdigest()[:24]
-    lines = [f"namespace mf::in_{name} {{", *declarations, f"MF_KERNEL({name}, {len(printer.words)}) {{", body, "}", "}\n"]
+    lines = [
+        f"namespace mf::in_{name} {{",
+        *declarations,
+        f"MF_KERNEL({name}, {len(printer.words)}) {{",
+        body,
+        "}",
+        "}\n",
+    ]
     return Launch(name, "\n".join(lines), printer.words, tiling, tiling.iterations(nest.parallel), points(nest.axes))
 
 
@@ -68,8 +79,7 @@ def _kind(nest: Nest, is_inner: bool) -> str:
     return "inner_persistent" if is_inner else "outer_persistent"
 
 
-def generate(nest: Nest, target: Target, misaligned: Collection[Val]) -> Generated:
-    """`misaligned` are the inputs that do not start at a multiple of 16 bytes."""
+def generate(nest: Nest, target: Target, buffers: Buffers) -> Generated:
     scratch, workspaces = Graph(prefix="workspace"), []
 
     def workspace(dtype: DataType, size: int) -> Val:
@@ -78,6 +88,10 @@ def generate(nest: Nest, target: Target, misaligned: Collection[Val]) -> Generat
 
     ordered, vector = arranged(nest)
     kind = _kind(nest, vector in nest.reduced)
-    chunks = 1 if kind == "pointwise" else target.chunks(ordered, target.tile(ordered, vector, misaligned))
-    nests = [part if part.reduced else coalesced(part) for part in chunked(nest, chunks, workspace)] if chunks > 1 else [nest]
-    return Generated(kind, [_launch(part, target, misaligned) for part in nests], workspaces)
+    chunks = 1 if kind == "pointwise" else target.chunks(ordered, target.tile(ordered, vector, buffers))
+    nests = (
+        [part if part.reduced else coalesced(part) for part in chunked(nest, chunks, workspace)]
+        if chunks > 1
+        else [nest]
+    )
+    return Generated(kind, [_launch(part, target, buffers) for part in nests], workspaces)

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from meshfuser._codegen.tiling import C_TYPE, Sweep, Tiling, sweeps
-from meshfuser._core import PatchKind, Val
-from meshfuser._dtypes import Kind, kind
+from meshfuser._core import DataType, PatchKind, Val
+from meshfuser._dtypes import widened
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store
 
 # An argument: a number, or what to take from a value at run time.
 Word = int | tuple[Val, PatchKind]
+_PATCH = {DataType.Float: PatchKind.float32, DataType.Double: PatchKind.float64}
 
 
 class Printer:
@@ -122,7 +123,7 @@ class Printer:
             case Form.CONSTANT:
                 return f"scalar<{c_type}, W>({self._word(node.detail)})"
             case Form.ARGUMENT:
-                how = PatchKind.real if kind(node.dtype) is Kind.FLOAT else PatchKind.integer
+                how = _PATCH.get(widened(node.dtype), PatchKind.integer)
                 return f"scalar<{c_type}, W>({self._word((node.detail, how))})"
             case Form.POSITION:
                 start = f"splat<Vec<{c_type}, W>>({self._start(node.index)})"
@@ -194,6 +195,7 @@ class Printer:
         if val not in self._declared:
             name = self._declared[val] = f"p{len(self._declared)}"
             written = any(store.val is val for store in self._nest.stores)
-            pointer = f"{'' if written else 'const '}Memory<{C_TYPE[val.dtype]}>*"
-            self._preamble.append(f"{pointer} __restrict__ {name} = ({pointer}){self._word((val, PatchKind.address))};")
+            element = f"{'' if written else 'const '}Memory<{C_TYPE[val.dtype]}>"
+            word = self._word((val, PatchKind.address))
+            self._preamble.append(f"auto* __restrict__ {name} = pointer<{element}>({word});")
         return self._declared[val]

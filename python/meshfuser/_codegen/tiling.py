@@ -1,12 +1,13 @@
 """What a target decides about a loop nest, and the analysis that both targets decide from."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from meshfuser._core import DataType, Val
 from meshfuser._dtypes import itemsize
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, points, reachable
+from meshfuser._strides import Strides, dense_strides
 
 C_TYPE = {
     DataType.Double: "f64",
@@ -17,6 +18,19 @@ C_TYPE = {
     DataType.Int32: "i32",
     DataType.Bool: "boolean",
 }
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """What is known of the memory that kernels touch."""
+
+    strides: Mapping[Val, Strides]
+    misaligned: Collection[Val]  # the inputs that do not start at a multiple of 16 bytes
+
+    def span(self, val: Val) -> int:
+        """In elements, from its first to its last."""
+        strides = self.strides.get(val) or dense_strides(val.shape)
+        return sum((extent - 1) * stride for extent, stride in zip(val.shape, strides, strict=True))
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,10 @@ class Tiling:
     members: int = 1
     teams: int = 1
 
+    @property
+    def threads(self) -> int:
+        return self.members * self.teams
+
     def iterations(self, axes: Sequence[Axis]) -> int:
         if axes and axes[-1] is self.vector:
             return points(axes[:-1]) * -(-self.vector.extent // self.width)
@@ -44,12 +62,12 @@ class Target(Protocol):
     def headers(self) -> Sequence[str]:
         """In csrc/kernels, in order."""
 
-    def tile(self, nest: Nest, vector: Axis, misaligned: Collection[Val]) -> Tiling: ...
+    def tile(self, nest: Nest, vector: Axis, buffers: Buffers) -> Tiling: ...
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
         """Into how many pieces each row's reduction is cut."""
 
-    def is_aligned(self, val: Val, index: Index, tiling: Tiling, misaligned: Collection[Val]) -> bool:
+    def is_aligned(self, val: Val, index: Index, tiling: Tiling, buffers: Buffers) -> bool:
         """Whether one access can move a whole vector."""
 
     def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
@@ -68,10 +86,16 @@ def arranged(nest: Nest) -> tuple[Nest, Axis]:
     vector = max(candidates, key=merit)
 
     def place(axis: Axis) -> tuple[bool, bool, int]:
-        return axis is not nest.chunk, axis is vector, -sum(abs(index.step(axis)) * size for index, size in accesses)
+        return (
+            axis is not nest.chunk,
+            axis is vector,
+            -sum(abs(index.step(axis)) * size for index, size in accesses),
+        )
 
     parallel = nest.parallel or (Axis(1) if nest.reduced else vector,)
-    return replace(nest, parallel=tuple(sorted(parallel, key=place)), reduced=tuple(sorted(nest.reduced, key=place))), vector
+    return replace(
+        nest, parallel=tuple(sorted(parallel, key=place)), reduced=tuple(sorted(nest.reduced, key=place))
+    ), vector
 
 
 def register_bytes(nest: Nest) -> int:

@@ -27,9 +27,7 @@ def chunked(nest: Nest, chunks: int, workspace: Callable[[DataType, int], Val]) 
         partials = [Store(workspace(node.dtype, chunks * points(nest.parallel)), piece, node) for node in first]
         nests.append(Nest((chunk, *nest.parallel), nest.reduced, (*partials, *early), chunk))
 
-        totals = {
-            s.node: nodes.make(Form.REDUCE, s.node.dtype, s.node.detail, [_load(nodes, s)]) for s in partials
-        }
+        totals = {s.node: nodes.make(Form.REDUCE, s.node.dtype, s.node.detail, [_load(nodes, s)]) for s in partials}
         pending = tuple(s for s in pending if s not in early and s not in per_row)
         used = reachable(s.node for s in pending)
         saved = {n: Store(workspace(n.dtype, points(nest.parallel)), row, totals[n]) for n in first if n in used}

@@ -40,7 +40,10 @@ def _alignment(first: Nest, second: Nest) -> Pieces | None:
     pieces = _paired(ours, theirs)
     if pieces is None:
         return None
-    our_rest, their_rest = [a for a in first.axes if a not in ours], [a for a in second.axes if a not in theirs]
+    our_rest, their_rest = (
+        [a for a in first.axes if a not in ours],
+        [a for a in second.axes if a not in theirs],
+    )
     if not (our_rest and their_rest):
         return pieces | {axis: [axis] for axis in our_rest + their_rest}
     rest = _paired(our_rest, their_rest)

@@ -21,9 +21,11 @@ class _Refine(Exception):
 
 
 def word(value: Number, dtype: DataType) -> int:
-    """A number as a kernel argument: a double's bits for a floating-point type, otherwise an integer."""
-    if kind(dtype) is Kind.FLOAT:
+    """A number as a kernel argument: a float's or a double's bits, or an integer."""
+    if dtype is DataType.Double:
         return struct.unpack("q", struct.pack("d", value))[0]
+    if kind(dtype) is Kind.FLOAT:
+        return struct.unpack("i", struct.pack("f", value))[0]
     return int(value.real)
 
 

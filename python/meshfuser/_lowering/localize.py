@@ -53,7 +53,10 @@ def _local_reshard(step: Reshard, before: Val, after: Val, rank: int) -> Op:
         return Exchange("slice", (rank,), [region], [], "")
     if step.kind == "send_recv":
         group = sorted({*source.mesh.ranks, *target.mesh.ranks})
-        receivers, senders = [p for p in group if rank in _sources(source, target, p)], _sources(source, target, rank)
+        receivers, senders = (
+            [p for p in group if rank in _sources(source, target, p)],
+            _sources(source, target, rank),
+        )
     else:
         group = sorted(source.mesh.peers(rank, step.axes))
         receivers = senders = group
@@ -100,7 +103,10 @@ def localize(sharded: Fusion, rank: int) -> Fusion:
         graph.fusion.add_input(twin(val))
     for expr in sharded.live_exprs():
         op: Op = expr.call.op
-        operands, results = [twin(val) for val in here(expr.inputs)], [twin(val) for val in here(expr.outputs)]
+        operands, results = (
+            [twin(val) for val in here(expr.inputs)],
+            [twin(val) for val in here(expr.outputs)],
+        )
         if isinstance(op, Reshard) and (results or (operands and op.sends)):
             op = _local_reshard(op, expr.inputs[0], expr.outputs[0], rank)
         elif results:

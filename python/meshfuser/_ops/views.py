@@ -145,7 +145,9 @@ class Reshape(View):
     def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
         shapes = expr.inputs[0].shape, expr.outputs[0].shape
         other = cut.reshaped(shapes[port], shapes[1 - port])
-        return other and (Division((other,), (cut,)) if port else Division((cut,), (other,)))
+        if other is None:
+            return None
+        return Division((other,), (cut,)) if port else Division((cut,), (other,))
 
     def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
         return Reshape(tuple(shapes[0]))

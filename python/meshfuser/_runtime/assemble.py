@@ -16,7 +16,7 @@ from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
 from meshfuser._ops.views import View
 from meshfuser._runtime.backend import backend
 from meshfuser._runtime.collectives import exchange
-from meshfuser._runtime.transport import Transport
+from meshfuser._runtime.transport import Connect
 from meshfuser._strides import Strides, same_strides
 
 
@@ -47,7 +47,7 @@ def _conformer(val: Val, strides: Strides, device: torch.device, copies: bool) -
 
 
 def _library_call(
-    expr: Expr, strides: Mapping[Val, Strides], device: torch.device, connect: Callable[[], Transport]
+    expr: Expr, strides: Mapping[Val, Strides], device: torch.device, connect: Connect
 ) -> Callable[..., Any]:
     op = expr.call.op
     function = exchange(expr, device, connect) if isinstance(op, Exchange) else op.on(device)
@@ -80,7 +80,7 @@ def assemble(
     host: HostProgram,
     kernels: Mapping[Fused, Generated],
     device: torch.device,
-    connect: Callable[[], Transport],
+    connect: Connect,
     preparations: Mapping[int, Callable[[Tensor], Tensor]],
 ) -> Program:
     """`preparations` are applied to the inputs at those positions first."""

@@ -3,16 +3,20 @@
 import ctypes
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
-from typing import Protocol
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from meshfuser._codegen import cxx
+from meshfuser._codegen import cxx, nvrtc
 from meshfuser._codegen.cpu import GRAIN, Cpu
+from meshfuser._codegen.cuda import Cuda
 from meshfuser._codegen.kernel import Launch
 from meshfuser._codegen.tiling import C_TYPE, Target
 from meshfuser._core import DataType, HostFunction
+
+if TYPE_CHECKING:
+    from meshfuser._runtime.driver import Gpu
 
 Starter = HostFunction | Callable[[int], None]
 
@@ -29,16 +33,18 @@ class Backend(Protocol):
         """Compiles what the cache lacks, in one go."""
 
 
+def _op_by_op(missing: str, advice: str) -> Collection[DataType]:
+    message = f"meshfuser found no {missing}, so it runs op by op: the results are the same, but slower. {advice}."
+    warnings.warn(message, stacklevel=1)
+    return ()
+
+
 class CpuBackend:
     def __init__(self) -> None:
         self.target = Cpu.here()
-        self.kernel_dtypes: Collection[DataType] = C_TYPE if cxx.compiler() else ()
-        if not self.kernel_dtypes:
-            warnings.warn(
-                "meshfuser found no C++ compiler, so it runs op by op: the results are the same, but slower. "
-                "Install g++ or clang++, or name a compiler in CXX.",
-                stacklevel=1,
-            )
+        self.kernel_dtypes: Collection[DataType] = C_TYPE
+        if not cxx.compiler():
+            self.kernel_dtypes = _op_by_op("C++ compiler", "Install g++ or clang++, or name a compiler in CXX")
 
     def load(self, launches: Sequence[Launch]) -> list[Starter]:
         addresses = cxx.load(self.target, launches)
@@ -50,8 +56,29 @@ class CpuBackend:
         ]
 
 
+class CudaBackend:
+    """Planning needs nothing of this machine. Only `load` touches the GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.target, self._device = Cuda(), device
+        self.kernel_dtypes: Collection[DataType] = C_TYPE
+        if torch.cuda.is_available() and not nvrtc.version():
+            self.kernel_dtypes = _op_by_op("NVRTC", "Install meshfuser's `cuda` extra")
+
+    @cached_property
+    def _gpu(self) -> "Gpu":
+        from meshfuser._runtime.driver import Gpu  # needs the `cuda` extra
+
+        return Gpu(self._device.index, lambda: torch.cuda.current_stream(self._device).cuda_stream)
+
+    def load(self, launches: Sequence[Launch]) -> list[Starter]:
+        major, minor = torch.cuda.get_device_capability(self._device)
+        cubins = nvrtc.cubins(self.target, launches, f"sm_{major}{minor}")
+        return [self._gpu.launcher(cubins[x.name], x.name, x.blocks, x.tiling.threads) for x in launches]
+
+
 @cache
 def backend(device: torch.device) -> Backend:
-    if device.type == "cpu":
-        return CpuBackend()
-    raise RuntimeError(f"meshfuser runs on the CPU, but got tensors on {device}")
+    if device.type not in ("cpu", "cuda"):
+        raise RuntimeError(f"meshfuser runs on the CPU and on CUDA, but got {device}. Move the tensors to one of those")
+    return CpuBackend() if device.type == "cpu" else CudaBackend(device)

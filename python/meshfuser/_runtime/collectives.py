@@ -11,7 +11,7 @@ from meshfuser._core import Expr
 from meshfuser._dtypes import TORCH_DTYPE, widened
 from meshfuser._lowering.localize import Exchange, Region
 from meshfuser._ops.reductions import REDUCE
-from meshfuser._runtime.transport import Transport
+from meshfuser._runtime.transport import Connect
 
 
 class _Pieces:
@@ -82,7 +82,7 @@ def _summable(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
-def exchange(expr: Expr, device: torch.device, connect: Callable[[], Transport]) -> Callable[..., Tensor]:
+def exchange(expr: Expr, device: torch.device, connect: Connect) -> Callable[..., Tensor]:
     op: Exchange = expr.call.op
     source, result = expr.inputs, expr.outputs
     data_type = (source + result)[0].dtype
@@ -92,7 +92,7 @@ def exchange(expr: Expr, device: torch.device, connect: Callable[[], Transport])
     sent = _Pieces(op.sends, source[0].shape if source else [0], device)
     if op.kind == "slice":
         return lambda x: sent.pack(x, dtype).view(shape)
-    received, transport = _Pieces(op.receives, shape, device), connect()
+    received, transport = _Pieces(op.receives, shape, device), connect(group)
     # MPI's max and min may drop a NaN on some ranks and not on others, so only sums are left to a transport.
     sums = op.operator == "sum" and dtype is not torch.bool
     wide = TORCH_DTYPE[widened(data_type)]
@@ -102,12 +102,12 @@ def exchange(expr: Expr, device: torch.device, connect: Callable[[], Transport])
 
     def gathered(x: Tensor) -> Tensor:
         flat = empty(sum(received.counts))
-        transport.all_gather(group, x.contiguous().view(-1), flat, received.counts)
+        transport.all_gather(x.contiguous().view(-1), flat, received.counts)
         return flat
 
     def traded(x: Tensor | None = None) -> Tensor:
         flat = empty(sum(received.counts))
-        transport.all_to_all(group, empty(0) if x is None else sent.pack(x, dtype), flat, sent.counts, received.counts)
+        transport.all_to_all(empty(0) if x is None else sent.pack(x, dtype), flat, sent.counts, received.counts)
         return flat
 
     def reduced(flat: Tensor) -> Tensor:
@@ -115,12 +115,12 @@ def exchange(expr: Expr, device: torch.device, connect: Callable[[], Transport])
 
     def all_reduce(x: Tensor) -> Tensor:
         total = empty(count, wide)
-        transport.all_reduce(group, _summable(x.to(wide).contiguous().view(-1)), _summable(total))
+        transport.all_reduce(_summable(x.to(wide).contiguous().view(-1)), _summable(total))
         return total.view(shape).to(dtype)
 
     def reduce_scatter(x: Tensor) -> Tensor:
         total, counts = empty(count, wide), [n * (1 + dtype.is_complex) for n in sent.counts]
-        transport.reduce_scatter(group, _summable(sent.pack(x, wide)), _summable(total), counts)
+        transport.reduce_scatter(_summable(sent.pack(x, wide)), _summable(total), counts)
         return total.view(shape).to(dtype)
 
     match op.kind:

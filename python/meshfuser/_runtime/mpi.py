@@ -12,7 +12,12 @@ from torch import Tensor
 
 from meshfuser._runtime.transport import Group
 
-_SUMMED = {torch.float32: MPI.FLOAT, torch.float64: MPI.DOUBLE, torch.int32: MPI.INT32_T, torch.int64: MPI.INT64_T}
+_SUMMED = {
+    torch.float32: MPI.FLOAT,
+    torch.float64: MPI.DOUBLE,
+    torch.int32: MPI.INT32_T,
+    torch.int64: MPI.INT64_T,
+}
 _OPAQUE = {1: MPI.UINT8_T, 2: MPI.UINT16_T, 4: MPI.UINT32_T, 8: MPI.UINT64_T, 16: MPI.C_DOUBLE_COMPLEX}
 
 
@@ -25,48 +30,43 @@ def _message(tensor: Tensor, counts: Sequence[int] | None = None) -> Any:
 
 
 class Mpi:
-    def __init__(self) -> None:
-        # Our own communicator, so that no message of ours can match one of the user's.
-        self.world = MPI.COMM_WORLD.Dup()
-        self._groups: dict[Group, MPI.Intracomm] = {tuple(range(self.world.size)): self.world}
+    def __init__(self, communicator: MPI.Intracomm | None = None) -> None:
+        # By default a duplicate, so that no message of ours can match one of the user's.
+        self._communicator = communicator or MPI.COMM_WORLD.Dup()
+        self.rank, self.size = self._communicator.rank, self._communicator.size
+
+    def among(self, group: Group) -> "Mpi":
+        """Only the ranks of `group` take part in making it."""
+        return Mpi(self._communicator.Create_group(self._communicator.group.Incl(group)))
 
     def host_position(self) -> tuple[int, int]:
         """This rank's number among those on its host, and their count."""
-        host = self.world.Split_type(MPI.COMM_TYPE_SHARED)
-        position = host.rank, host.size
+        host = self._communicator.Split_type(MPI.COMM_TYPE_SHARED)
+        position = host.Get_rank(), host.Get_size()
         host.Free()
         return position
 
-    def abort_on_uncaught_exception(self) -> None:
-        """Otherwise this rank would wait in MPI_Finalize for ranks that are waiting for it."""
-        report = sys.excepthook
+    def all_reduce(self, source: Tensor, result: Tensor) -> None:
+        self._communicator.Allreduce(_message(source), _message(result))
 
-        def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-            report(kind, error, traceback)
-            sys.stdout.flush()
-            sys.stderr.flush()
-            MPI.COMM_WORLD.Abort(1)
+    def reduce_scatter(self, source: Tensor, result: Tensor, counts: Sequence[int]) -> None:
+        self._communicator.Reduce_scatter(_message(source), _message(result), counts)
 
-        sys.excepthook = hook
+    def all_gather(self, source: Tensor, result: Tensor, counts: Sequence[int]) -> None:
+        self._communicator.Allgatherv(_message(source), _message(result, counts))
 
-    def _among(self, group: Group) -> MPI.Intracomm:
-        if group not in self._groups:
-            self._groups[group] = self.world.Create_group(self.world.group.Incl(group))
-        return self._groups[group]
+    def all_to_all(self, source: Tensor, result: Tensor, sent: Sequence[int], received: Sequence[int]) -> None:
+        self._communicator.Alltoallv(_message(source, sent), _message(result, received))
 
-    def all_reduce(self, group: Group, source: Tensor, result: Tensor) -> None:
-        self._among(group).Allreduce(_message(source), _message(result))
 
-    def reduce_scatter(self, group: Group, source: Tensor, result: Tensor, counts: Sequence[int]) -> None:
-        self._among(group).Reduce_scatter(_message(source), _message(result), counts)
+def abort_on_uncaught_exception() -> None:
+    """Otherwise this rank would wait in MPI_Finalize for ranks that are waiting for it."""
+    report = sys.excepthook
 
-    def all_gather(self, group: Group, source: Tensor, result: Tensor, counts: Sequence[int]) -> None:
-        self._among(group).Allgatherv(_message(source), _message(result, counts))
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        report(kind, error, traceback)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        MPI.COMM_WORLD.Abort(1)
 
-    def all_to_all(
-        self, group: Group, source: Tensor, result: Tensor, sent: Sequence[int], received: Sequence[int]
-    ) -> None:
-        self._among(group).Alltoallv(_message(source, sent), _message(result, received))
-
-    def barrier(self) -> None:
-        self.world.Barrier()
+    sys.excepthook = hook

@@ -1,16 +1,17 @@
-"""This process's place among the ranks."""
+"""This process's place among the ranks, and its connections to them."""
 
+import atexit
 import os
 import sys
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
 
 import torch
 
-from meshfuser._runtime.transport import Transport
+from meshfuser._runtime import distributed
+from meshfuser._runtime.transport import Connect, Group, Staged, Transport, gather_text
 
-# How Open MPI, MPICH's family and Slurm tell a process how many ranks there are.
-_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -19,46 +20,85 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    host_transport: Transport | None = None
+    connect: Connect | None = None  # for CPU tensors
+    _transports: dict[tuple[Group, torch.device], Transport] = field(default_factory=dict)
 
-    def transport(self, device: torch.device) -> Transport:
-        assert self.host_transport is not None
-        return self.host_transport
+    def transport(self, group: Group, device: torch.device = CPU) -> Transport:
+        """The first call for a group and a device waits for the group's other ranks."""
+        if (group, device) not in self._transports:
+            assert self.connect is not None
+            self._transports[group, device] = self.connect(group) if device == CPU else self._on_gpus(group, device)
+        return self._transports[group, device]
+
+    def _on_gpus(self, group: Group, device: torch.device) -> Transport:
+        host, position, size = self.transport(group), group.index(self.rank), len(group)
+        cards = gather_text(host, size, str(torch.cuda.get_device_properties(device).uuid))
+        if len(set(cards)) < size or not torch.distributed.is_nccl_available():
+            return Staged(host)
+        direct = distributed.nccl(distributed.shared_store(host, position, size), position, size)
+        atexit.register(direct.close)
+        return direct
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            token = torch.zeros(1, dtype=torch.int32, device=CPU)
+            self.transport(tuple(range(self.size))).all_reduce(token, torch.empty_like(token))
+
+
+def _number(*names: str) -> int | None:
+    return next((int(os.environ[name]) for name in names if name in os.environ), None)
 
 
 def _mpi_world(launched: int | None) -> World:
     try:
-        from meshfuser._runtime.mpi import Mpi
+        from meshfuser._runtime import mpi
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(
-            f"this process is one of {launched} ranks, but mpi4py cannot load an MPI library: {error}\n"
+            f"this process is one of {launched or 'several'} ranks, but mpi4py cannot load an MPI library: {error}\n"
             "Load your cluster's MPI, or run `pip install mpich`."
         ) from error
-    mpi = Mpi()
-    if launched not in (None, mpi.world.size):
+    everyone = mpi.Mpi()
+    if launched not in (None, everyone.size):
         raise RuntimeError(
-            f"the launcher started {launched} ranks, but the MPI library sees {mpi.world.size}: they are from "
+            f"the launcher started {launched} ranks, but the MPI library sees {everyone.size}: they are from "
             "different MPIs. Use that library's own mpirun, or name the launcher's library in MPI4PY_LIBMPI."
         )
-    if mpi.world.size > 1:
+    if everyone.size > 1:
         mpi.abort_on_uncaught_exception()
-    return World(mpi.world.rank, mpi.world.size, *mpi.host_position(), mpi)
+    return World(everyone.rank, everyone.size, *everyone.host_position(), everyone.among)
 
 
-def _share_cores(local_size: int) -> None:
-    """Ranks that are not bound to cores would each start a thread for every core."""
+def _torchrun_world(rank: int, size: int) -> World:
+    local_rank, local_size = _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE")
+    connect = partial(distributed.gloo, distributed.launchers_store(rank, size), rank)
+    return World(rank, size, rank if local_rank is None else local_rank, local_size or size, connect)
+
+
+def _launched() -> World:
+    by_mpirun = None if "TORCHELASTIC_RUN_ID" in os.environ else _number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    if by_mpirun is None and rank is not None and size:
+        return _torchrun_world(rank, size) if size > 1 else World()
+    size = by_mpirun or _number("SLURM_STEP_NUM_TASKS")
+    alone = size == 1 or (size is None and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules)
+    return World() if alone else _mpi_world(size)
+
+
+def _take_share_of_host(local_rank: int, local_size: int) -> None:
+    # Ranks that are not bound to cores would each start a thread for every core.
     cores = os.cpu_count() or 1
     unbound = not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) * local_size > cores
-    if local_size > 1 and unbound and "OMP_NUM_THREADS" not in os.environ:
+    if unbound and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // local_size)))
+    # Once CUDA has started, the script has made its own choice.
+    if torch.cuda.is_available() and not torch.cuda.is_initialized():
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
 
 
 @cache
 def world() -> World:
     """The first call waits for the other ranks. A process with no launcher is a world of one."""
-    launched = next((int(os.environ[name]) for name in _MPI_SIZES if name in os.environ), None)
-    if launched == 1 or (launched is None and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules):
-        return World()
-    joined = _mpi_world(launched)
-    _share_cores(joined.local_size)
+    joined = _launched()
+    if joined.local_size > 1:
+        _take_share_of_host(joined.local_rank, joined.local_size)
     return joined

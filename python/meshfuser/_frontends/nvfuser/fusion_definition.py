@@ -14,6 +14,7 @@ from meshfuser._executable import Executable
 from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.descriptors import compute_tensor_descriptor
 from meshfuser._frontends.nvfuser.executors import Fusion, FusionExecutorCache
+from meshfuser._frontends.nvfuser.ops import stride_order as ordered
 from meshfuser._frontends.nvfuser.values import Scalar, TensorView, Val, Vector, opened, tensor, usable
 from meshfuser._inputs import GlobalShapes
 from meshfuser._ops.factors import DYNAMIC, Factor
@@ -110,7 +111,10 @@ class FusionDefinition:
         if tensor.dtype not in DATA_TYPE:
             raise RuntimeError(f"no DataType stands for {tensor.dtype}. Convert the tensor first")
         return self.define_tensor(
-            sizes=tensor.shape, strides=tensor.stride(), dtype=DATA_TYPE[tensor.dtype], static_sizes=static_sizes
+            sizes=tensor.shape,
+            strides=tensor.stride(),
+            dtype=DATA_TYPE[tensor.dtype],
+            static_sizes=static_sizes,
         )
 
     def define_scalar(self, value: Number | DataType | None = None, dtype: DataType | None = None) -> Scalar:
@@ -126,7 +130,11 @@ class FusionDefinition:
     define_constant = define_scalar
 
     def define_vector(
-        self, values: int | Sequence[int | Scalar] | None = None, dtype: DataType = DataType.Int, *, size: int | None = None
+        self,
+        values: int | Sequence[int | Scalar] | None = None,
+        dtype: DataType = DataType.Int,
+        *,
+        size: int | None = None,
     ) -> Vector:
         """That many new integer inputs, or the given integers and scalars."""
         count = values if size is None else size
@@ -134,7 +142,10 @@ class FusionDefinition:
             if count < 0:
                 raise RuntimeError(f"a vector cannot have {count} entries")
             return Vector(self.define_scalar(dtype) for _ in range(count))
-        entries = [x if isinstance(x, Scalar) else arguments.integer(x, "an entry") for x in arguments.sequence(values, "values")]
+        entries = [
+            x if isinstance(x, Scalar) else arguments.integer(x, "an entry")
+            for x in arguments.sequence(values, "values")
+        ]
         if any(isinstance(x, int) and x < DYNAMIC for x in entries):
             raise RuntimeError(f"the vector {entries} has an entry below -1")
         return Vector(x if isinstance(x, Scalar) else self.define_scalar(x, dtype) for x in entries)
@@ -151,9 +162,10 @@ class FusionDefinition:
         if not isinstance(alias_input, Val | None):
             alias_input, stride_order = None, alias_input
         if stride_order is not None:
-            result = ops.stride_order(result, stride_order)
+            result = ordered(result, stride_order)
         definition.version += 1
-        definition.fusion.add_output(usable(definition, result), alias_input and usable(definition, alias_input))
+        alias = None if alias_input is None else usable(definition, alias_input)
+        definition.fusion.add_output(usable(definition, result), alias)
 
     # Running
 

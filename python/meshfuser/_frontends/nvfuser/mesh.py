@@ -43,8 +43,7 @@ class Communicator:
         return world.world().local_rank
 
     def barrier(self) -> None:
-        if self.size() > 1:
-            world.world().transport(torch.device("cpu")).barrier()
+        world.world().barrier()
 
 
 class DeviceMesh:

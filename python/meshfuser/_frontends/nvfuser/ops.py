@@ -57,7 +57,12 @@ def _keeping(result: TensorView, dims: Sequence[int], keepdim: bool) -> TensorVi
 
 def _reduction(operator: str) -> Any:
     def reduction(
-        arg: TensorView, dims: Any = None, keepdim: bool = False, dtype: DataType = DataType.Null, *, dim: Any = None
+        arg: TensorView,
+        dims: Any = None,
+        keepdim: bool = False,
+        dtype: DataType = DataType.Null,
+        *,
+        dim: Any = None,
     ) -> TensorView:
         if isinstance(dims, DataType):
             dims, dtype = None, dims

@@ -64,7 +64,7 @@ class Val(Statement):
 
     def definition(self) -> Expr | None:
         expr = self._val.definition
-        return expr and Expr(self._definition, expr)
+        return Expr(self._definition, expr) if expr else None
 
     def uses(self) -> list[Expr]:
         return [Expr(self._definition, expr) for expr in self._val.uses]
@@ -202,7 +202,10 @@ class TensorView(Val):
         dim = arguments.axis(dim, self.ndim, self)
         extent = self._val.shape[dim]
         definition = self._definition
-        return Scalar(definition, definition.constant(extent) if extent != DYNAMIC else definition.apply(Size(dim), self._val))
+        return Scalar(
+            definition,
+            definition.constant(extent) if extent != DYNAMIC else definition.apply(Size(dim), self._val),
+        )
 
     def shape(self) -> Vector:
         return Vector(map(self.size, range(self.ndim)))
@@ -333,7 +336,9 @@ def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
     definition, val = arguments.instance(tv, TensorView, "tv")._definition, tv._val
     if not val.layout.mesh:
         raise RuntimeError(f"{definition.title(val)} has no mesh to shard over. Give it one with set_device_mesh")
-    if tensor.ndim != val.ndim or any(n not in (given, DYNAMIC) for n, given in zip(val.shape, tensor.shape, strict=True)):
+    if tensor.ndim != val.ndim or any(
+        n not in (given, DYNAMIC) for n, given in zip(val.shape, tensor.shape, strict=True)
+    ):
         raise RuntimeError(f"{definition.title(val)} cannot have the global shape {list(tensor.shape)}")
     sizes = iter(tensor.shape)
     logical = [axis.extent if axis.type is IterType.reduction else next(sizes) for axis in val.domain.logical]

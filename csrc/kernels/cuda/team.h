@@ -1,0 +1,111 @@
+// The loops of a GPU kernel. A block does kTeams tasks, and a team of kMembers threads shares each one.
+// Asking for just one resident block keeps the assembler from spilling registers to fit more.
+#define MF_KERNEL(name, words) \
+  extern "C" __global__ void __launch_bounds__(kMembers* kTeams, 1) name(const Arguments<words> args)
+#define MF_TEAM                              \
+  __shared__ Scratch<kScratchBytes> scratch; \
+  const Team<Index, kMembers, kTeams, kAlongRows, kRagged> team { scratch.bytes }
+
+namespace mf {
+
+constexpr int kWarp = 32;
+
+template <int Count>
+struct Arguments {
+  i64 words[Count];
+  MF_METHOD i64 operator[](int i) const { return words[i]; }
+};
+
+template <int Bytes>
+struct alignas(8) Scratch {
+  u8 bytes[Bytes];
+};
+
+template <class Op, class V>
+struct Accumulator {
+  V value = Op::template identity<V>();
+  MF_METHOD void add(V v) { value = Op::combine(value, v); }
+};
+
+// Neighbouring threads take neighbouring memory: with AlongRows they are members of one team, and
+// otherwise of neighbouring teams. Ragged says that the vector axis ends in a partial vector.
+template <class Index, int Members, int Teams, bool AlongRows, bool Ragged>
+struct Team {
+  static constexpr int kThreads = Members * Teams;
+  static constexpr int kSpacing = AlongRows ? 1 : Teams;  // between two members' thread numbers
+  u8* scratch;
+
+  MF_INLINE int member() { return threadIdx.x / kSpacing % Members; }
+  MF_INLINE bool leads() { return member() == 0; }
+
+  // A loop is flat: rows of `extent` elements, taken W at a time.
+  template <int W, bool OneRow, class Body>
+  MF_INLINE void visit(int slot, Index iteration, Index extent, Body& body) {
+    const Index per_row = (extent + W - 1) / W;
+    const Index row = OneRow ? 0 : iteration / per_row, first = (iteration - row * per_row) * W;
+    if constexpr (Ragged && W > 1) {
+      body(slot, row, first, int(extent - first < W ? extent - first : W));
+    } else {
+      body(slot, row, first, AllLanes{});
+    }
+  }
+
+  template <int W, bool OneRow, class Body>
+  MF_INLINE void tasks(Index, Index count, Index extent, Body body) {
+    const Index task =
+        Index(blockIdx.x) * Teams + Index(AlongRows ? threadIdx.x / Members : threadIdx.x % Teams);
+    // Every thread must reach a block's barriers, so a spare team repeats the last task. It stores the
+    // same values, and no kernel reads what it writes.
+    if (Members > 1 || task < count) visit<W, OneRow>(0, task < count ? task : count - 1, extent, body);
+  }
+
+  template <int W, bool OneRow, int Slots, class Body>
+  MF_INLINE void steps(Index first, Index last, Index extent, Body body) {
+    if constexpr (Slots > 0) {
+      // Only the last slot can be spare, so the others' loads are all in flight together.
+      MF_UNROLL for (int slot = 0; slot < Slots; ++slot) {
+        const Index step = first + slot * Members + member();
+        if (slot < Slots - 1 || step < last) visit<W, OneRow>(slot, step, extent, body);
+      }
+    } else {
+      _Pragma("unroll 4") for (Index step = first + member(); step < last; step += Members) {
+        visit<W, OneRow>(0, step, extent, body);
+      }
+    }
+  }
+
+  // Every member gets the result, combined in an order that depends only on the launch's shape.
+  template <class Op, class V>
+  MF_METHOD V across_members(V v) const {
+    constexpr int reach = kSpacing * Members;  // the threads over which a team is spread
+    MF_UNROLL for (int distance = kSpacing; distance < reach && distance < kWarp; distance *= 2) {
+      v = Op::combine(
+          v, each<Lane<V>, kWidth<V>>([&](int lane) { return __shfl_xor_sync(~0u, v[lane], distance); }));
+    }
+    if constexpr (Members > 1 && reach > kWarp) {
+      constexpr int apart = kSpacing > kWarp ? kSpacing : kWarp;
+      Lane<V>* const shared = reinterpret_cast<Lane<V>*>(scratch);
+      MF_UNROLL for (int lane = 0; lane < kWidth<V>; ++lane) shared[lane * kThreads + threadIdx.x] = v[lane];
+      __syncthreads();
+      const int start = threadIdx.x / reach * reach + threadIdx.x % kSpacing;
+      v = Op::template identity<V>();
+      MF_UNROLL for (int thread = 0; thread < reach; thread += apart) {
+        v = Op::combine(
+            v, each<Lane<V>, kWidth<V>>([&](int lane) { return shared[lane * kThreads + start + thread]; }));
+      }
+      __syncthreads();  // before the next reduction reuses the scratch
+    }
+    return v;
+  }
+
+  template <bool AcrossLanes, class Op, class V>
+  MF_METHOD V total(const Accumulator<Op, V>& accumulator) const {
+    if constexpr (AcrossLanes) {
+      return splat<V>(across_members<Op>(Vec<Lane<V>, 1>{across_lanes<Op>(accumulator.value)[0]})[0]);
+    } else {
+      return across_members<Op>(accumulator.value);
+    }
+  }
+};
+
+}  // namespace mf

@@ -1,0 +1,208 @@
+// Vectors on a GPU: the few elements that one thread moves with a 16-byte access. They offer what the
+// CPU's vector extensions do, so that one expression serves both.
+#define MF_LAMBDA
+#define MF_INLINE static __device__ __forceinline__
+#define MF_METHOD __device__ __forceinline__
+#define MF_UNROLL _Pragma("unroll")
+
+namespace mf {
+
+template <class To, class From>
+MF_INLINE To bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T, int W>
+struct Vec {
+  using Element = T;
+  static constexpr int kLanes = W;
+  T lanes[W];
+
+  MF_METHOD T& operator[](int lane) { return lanes[lane]; }
+  MF_METHOD const T& operator[](int lane) const { return lanes[lane]; }
+};
+
+template <class V>
+using Lane = typename V::Element;
+template <class V>
+constexpr int kWidth = V::kLanes;
+
+template <class T, int W, class Function>
+MF_INLINE Vec<T, W> each(Function function) {
+  Vec<T, W> result;
+  MF_UNROLL for (int lane = 0; lane < W; ++lane) result[lane] = T(function(lane));
+  return result;
+}
+
+template <class V>
+MF_INLINE V splat(Lane<V> value) {
+  return each<Lane<V>, kWidth<V>>([&](int) { return value; });
+}
+
+#define MF_BINARY(op, Result)                                             \
+  template <class T, int W>                                               \
+  MF_INLINE Vec<Result, W> operator op(Vec<T, W> a, Vec<T, W> b) {        \
+    return each<Result, W>([&](int lane) { return a[lane] op b[lane]; }); \
+  }                                                                       \
+  template <class T, int W>                                               \
+  MF_INLINE Vec<Result, W> operator op(Vec<T, W> a, Lane<Vec<T, W>> b) {  \
+    return a op splat<Vec<T, W>>(b);                                      \
+  }                                                                       \
+  template <class T, int W>                                               \
+  MF_INLINE Vec<Result, W> operator op(Lane<Vec<T, W>> a, Vec<T, W> b) {  \
+    return splat<Vec<T, W>>(a) op b;                                      \
+  }
+// clang-format off
+MF_BINARY(+, T) MF_BINARY(-, T) MF_BINARY(*, T) MF_BINARY(/, T) MF_BINARY(%, T)
+MF_BINARY(&, T) MF_BINARY(|, T) MF_BINARY(^, T) MF_BINARY(<<, T) MF_BINARY(>>, T)
+MF_BINARY(==, i32) MF_BINARY(!=, i32) MF_BINARY(<, i32) MF_BINARY(<=, i32) MF_BINARY(>, i32) MF_BINARY(>=, i32)
+
+template <class T, int W>
+MF_INLINE Vec<T, W> operator-(Vec<T, W> a) { return each<T, W>([&](int lane) { return -a[lane]; }); }
+
+template <class T, int W>
+MF_INLINE Vec<T, W> operator~(Vec<T, W> a) { return each<T, W>([&](int lane) { return ~a[lane]; }); }
+// clang-format on
+
+template <class T, class V>
+MF_INLINE Vec<T, kWidth<V>> convert(V v) {
+  return each<T, kWidth<V>>([&](int lane) { return v[lane]; });
+}
+
+template <class Condition, class V>
+MF_INLINE V select(Condition condition, V a, V b) {
+  return each<Lane<V>, kWidth<V>>([&](int lane) { return condition[lane] ? a[lane] : b[lane]; });
+}
+
+// A product that is rounded on its own, never fused into a later sum.
+template <class T, int W>
+MF_INLINE Vec<T, W> product(Vec<T, W> a, Vec<T, W> b) {
+  if constexpr (kSame<T, f32>) {
+    return each<T, W>([&](int lane) { return __fmul_rn(a[lane], b[lane]); });
+  } else if constexpr (kSame<T, f64>) {
+    return each<T, W>([&](int lane) { return __dmul_rn(a[lane], b[lane]); });
+  } else {
+    return a * b;
+  }
+}
+
+// What one instruction moves. The code generator has checked that addresses are multiples of its size.
+template <int Bytes>
+struct alignas(Bytes) Packet {
+  u32 words[Bytes / 4];
+};
+template <>
+struct Packet<2> {
+  u16 word;
+};
+template <>
+struct Packet<1> {
+  u8 word;
+};
+
+template <class V>
+struct Packets {
+  using One = Packet<(sizeof(V) < 16 ? sizeof(V) : 16)>;
+  static constexpr int kCount = sizeof(V) / sizeof(One);
+  One all[kCount];
+};
+
+template <class V, class T>
+MF_INLINE V read_vector(const T* address) {
+  using P = Packets<V>;
+  P packets;
+  MF_UNROLL for (int i = 0; i < P::kCount; ++i) packets.all[i] =
+      reinterpret_cast<const typename P::One*>(address)[i];
+  return bits<V>(packets);
+}
+
+template <class V, class T>
+MF_INLINE void write_vector(T* address, V v) {
+  using P = Packets<V>;
+  const P packets = bits<P>(v);
+  MF_UNROLL for (int i = 0; i < P::kCount; ++i) reinterpret_cast<typename P::One*>(address)[i] =
+      packets.all[i];
+}
+
+// Without the hint, a pointer that was made from an integer needs the slower generic loads.
+template <class T>
+MF_INLINE T* pointer(i64 word) {
+  T* const address = reinterpret_cast<T*>(word);
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
+MF_INLINE void will_write(const void*) {}
+
+#ifdef __CUDACC__
+MF_INLINE f32 cvt_f32_f16(u16 half) {
+  f32 x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+  return x;
+}
+
+MF_INLINE u16 cvt_f16_f32(f32 x) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  return half;
+}
+#endif
+
+MF_INLINE u16 cvt_bf16_f32(f32 x) {
+#if __CUDA_ARCH__ >= 800
+  u16 half;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  return half;
+#else
+  const u32 all = bits<u32>(x);
+  return x == x ? (all + 0x7fff + ((all >> 16) & 1)) >> 16 : 0x7fff;
+#endif
+}
+
+template <int W>
+MF_INLINE Vec<f32, W> half_to_float(Vec<u16, W> halves) {
+  return each<f32, W>([&](int lane) { return cvt_f32_f16(halves[lane]); });
+}
+
+template <int W>
+MF_INLINE Vec<u16, W> float_to_half(Vec<f32, W> x) {
+  return each<u16, W>([&](int lane) { return cvt_f16_f32(x[lane]); });
+}
+
+template <int W>
+MF_INLINE Vec<u16, W> float_to_bfloat(Vec<f32, W> x) {
+  return each<u16, W>([&](int lane) { return cvt_bf16_f32(x[lane]); });
+}
+
+template <int Distance, class V>
+MF_INLINE V butterfly(V v) {
+  return each<Lane<V>, kWidth<V>>([&](int lane) { return v[lane ^ Distance]; });
+}
+
+// Every function is CUDA's own accurate one.
+#define MF_LANEWISE(name)                                 \
+  template <class T, int W, class... Rest>                \
+  MF_INLINE Vec<T, W> name(Vec<T, W> x, Rest... rest) {   \
+    Vec<T, W> result;                                     \
+    MF_UNROLL for (int lane = 0; lane < W; ++lane) {      \
+      if constexpr (kSame<T, f32>) {                      \
+        result[lane] = ::name##f(x[lane], rest[lane]...); \
+      } else {                                            \
+        result[lane] = ::name(x[lane], rest[lane]...);    \
+      }                                                   \
+    }                                                     \
+    return result;                                        \
+  }
+
+MF_LANEWISE(copysign)
+MF_LANEWISE(erf)
+MF_LANEWISE(exp)
+MF_LANEWISE(fabs)
+MF_LANEWISE(log)
+MF_LANEWISE(tanh)
+
+}  // namespace mf

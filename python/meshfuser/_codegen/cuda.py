@@ -1,0 +1,86 @@
+"""The CUDA target: how a loop nest is spread over threads and blocks.
+
+Nothing here depends on the card, so a plan needs no GPU and every card sums in the same order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from meshfuser._codegen.tiling import Buffers, Tiling, most_kept, register_bytes, sweeps
+from meshfuser._core import Val
+from meshfuser._dtypes import itemsize
+from meshfuser._loops.nest import Axis, Index, Nest, points
+
+WARP = 32
+BLOCK = 256
+MAX_MEMBERS = 512  # leaves each thread 128 registers
+MAX_SLOTS = 8
+KEPT_REGISTERS = 64
+STEPS_PER_THREAD = 4  # enough loads in flight to hide the latency of memory
+CARD_THREADS = 1 << 18  # about what the largest cards hold at once
+ACCESS_BYTES = 16
+
+
+def _power_of_two_above(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _width(nest: Nest, vector: Axis) -> int:
+    """Enough lanes for a 16-byte access of the narrowest contiguous tensor, within reason."""
+    sizes = [itemsize(val.dtype) for val, index in nest.accesses() if index.step(vector) == 1]
+    wanted = ACCESS_BYTES // min(sizes, default=ACCESS_BYTES)
+    return min(wanted, 2 * ACCESS_BYTES // register_bytes(nest), _power_of_two_above(vector.extent))
+
+
+def _index_type(nest: Nest, buffers: Buffers) -> str:
+    reach = max(points(nest.axes), *(buffers.span(val) for val, _ in nest.accesses()))
+    indices = [node.index for node in nest.nodes] + [store.index for store in nest.stores]
+    # Each sum on the way to an address must fit as well, and so must a thread's overshoot past the end.
+    sums = (abs(i.offset) + sum(abs(i.step(axis)) * axis.extent for axis in i.axes) for i in indices)
+    return "i32" if max(reach, *sums) < 2**31 - 2**20 else "i64"
+
+
+@dataclass(frozen=True)
+class Cuda:
+    headers: Sequence[str] = ("types.h", "cuda/vector.h", "ops.h", "memory.h", "cuda/team.h")
+
+    def tile(self, nest: Nest, vector: Axis, buffers: Buffers) -> Tiling:
+        tiling = Tiling(vector, _width(nest, vector), _index_type(nest, buffers), keeps_loads=True)
+        tasks, steps = tiling.iterations(nest.parallel), tiling.iterations(nest.reduced)
+        steps = -(-steps // nest.chunk.extent) if nest.chunk else steps
+        most = _power_of_two_above(steps)
+        members = _power_of_two_above(-(-steps // STEPS_PER_THREAD))
+        if vector in nest.reduced:
+            # A team is at least a warp, to read whole cache lines, and grows while the card has room.
+            members = min(max(members, WARP, _power_of_two_above(CARD_THREADS // 4 // tasks)), most, MAX_MEMBERS)
+        else:
+            side_by_side = min(WARP if tiling.iterations([vector]) >= 4096 else 8, _power_of_two_above(tasks))
+            members = min(members, BLOCK // side_by_side)
+        slots = -(-steps // members)
+        kept = most_kept(sweeps(nest, keeps=True, keeps_loads=True)) * tiling.width * register_bytes(nest) // 4
+        in_registers = not nest.chunk and slots <= MAX_SLOTS and 0 < kept * slots <= KEPT_REGISTERS
+        return replace(tiling, members=members, teams=max(1, BLOCK // members), slots=slots if in_registers else 0)
+
+    def chunks(self, nest: Nest, tiling: Tiling) -> int:
+        if tiling.slots:
+            return 1
+        threads = tiling.iterations(nest.parallel) * tiling.members
+        return min(
+            CARD_THREADS // threads,
+            tiling.iterations(nest.reduced) // (2 * STEPS_PER_THREAD * tiling.members),
+        )
+
+    def is_aligned(self, val: Val, index: Index, tiling: Tiling, buffers: Buffers) -> bool:
+        elements = min(tiling.width, ACCESS_BYTES // itemsize(val.dtype))
+        jumps = [index.offset, *(step for atom, step in index.terms if atom is not tiling.vector)]
+        return val not in buffers.misaligned and all(jump % elements == 0 for jump in jumps)
+
+    def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
+        along_rows = tiling.vector in nest.reduced
+        lanes = 1 if along_rows else tiling.width
+        scratch = tiling.threads * lanes * register_bytes(nest) if tiling.members > 1 else 8
+        flags = f"kAlongRows = {along_rows}, kRagged = {tiling.vector.extent % tiling.width > 0}"
+        return [
+            f"constexpr int kMembers = {tiling.members}, kTeams = {tiling.teams}, kScratchBytes = {scratch};",
+            f"constexpr bool {flags.replace('True', 'true').replace('False', 'false')};",
+        ]

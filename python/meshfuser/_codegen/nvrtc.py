@@ -1,0 +1,60 @@
+"""Compiles CUDA kernels with NVRTC, which needs neither a GPU nor a driver."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from meshfuser._codegen.cache import binaries
+from meshfuser._codegen.cuda import Cuda
+from meshfuser._codegen.kernel import Launch, translation_unit
+
+# Warnings are off because the printer declares some variables that a kernel may not use.
+OPTIONS = ("--std=c++17", "--disable-warnings")
+
+
+def _call(function: str, *arguments: Any) -> Any:
+    from cuda.bindings import nvrtc
+
+    status, *results = getattr(nvrtc, function)(*arguments)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"{function} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@cache
+def version() -> tuple[int, ...] | None:
+    """None if NVRTC or its bindings are not installed."""
+    try:
+        return tuple(_call("nvrtcVersion"))
+    except (ImportError, RuntimeError):
+        return None
+
+
+def _fetch(program: Any, what: str) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{what}Size", program))
+    _call(f"nvrtcGet{what}", program, buffer)
+    return bytes(buffer)
+
+
+def compile_source(source: str, architecture: str, *options: str, output: str = "CUBIN") -> tuple[bytes, str]:
+    """The binary for an architecture such as "sm_90", and the compiler's log."""
+    program = _call("nvrtcCreateProgram", source.encode(), b"meshfuser.cu", 0, [], [])
+    flags = [flag.encode() for flag in (f"--gpu-architecture={architecture}", *OPTIONS, *options)]
+    try:
+        _call("nvrtcCompileProgram", program, len(flags), flags)
+        return _fetch(program, output), _fetch(program, "ProgramLog").decode()
+    except RuntimeError as error:
+        log = _fetch(program, "ProgramLog").decode()[:4000]
+        raise RuntimeError(f"NVRTC {version()} could not compile a kernel for {architecture}: {error}\n{log}") from None
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def cubins(target: Cuda, launches: Sequence[Launch], architecture: str) -> dict[str, Path]:
+    """By name, a file that defines each function."""
+
+    def build(missing: Sequence[Launch], output: Path) -> None:
+        output.write_bytes(compile_source(translation_unit(target, missing), architecture)[0])
+
+    return binaries(launches, str([version(), architecture, OPTIONS, translation_unit(target, [])]), ".cubin", build)

@@ -1,0 +1,84 @@
+"""The torch.distributed transports: NCCL and gloo. They are built directly, so the default group stays the user's."""
+
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from meshfuser._runtime.transport import Group, Transport, gather_text
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Neither library knows every dtype."""
+    return tensor.view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
+
+
+class Distributed:
+    """On a GPU, `wait` orders the current stream after the collective and does not block the host."""
+
+    def __init__(self, backend: Any, store: dist.Store) -> None:
+        self._backend = backend
+        self._store = store  # its server must outlive the backend's first collective
+
+    def all_reduce(self, source: Tensor, result: Tensor) -> None:
+        self._backend.allreduce([result.copy_(source)]).wait()
+
+    def reduce_scatter(self, source: Tensor, result: Tensor, counts: Sequence[int]) -> None:
+        if len(set(counts)) == 1 and counts[0]:
+            self._backend._reduce_scatter_base(result, source).wait()
+            return
+        parts = result.new_empty(len(counts), len(result))
+        self.all_to_all(source, parts.view(-1), counts, [len(result)] * len(counts))
+        torch.sum(parts, 0, out=result)
+
+    def all_gather(self, source: Tensor, result: Tensor, counts: Sequence[int]) -> None:
+        if len(set(counts)) == 1 and counts[0]:
+            self._backend._allgather_base(_bytes(result), _bytes(source)).wait()
+        else:
+            self.all_to_all(source.repeat(len(counts)), result, [len(source)] * len(counts), counts)
+
+    def all_to_all(self, source: Tensor, result: Tensor, sent: Sequence[int], received: Sequence[int]) -> None:
+        sizes = [[count * source.itemsize for count in counts] for counts in (received, sent)]
+        self._backend.alltoall_base(_bytes(result), _bytes(source), *sizes).wait()
+
+    def close(self) -> None:
+        self._backend.shutdown()
+
+
+def launchers_store(rank: int, size: int) -> dist.Store:
+    """The store of a job that torchrun started, or that has its environment variables."""
+    address, port = (os.environ.get(f"NVFUSER_{name}") for name in ("MASTER_ADDR", "MASTER_PORT"))
+    if address and port and "TORCHELASTIC_RUN_ID" not in os.environ:
+        store: dist.Store = dist.TCPStore(address, int(port), size, is_master=rank == 0)
+    else:
+        store, _, _ = next(dist.rendezvous("env://", rank, size))
+    # A restarted job finds its predecessor's keys in the store.
+    return dist.PrefixStore(f"meshfuser/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+
+
+def gloo(store: dist.Store, rank: int, group: Group) -> Distributed:
+    store = dist.PrefixStore(str(group), store)
+    return Distributed(dist.ProcessGroupGloo(store, group.index(rank), len(group), dist.default_pg_timeout), store)
+
+
+def shared_store(host: Transport, position: int, size: int) -> dist.Store:
+    """A new store for the ranks that `host` connects. The first one serves it, on a port that is free."""
+    names = gather_text(host, size, socket.gethostname())
+    one_host = len(set(names)) == 1
+    address = "127.0.0.1" if one_host else os.environ.get("NVFUSER_MASTER_ADDR", names[0])
+    if position:
+        return dist.TCPStore(address, int(gather_text(host, size, "")[0]), size)
+    listener = socket.create_server((address if one_host else "", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(address, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    gather_text(host, size, str(port))
+    return store
+
+
+def nccl(store: dist.Store, position: int, size: int) -> Distributed:
+    backend = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (absent from CPU builds)
+    return Distributed(backend(store, position, size, backend.Options()), store)
