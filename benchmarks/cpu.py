@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from timing import median_time, paired_rounds, speedup
-from workloads import workloads
 
 import meshfuser
+from timing import median_time, paired_rounds, speedup
+from workloads import workloads
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import mlp
@@ -53,7 +53,7 @@ def first_call() -> float:
 def main() -> None:
     report(f"{MESH.size} ranks of {torch.get_num_threads()} threads, torch {torch.__version__}")
     firsts = [first_call() for _ in range(5)]
-    report(f"first call of the MLP, cache empty: {firsts[0]:.2f} s in a new process, median {statistics.median(firsts):.2f} s")
+    report(f"first call of the MLP, cache empty: {firsts[0]:.2f} s at first, median {statistics.median(firsts):.2f} s")
 
     shards = [torch.randn(2, 1024, 768), torch.randn(768, 768), torch.randn(768)]
     linear = partial(ShardedLinear(MESH.size).execute, shards)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+GPU_SHAPE = 16384, 4096  # several times the size of any L2 cache
+
 
 def gelu(ops, x):
     cube = ops.mul(ops.mul(x, x), x)

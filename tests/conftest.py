@@ -1,0 +1,73 @@
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from meshfuser import _plan
+from meshfuser._codegen import nvrtc
+from meshfuser._runtime import assemble, backend
+from support.cuda_shim import ShimBackend
+from support.programs import Target
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+if "MESHFUSER_CACHE_DIR" not in os.environ:
+    CACHE = tempfile.TemporaryDirectory()
+    os.environ["MESHFUSER_CACHE_DIR"] = CACHE.name
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
+    config.addinivalue_line("markers", "nvrtc: needs NVRTC, but no GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("nvrtc") and not nvrtc.version():
+        pytest.skip("needs NVRTC, from the `cuda` extra")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def use_backend(monkeypatch):
+    def use(chosen):
+        for module in (_plan, assemble):
+            monkeypatch.setattr(module, "backend", lambda device: chosen)
+
+    return use
+
+
+@pytest.fixture
+def op_by_op(use_backend):
+    without_kernels = backend.CpuBackend()
+    without_kernels.kernel_dtypes = ()
+    use_backend(without_kernels)
+    return Target("op-by-op")
+
+
+@pytest.fixture(params=["cpu", "op-by-op", pytest.param("cuda-shim", marks=pytest.mark.nvrtc), GPU])
+def target(request, use_backend):
+    """Every way of running an op."""
+    if request.param == "op-by-op":
+        return request.getfixturevalue("op_by_op")
+    if request.param == "cuda-shim":
+        use_backend(ShimBackend())
+    return Target(request.param, "cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(params=["cpu", GPU])
+def device(request):
+    """The real devices."""
+    return Target(request.param, request.param)

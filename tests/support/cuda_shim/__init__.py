@@ -1,0 +1,108 @@
+"""A back end that runs the CUDA target's kernels, unedited, on CPU tensors.
+
+Each kernel is also compiled by NVRTC for sm_90, so every test that uses the shim proves both.
+"""
+
+import ctypes
+import subprocess
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+from meshfuser._codegen import nvrtc
+from meshfuser._codegen.cache import binaries, cache_folder
+from meshfuser._codegen.cuda import Cuda
+from meshfuser._codegen.kernel import translation_unit
+from meshfuser._codegen.tiling import C_TYPE
+from meshfuser._core import PatchKind
+from meshfuser._dtypes import itemsize
+
+HERE = Path(__file__).parent
+COMPILE = ["g++", "-std=c++17", "-O1", "-fPIC", "-w", "-fwrapv", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+COMPILING = threading.Lock()  # simulated ranks would all build the same kernels
+
+
+class KernelFault(AssertionError):
+    pass
+
+
+@cache
+def runtime():
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    path = Path(tempfile.mkdtemp(dir=cache_folder()), "runtime.so")
+    subprocess.run([*COMPILE, "-O2", "-shared", HERE / "runtime.cpp", "-o", path], check=True)
+    library = ctypes.PyDLL(str(path), mode=ctypes.RTLD_GLOBAL)  # holding the GIL makes launches take turns
+    library.shim_launch.restype = ctypes.c_char_p
+    return library
+
+
+class MeasuringCuda(Cuda):
+    """Remembers how many bytes each tensor spans."""
+
+    def tile(self, nest, vector, buffers):
+        tiling = super().tile(nest, vector, buffers)
+        stored = {store.val for store in nest.stores}
+        extents = {val: ((buffers.span(val) + 1) * itemsize(val.dtype), val in stored) for val, _ in nest.accesses()}
+        object.__setattr__(tiling, "extents", extents)
+        return tiling
+
+
+class ShimBackend:
+    kernel_dtypes = C_TYPE
+    target = MeasuringCuda()
+
+    def __init__(self, edit=lambda source: source):
+        """`edit` plants a fault."""
+        self.edit = edit
+
+    def build(self, launches, output):
+        entries = [
+            f'extern "C" void run_{x.name}(const void* words) '
+            f"{{ mf::in_{x.name}::{x.name}(*(const mf::Arguments<{len(x.words)}>*)words); }}"
+            for x in launches
+        ]
+        source = "\n".join([self.edit(translation_unit(self.target, launches)), *entries])
+        checks = ["-fsanitize=thread,alignment", "-include", HERE / "device.h"]
+        subprocess.run(
+            [*COMPILE, *checks, "-xc++", "-c", "-", "-o", f"{output}.o"], input=source, text=True, check=True
+        )
+        subprocess.run(["g++", "-shared", f"{output}.o", "-o", output], check=True)
+
+    def load(self, launches):
+        with COMPILING, ThreadPoolExecutor(1) as pool:
+            compiled = pool.submit(nvrtc.cubins, self.target, launches, "sm_90")
+            runtime()
+            source = translation_unit(self.target, launches)
+            fault = "" if self.edit(source) == source else self.edit(source)
+            toolchain = (HERE / "device.h").read_text() + translation_unit(self.target, []) + fault
+            paths = binaries(launches, toolchain, ".so", self.build)
+            assert all(path.read_bytes().startswith(b"\x7fELF") for path in compiled.result().values())
+        return [self.starter(ctypes.CDLL(str(paths[launch.name])), launch) for launch in launches]
+
+    @staticmethod
+    def starter(library, launch):
+        library.shim_shared_begin.restype = library.shim_shared_end.restype = ctypes.c_void_p
+        shared = [ctypes.c_void_p(f()) for f in (library.shim_shared_begin, library.shim_shared_end)]
+
+        def start(address):
+            words, ranges = (ctypes.c_int64 * len(launch.words)).from_address(address), []
+            for word, source in zip(words, launch.words, strict=True):
+                if isinstance(source, tuple) and source[1] is PatchKind.address:
+                    size, writable = launch.tiling.extents[source[0]]
+                    ranges += [word, word + size, writable]
+            failure = runtime().shim_launch(
+                library[f"run_{launch.name}"],
+                words,
+                len(words),
+                ctypes.c_int64(launch.blocks),
+                launch.tiling.threads,
+                (ctypes.c_int64 * len(ranges))(*ranges),
+                len(ranges) // 3,
+                *shared,
+            )
+            if failure:
+                raise KernelFault(f"{failure.decode()} in {launch.definition}")
+
+        return start

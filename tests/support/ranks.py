@@ -1,0 +1,76 @@
+"""All the ranks of a job as threads of this process."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from unittest import mock
+
+import torch
+
+from meshfuser._runtime import world
+
+
+class Mailboxes:
+    """A transport that is built on the one exchange that every collective is a case of."""
+
+    def __init__(self, queues, rank, group):
+        self.queues, self.rank, self.group = queues, rank, group
+
+    def trade(self, pieces):
+        for peer, piece in zip(self.group, pieces, strict=True):
+            self.queues[self.rank, peer].put((self.group, piece.clone()))
+        messages = [self.queues[peer, self.rank].get(timeout=120) for peer in self.group]
+        assert all(message is not None for message in messages), "another rank failed"
+        assert all(group == self.group for group, _ in messages), "the ranks disagree on the order of collectives"
+        return [piece for _, piece in messages]
+
+    def all_reduce(self, source, result):
+        result.copy_(torch.stack(self.trade([source] * len(self.group))).sum(0))
+
+    def reduce_scatter(self, source, result, counts):
+        result.copy_(torch.stack(self.trade(source.split(counts))).sum(0))
+
+    def all_gather(self, source, result, counts):
+        self.all_to_all(source.repeat(len(counts)), result, [len(source)] * len(counts), counts)
+
+    def all_to_all(self, source, result, sent, received):
+        pieces = self.trade(source.split(sent))
+        assert [len(piece) for piece in pieces] == list(received)
+        result.copy_(torch.cat(pieces))
+
+
+class SimulatedWorld(world.World):
+    def transport(self, group, device=world.CPU):
+        return self.connect(group)
+
+
+def run_ranks(size, function):
+    """The results of `function(rank)` on every rank. Raises what the first rank to fail raised."""
+    queues = {(a, b): SimpleQueue() for a in range(size) for b in range(size)}
+    local, errors = threading.local(), []
+
+    def run(rank):
+        local.world = SimulatedWorld(rank, size, rank, size, lambda group: Mailboxes(queues, rank, group))
+        try:
+            return function(rank)
+        except BaseException as error:
+            errors.append(error)
+            for peer in range(size):
+                queues[rank, peer].put(None)
+
+    with mock.patch.object(world, "world", lambda: local.world), ThreadPoolExecutor(size) as pool:
+        results = list(pool.map(run, range(size)))
+    if errors:
+        raise errors[0]
+    assert all(queue.empty() for queue in queues.values()), "a rank skipped a collective"
+    return results
+
+
+def local_part(whole, fd, position, rank):
+    """What `rank` should hold of an output, given the layout that the last execution gave it."""
+    layout = fd.fec.get_output_shardings()[position]._layout
+    if rank not in layout.mesh:
+        return whole.new_empty([0] * max(whole.ndim, 1))
+    for dim, runs in enumerate(layout.region(whole.shape, rank)):
+        whole = whole.index_select(dim, torch.tensor([i for run in runs for i in range(*run)], dtype=torch.long))
+    return whole

@@ -1,0 +1,82 @@
+"""The `meshfuser` command, the pytest plugin and the import aliases, in real processes."""
+
+import os
+import sys
+
+from support.processes import MESHFUSER, ROOT, needs_mpirun, run, script
+
+
+@needs_mpirun
+def test_run_passes_arguments_and_shares_out_the_cores(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    path = script(
+        tmp_path,
+        """
+        import os, sys, meshfuser
+        ranks = meshfuser.Communicator.instance()
+        sys.stdout.write(f"{ranks.rank()}/{ranks.size()} {os.environ['OMP_NUM_THREADS']} {sys.argv[1:]}\\n")
+        """,
+        name="my script; $HOME.py",
+    )
+    lines = sorted(run(*MESHFUSER, "run", "-n", 2, path, "-n", "a b").stdout.splitlines())
+    threads = max(1, len(os.sched_getaffinity(0)) // 2)
+    assert lines == [f"{rank}/2 {threads} ['-n', 'a b']" for rank in range(2)]
+
+
+@needs_mpirun
+def test_an_exception_on_one_rank_ends_the_job(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import meshfuser
+        ranks = meshfuser.Communicator.instance()
+        assert ranks.rank() == 0, "only here"
+        ranks.barrier()
+        """,
+    )
+    done = run(*MESHFUSER, "run", "-n", 2, path, check=False)
+    assert done.returncode != 0 and "AssertionError: only here" in done.stderr
+
+
+def test_run_refuses_a_missing_script():
+    done = run(*MESHFUSER, "run", "-n", 2, "missing.py", check=False)
+    assert done.returncode == 2 and "there is no file missing.py" in done.stderr
+
+
+def test_one_process_with_no_launcher_is_a_mesh_of_one():
+    assert "rank 0: [2, 64, 768]" in run(sys.executable, ROOT / "examples" / "mlp.py").stdout
+
+
+@needs_mpirun
+def test_an_nvfuser_test_suite_runs_through_the_plugin_and_the_aliases(tmp_path):
+    script(tmp_path, "import meshfuser\nmeshfuser.compat.install()", name="conftest.py")
+    script(
+        tmp_path,
+        """
+        import pytest, torch, nvfuser
+        from nvfuser_direct import FusionDefinition
+        from nvfuser_direct.multidevice import DeviceMesh
+        from nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
+
+        @pytest.mark.mpi
+        def test_shards(multidevice_test):
+            shard = multidevice_test.shard_tensor(torch.arange(4), 0, nvfuser.DeviceMesh(range(multidevice_test.size)))
+            assert shard.tolist() == [[0, 1], [2, 3]][multidevice_test.rank]
+
+        @pytest.mark.mpi(min_size=3)
+        def test_needs_more_ranks():
+            assert False
+
+        def test_unmarked():
+            assert False
+        """,
+        name="test_theirs.py",
+    )
+    output = run(*MESHFUSER, "run", "-n", 2, "-m", "pytest", "-q", "--only-mpi", cwd=tmp_path).stdout
+    assert output.count("1 passed, 1 skipped, 1 deselected") == 2
+
+
+def test_doctor_says_what_will_be_used_and_what_to_install():
+    report = run(*MESHFUSER, "doctor", CXX="none").stdout
+    assert all(subject in report for subject in ["compiler", "vector ISA", "MPI library", "CUDA", "NVRTC", "NCCL"])
+    assert "op by op. Install g++" in report
