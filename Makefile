@@ -8,7 +8,7 @@ NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 PYTEST := -m pytest -q
 TORCHRUN := -m torch.distributed.run --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: build demo test test-gpu bench lint format clean
+.PHONY: build demo test test-full test-gpu bench lint format clean
 
 build: .venv/built
 
@@ -31,6 +31,10 @@ test: build
 	$(BIN)/python $(PYTEST) -n auto -m "not mpi"
 	for ranks in 1 2 3 4; do $(BIN)/mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi tests/mpi || exit; done
 	$(BIN)/python $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi tests/mpi
+
+test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
+test-full: build
+	$(BIN)/python $(PYTEST) -n auto --full tests/test_ops.py tests/test_random_programs.py
 
 # Uses $(PYTHON)'s own torch, nanobind, CMake, cuda-bindings, pytest, pytest-xdist and hypothesis, and downloads nothing.
 test-gpu: export PATH := $(subst $(BIN):,,$(PATH))

@@ -23,6 +23,10 @@ if "MESHFUSER_CACHE_DIR" not in os.environ:
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the whole op matrix and the long random run")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
     config.addinivalue_line("markers", "nvrtc: needs NVRTC, but no GPU")

@@ -11,7 +11,8 @@ from support.ranks import run_ranks
 def check_each_collective(transport, rank, size, device):
     def call(method, source, count, *counts):
         result = source.new_empty(count, device=device)
-        getattr(transport, method)(source.to(device), result, *counts)
+        source = source.to(device)
+        getattr(transport, method)(source, result, *counts, later=True)()
         return result.tolist()
 
     for counts in ([3] * size, list(range(size)), [0] * size):

@@ -57,6 +57,7 @@ void bind_domains(nb::module_& m) {
       .def_ro("type", &IterDomain::type)
       .def_rw("parallel_type", &IterDomain::parallel_type)
       .def_rw("cause", &IterDomain::cause)
+      .def_rw("ring", &IterDomain::ring)
       .def("bound_extent", &IterDomain::bound_extent, "logical"_a)
       .def("__repr__", &IterDomain::to_string);
 
@@ -72,8 +73,10 @@ void bind_domains(nb::module_& m) {
       .def("reorder", &TensorDomain::reorder, "old_to_new"_a)
       .def("set_allocation", &TensorDomain::set_allocation, "axes"_a)
       .def("rfactor", &TensorDomain::rfactor, "indices"_a)
+      .def("fingerprint", &TensorDomain::fingerprint)
       .def("memory_order", &TensorDomain::memory_order)
       .def("cuts", &TensorDomain::cuts, "logical_extents"_a, "mesh"_a, "reduced"_a)
+      .def("stream", &TensorDomain::stream, "logical_extents"_a)
       .def("shard_counts", &TensorDomain::shard_counts, "mesh"_a)
       .def("__repr__", &TensorDomain::to_string);
 }

@@ -86,6 +86,23 @@ void bind_layout(nb::module_& m) {
   bind_mesh(m);
   bind_placements(m);
 
+  nb::class_<Window> window(m, "Window");
+  window.def_ro("cut", &Window::cut)
+      .def_ro("parts", &Window::parts)
+      .def_ro("ring", &Window::ring)
+      .def(
+          "cutting",
+          [](const Window& self, Cut cut) { return Window{cut, self.parts, self.ring, self.step}; }, "cut"_a)
+      .def(
+          "at",
+          [](const Window& self, size_t step) {
+            return Window{self.cut, self.parts, self.ring, int64_t(step)};
+          },
+          "step"_a)
+      .def("in_order",
+           [](const Window& self) { return Window{self.cut, self.parts, std::nullopt, self.step}; });
+  bind_equality(window, [](const Window& self) { return self.step; });
+
   nb::class_<Layout> layout(m, "Layout");
   layout.def(nb::init<>())
       .def(nb::init<DeviceMesh>(), "mesh"_a)
@@ -94,12 +111,14 @@ void bind_layout(nb::module_& m) {
       .def_prop_ro("placements", &Layout::placements, nb::rv_policy::copy)
       .def("at", &Layout::at, "axis"_a, nb::rv_policy::copy)
       .def("placing", &Layout::with, "axis"_a, "placement"_a)
+      .def_prop_ro("window", &Layout::window, nb::rv_policy::copy)
+      .def("within", &Layout::within, "window"_a.none())
       .def("region", &Layout::region, "shape"_a, "rank"_a)
       .def("local_shape", &Layout::local_shape, "shape"_a, "rank"_a)
       .def("overlap", &Layout::overlap, "shape"_a, "rank"_a, "other"_a, "peer"_a)
       .def("equivalent", &Layout::equivalent, "shape"_a, "axis"_a, "other"_a)
       .def("describe", &Layout::to_string, "shape"_a);
-  bind_equality(layout, [](const Layout& self) { return self.placements().size(); });
+  bind_equality(layout, [](const Layout& self) { return self.window() ? self.window()->step + 1 : 0; });
 }
 
 }  // namespace meshfuser

@@ -21,7 +21,8 @@ void bind_runtime(nb::module_& m) {
       .def("add_call", &Program::add_call, "function"_a, "inputs"_a, "outputs"_a)
       .def("add_kernel", &Program::add_kernel, "target"_a, "words"_a, "patches"_a)
       .def("add_free", &Program::add_free, "slot"_a)
-      .def("run", &Program::run, "inputs"_a);
+      .def("add_mark", &Program::add_mark)
+      .def("run", &Program::run, "inputs"_a, "observer"_a = nb::none());
 
   m.def("signature", &signature, "inputs"_a, "tensor_type"_a, "by_value"_a);
 }

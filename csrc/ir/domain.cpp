@@ -53,6 +53,18 @@ Cut trace(const IterDomain& axis, const Cut& cut, const Shape& extents) {
   return cut.on(position(&axis)).normalized(axis.bound_extent(extents));
 }
 
+std::string history(const IterDomain& axis) {
+  std::string text = str(axis.to_string(), "~", axis.ring.value_or(0));
+  if (const auto* split = std::get_if<Split>(&axis.source)) {
+    return str(text, "=split(", history(*split->parent), split->factor, split->factor_is_inner,
+               split->is_inner, ")");
+  }
+  if (const auto* merge = std::get_if<Merge>(&axis.source)) {
+    return str(text, "=merge(", history(*merge->outer), history(*merge->inner), ")");
+  }
+  return str(text, "=", position(&axis), ";");
+}
+
 int64_t checked_axis_size(const DeviceMesh& mesh, int axis) {
   const std::string type = "mesh_" + mesh_axis_name(axis);
   require(mesh.ndim() > 0, "has an axis parallelized on ", type,
@@ -217,6 +229,18 @@ std::vector<std::pair<int, Cut>> TensorDomain::cuts(const Shape& logical_extents
   return cuts;
 }
 
+std::optional<Window> TensorDomain::stream(const Shape& logical_extents) const {
+  std::optional<Window> window;
+  for (const auto& axis : loop_) {
+    if (axis->parallel_type != ParallelType::stream || sources(*axis)[0]->type == IterType::reduction)
+      continue;
+    require(!window, "has two axes of ", to_string(), " parallelized on stream. Keep one");
+    const int64_t parts = std::max<int64_t>(axis->bound_extent(logical_extents), 1);
+    window = Window{trace(*axis, Cut{0, {}, 1, axis->cause}, logical_extents), parts, axis->ring};
+  }
+  return window;
+}
+
 Shape TensorDomain::shard_counts(const DeviceMesh& mesh) const {
   Shape counts(root_.size(), 1);
   for (const auto& axis : loop_) {
@@ -226,6 +250,13 @@ Shape TensorDomain::shard_counts(const DeviceMesh& mesh) const {
     }
   }
   return counts;
+}
+
+std::string TensorDomain::fingerprint() const {
+  std::string text;
+  for (const auto& axis : loop_) text += history(*axis);
+  for (const auto& axis : allocation_) text += "|" + history(*axis);
+  return text;
 }
 
 std::string TensorDomain::to_string() const {

@@ -33,7 +33,8 @@ struct IterDomain {
   int64_t extent;  // or kDynamic
   IterType type;
   ParallelType parallel_type = ParallelType::serial;
-  std::string cause;  // who parallelized it
+  std::string cause;        // who parallelized it
+  std::optional<int> ring;  // the mesh axis whose coordinate is added to its index
 
   // Its extent once the logical axes have these.
   int64_t bound_extent(const Shape& logical) const;
@@ -67,10 +68,14 @@ class TensorDomain {
   // that does not. A cut's dim is a logical position.
   std::vector<std::pair<int, Cut>> cuts(const Shape& logical_extents, const DeviceMesh& mesh,
                                         bool reduced) const;
+  // The first step of the loop over the stream-parallel axis, if there is one.
+  std::optional<Window> stream(const Shape& logical_extents) const;
   // For each logical axis, the number of ranks that share it out.
   Shape shard_counts(const DeviceMesh& mesh) const;
 
   std::string to_string() const;
+  // Text that is equal only for equal schedules.
+  std::string fingerprint() const;
 
  private:
   Axes logical_, loop_, allocation_;

@@ -32,6 +32,12 @@ Layout Layout::with(int axis, Placement placement) const {
   return result;
 }
 
+Layout Layout::within(std::optional<Window> window) const {
+  Layout result = *this;
+  result.window_ = std::move(window);
+  return result;
+}
+
 Region Layout::region(const Shape& shape, int64_t rank) const {
   if (!mesh_.contains(rank)) return Region(shape.size());
   Region region = everything(shape);
@@ -41,6 +47,13 @@ Region Layout::region(const Shape& shape, int64_t rank) const {
       const size_t dim = wrap(cut->dim, shape.size(), "axis");
       region[dim] = intersect(region[dim], cut->owned(shape[dim], mesh_.shape()[axis], coordinates[axis]));
     }
+  }
+  if (window_) {
+    const size_t dim = wrap(window_->cut.dim, shape.size(), "axis");
+    const int64_t start =
+        window_->ring ? coordinates[wrap(*window_->ring, coordinates.size(), "mesh axis")] : 0;
+    const int64_t chunk = (start + window_->step) % window_->parts;
+    region[dim] = intersect(region[dim], window_->cut.owned(shape[dim], window_->parts, chunk));
   }
   return region;
 }
@@ -83,6 +96,10 @@ std::string Layout::to_string(const Shape& shape) const {
     } else if (const Partial* partial = std::get_if<Partial>(&at(axis))) {
       pending += str(" ", partial->op, "(", mesh_axis_name(axis), ")");
     }
+  }
+  if (window_) {
+    const std::string start = window_->ring ? mesh_axis_name(*window_->ring) + "+" : "";
+    dims[wrap(window_->cut.dim, shape.size(), "axis")] += str("#", start, window_->step, "/", window_->parts);
   }
   return str("[", join(dims), "]", pending);
 }

@@ -24,8 +24,18 @@ using Placement = std::variant<Replicate, Partial, Cut>;
 // A set of elements: the product of one set of indices per axis.
 using Region = std::vector<Runs>;
 
+// One of the `parts` chunks that a stream loop works through. The cut deals indices out to steps instead
+// of ranks. In a ring, a rank starts at its own coordinate along that mesh axis.
+struct Window {
+  Cut cut;
+  int64_t parts;
+  std::optional<int> ring;
+  int64_t step = 0;
+  bool operator==(const Window&) const = default;
+};
+
 // A mesh, and a placement for each of its axes. A rank holds the elements that every cut gives it,
-// in rising order and with no padding.
+// the window's included, in rising order and with no padding.
 class Layout {
  public:
   Layout() = default;
@@ -36,6 +46,8 @@ class Layout {
   const std::vector<Placement>& placements() const { return placements_; }
   const Placement& at(int axis) const { return placements_[wrap(axis, placements_.size(), "mesh axis")]; }
   Layout with(int axis, Placement placement) const;
+  const std::optional<Window>& window() const { return window_; }
+  Layout within(std::optional<Window> window) const;
 
   // The global indices that `rank` holds; none if it is outside the mesh.
   Region region(const Shape& shape, int64_t rank) const;
@@ -52,6 +64,7 @@ class Layout {
  private:
   DeviceMesh mesh_;
   std::vector<Placement> placements_;
+  std::optional<Window> window_;
 };
 
 }  // namespace meshfuser

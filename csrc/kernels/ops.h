@@ -160,6 +160,31 @@ MF_INLINE V shifted_right(V a, V count) {
   return a >> select((count & last) == count, count, like(a, last));
 }
 
+template <class V>
+MF_INLINE V shifted_in_zeros(V a, V count) {
+  constexpr int size = 8 * sizeof(Lane<V>);
+  return select(count == 0, a,
+                shifted_right(a, count) & ~shifted_left(like(a, -1), size - count) &
+                    select((count & (size - 1)) == count, like(a, -1), like(a, 0)));
+}
+
+// The first 64 bits of Philox4x32-10 (Salmon et al., 2011), with the counter (index, stream) and the key
+// `seed`.
+template <class V>
+MF_INLINE V philox(V index, V seed, V stream) {
+  constexpr u64 low = 0xffffffff;
+  const auto counter = convert<u64>(index), more = convert<u64>(stream), key = convert<u64>(seed);
+  auto a = counter & low, b = counter >> 32, c = more & low, d = more >> 32;
+  MF_UNROLL for (u64 round = 0; round < 10; ++round) {
+    const auto first = a * 0xD2511F53ull, second = c * 0xCD9E8D57ull;
+    a = ((second >> 32) ^ b ^ (key + round * 0x9E3779B9)) & low;
+    c = ((first >> 32) ^ d ^ ((key >> 32) + round * 0xBB67AE85)) & low;
+    b = second & low;
+    d = first & low;
+  }
+  return convert<i64>(a | (b << 32));
+}
+
 // The operators of reductions.
 struct Sum {
   template <class V>

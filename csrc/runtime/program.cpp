@@ -47,6 +47,8 @@ void Program::add_kernel(std::variant<HostFunction, nb::callable> target, std::v
 
 void Program::add_free(size_t slot) { instructions_.emplace_back(Free{slot}); }
 
+void Program::add_mark() { instructions_.emplace_back(Mark{}); }
+
 void Program::Call::run(Slots& slots) const {
   std::vector<PyObject*> arguments;
   arguments.reserve(inputs.size());
@@ -91,12 +93,13 @@ void Program::Kernel::run(Slots& slots) const {
           "torch's thread pool failed");
 }
 
-nb::list Program::run(nb::list inputs) const {
+nb::list Program::run(nb::list inputs, nb::handle observer) const {
   require(inputs.size() == inputs_, "the program takes ", inputs_, " inputs, but got ", inputs.size());
   Slots slots(slots_);
   for (size_t i = 0; i < inputs_; ++i) slots[i] = inputs[i];
   for (const auto& instruction : instructions_) {
     std::visit([&](const auto& step) { step.run(slots); }, instruction);
+    if (!observer.is_none() && std::holds_alternative<Mark>(instruction)) observer();
   }
   nb::list results;
   for (size_t slot : outputs_) results.append(filled(slots, slot));

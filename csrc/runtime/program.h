@@ -38,7 +38,11 @@ class Program {
                   std::vector<Patch> patches);
   void add_free(size_t slot);
 
-  nb::list run(nb::list inputs) const;
+  // Ends a step.
+  void add_mark();
+
+  // `observer`, unless it is None, is called at each mark.
+  nb::list run(nb::list inputs, nb::handle observer) const;
 
  private:
   using Slots = std::vector<nb::object>;
@@ -59,9 +63,13 @@ class Program {
     void run(Slots& slots) const { slots.at(slot).reset(); }
   };
 
+  struct Mark {
+    void run(Slots&) const {}
+  };
+
   size_t slots_, inputs_;
   std::vector<size_t> outputs_;
-  std::vector<std::variant<Call, Kernel, Free>> instructions_;
+  std::vector<std::variant<Call, Kernel, Free, Mark>> instructions_;
 };
 
 // A hashable summary of all that a program assumes of its inputs. `by_value` lists the scalars that

@@ -2,10 +2,20 @@
 
 from meshfuser import compat, multidevice, ops, pytorch_utils, schedule
 from meshfuser._core import DataType, ParallelType
+from meshfuser._frontends.nvfuser.caches import (
+    FusionCache,
+    LRUCache,
+    LruFusionCache,
+    disable_automatic_serialization,
+    enable_automatic_serialization,
+    serialize,
+)
 from meshfuser._frontends.nvfuser.descriptors import compute_contiguity, compute_tensor_descriptor
-from meshfuser._frontends.nvfuser.executors import Fusion, FusionExecutorCache
-from meshfuser._frontends.nvfuser.fusion_definition import FusionDefinition
+from meshfuser._frontends.nvfuser.executors import Fusion, FusionExecutorCache, KernelExecutor, translate_fusion
+from meshfuser._frontends.nvfuser.fusion_definition import FusionDefinition, clone, execute_with_dtensors
 from meshfuser._frontends.nvfuser.mesh import Communicator, CommunicatorBackend, DeviceMesh
+from meshfuser._frontends.nvfuser.profiler import PythonProfiler, get_fusion_profile, reset_profiler
+from meshfuser._frontends.nvfuser.tuning import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
 from meshfuser._frontends.nvfuser.values import (
     Expr,
     IterDomain,
@@ -17,34 +27,54 @@ from meshfuser._frontends.nvfuser.values import (
     Vector,
 )
 from meshfuser._frontends.nvfuser.versions import version
+from meshfuser._profile import FusionProfile, KernelProfile
 
 Tensor = TensorView
 __version__ = "0.1.0"
 
 __all__ = [
+    "CacheOp",
     "Communicator",
     "CommunicatorBackend",
     "DataType",
     "DeviceMesh",
     "Expr",
     "Fusion",
+    "FusionCache",
     "FusionDefinition",
     "FusionExecutorCache",
+    "FusionProfile",
     "IterDomain",
+    "KernelExecutor",
+    "KernelProfile",
+    "LRUCache",
+    "LoadStoreOpType",
+    "LruFusionCache",
+    "MemoryType",
     "ParallelType",
+    "PythonProfiler",
     "Scalar",
+    "SchedulerType",
     "Statement",
     "Tensor",
     "TensorDomain",
     "TensorView",
     "Val",
     "Vector",
+    "clone",
     "compat",
     "compute_contiguity",
     "compute_tensor_descriptor",
+    "disable_automatic_serialization",
+    "enable_automatic_serialization",
+    "execute_with_dtensors",
+    "get_fusion_profile",
     "multidevice",
     "ops",
     "pytorch_utils",
+    "reset_profiler",
     "schedule",
+    "serialize",
+    "translate_fusion",
     "version",
 ]

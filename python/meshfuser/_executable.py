@@ -1,35 +1,45 @@
 """A definition, and the programs compiled from it so far."""
 
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshfuser import _dtensors, _profile
 from meshfuser._core import Program, signature
-from meshfuser._inputs import GlobalShapes, check_inputs, needs_resolving, resolved
+from meshfuser._inputs import Context, check_inputs, needs_resolving, resolved
 from meshfuser._plan import Plan, make_plan
 from meshfuser._runtime import world
 from meshfuser._runtime.assemble import assemble
 from meshfuser._sharding.definition import Definition
 
 MAX_PROGRAMS = 256
+PLAIN = Context()
 
 
-def _is_dtensor(x: Any) -> bool:
-    return isinstance(x, Tensor) and hasattr(x, "device_mesh")
+@dataclass(frozen=True)
+class _Compiled:
+    program: Program
+    plan: Plan
+    device: torch.device
+    seconds: float
 
 
-def _flattened(inputs: Sequence[Any], global_shapes: GlobalShapes) -> tuple[list[Any], GlobalShapes]:
-    """Spreads out the vectors, and replaces each DTensor by its shard and its global shape."""
+def _flattened(inputs: Sequence[Any], context: Context) -> tuple[list[Any], Context]:
+    """Spreads out the vectors, and replaces each DTensor by its shard, its global shape and its layout."""
     flat = [x for item in inputs for x in (item if isinstance(item, list | tuple) else [item])]
     for position, x in enumerate(flat):
         if isinstance(x, Tensor) and (x.layout is not torch.strided or x.is_nested):
             raise RuntimeError(f"input {position} must be a dense tensor, but is {x.layout}. Call .to_dense()")
-    if any(map(_is_dtensor, flat)):
-        stated = global_shapes or [None] * len(flat)
-        global_shapes = [x.shape if _is_dtensor(x) else shape for x, shape in zip(flat, stated, strict=True)]
-    return [x.to_local() if _is_dtensor(x) else x for x in flat], global_shapes
+    layouts = {i: _dtensors.layout_of(i, x) for i, x in enumerate(flat) if _dtensors.is_dtensor(x)}
+    if layouts:
+        stated = context.global_shapes or [None] * len(flat)
+        shapes = tuple(tuple(flat[i].shape) if i in layouts else shape for i, shape in enumerate(stated))
+        context = replace(context, global_shapes=shapes, arrivals=tuple(layouts.items()))
+    return [x.to_local() if i in layouts else x for i, x in enumerate(flat)], context
 
 
 class Executable:
@@ -38,72 +48,64 @@ class Executable:
         self.last_plan: Plan | None = None
         self._version = -1
         self._shaping: list[int] = []
-        self._programs: dict[Any, tuple[Program, Plan, str]] = {}
+        self._programs: dict[Any, _Compiled] = {}
 
-    def _rank(self) -> int:
+    def _rank(self, context: Context) -> int:
         """A fusion with no mesh never waits for other ranks."""
-        return world.world().rank if self.definition.meshes() else 0
+        return world.world().rank if context.arrivals or self.definition.meshes() else 0
 
-    def plan(self, inputs: Sequence[Any], global_shapes: GlobalShapes, target: torch.device | None) -> Plan:
-        inputs, global_shapes = _flattened(inputs, global_shapes)
-        arguments = check_inputs(self.definition, inputs, global_shapes, self._rank(), target=target)
-        return make_plan(self.definition, arguments)
+    def plan(self, inputs: Sequence[Any], context: Context, target: torch.device | None = None) -> Plan:
+        inputs, context = _flattened(inputs, context)
+        return make_plan(self.definition, check_inputs(self.definition, inputs, context, self._rank(context), target))
 
-    def _key(self, inputs: list[Any], global_shapes: GlobalShapes, device: torch.device | None) -> Any:
+    def _key(self, inputs: list[Any], context: Context) -> Any:
         if self._version != self.definition.version:
-            self._version, self._shaping, self._programs = (
-                self.definition.version,
-                self.definition.shaping_inputs(),
-                {},
-            )
+            self._version, self._shaping, self._programs = self.definition.version, self.definition.shaping_inputs(), {}
         try:
-            shapes = global_shapes and tuple(shape and tuple(shape) for shape in global_shapes)
-            key = signature(inputs, Tensor, self._shaping), shapes, device
+            key = signature(inputs, Tensor, self._shaping), None if context is PLAIN else context
             hash(key)
         except (RuntimeError, IndexError, TypeError):
             return None  # the inputs are wrong, and checking them will say how
         return key
 
-    def _compile(
-        self, inputs: list[Any], global_shapes: GlobalShapes, device: torch.device | None
-    ) -> tuple[Program, Plan, str]:
+    def _compile(self, inputs: list[Any], context: Context) -> _Compiled:
+        start = time.perf_counter()
         for val, mesh in self.definition.meshes():
             if max(mesh.ranks) >= (size := world.world().size):
                 raise RuntimeError(
                     f"{self.definition.title(val)} is on {mesh}, but this job has only {size} rank{'s' * (size > 1)}. "
                     f"Launch it with `meshfuser run -n {max(mesh.ranks) + 1}`, or size the mesh from the Communicator"
                 )
-        arguments = check_inputs(self.definition, inputs, global_shapes, self._rank(), device)
+        arguments = check_inputs(self.definition, inputs, context, self._rank(context))
         plan = make_plan(self.definition, arguments)
         preparations = {position: resolved for position, x in enumerate(inputs) if needs_resolving(x)}
-        program = assemble(
-            plan._host,
-            plan._generated,
-            arguments.device,
-            lambda group: world.world().transport(group, arguments.device),
-            preparations,
-        )
-        return program, plan, arguments.device.type
+        program = assemble(plan._host, plan._generated, arguments.device, preparations)
+        return _Compiled(program, plan, arguments.device, time.perf_counter() - start)
 
     def is_compiled(self, inputs: Sequence[Any]) -> bool:
-        return self._key(*_flattened(inputs, None), None) in self._programs
+        return self._key(*_flattened(inputs, PLAIN)) in self._programs
 
-    def run(
-        self, inputs: Sequence[Any], global_shapes: GlobalShapes = None, device: torch.device | None = None
-    ) -> list[Tensor]:
+    def run(self, inputs: Sequence[Any], context: Context = PLAIN) -> list[Tensor]:
         inputs = list(inputs)
-        key = self._key(inputs, global_shapes, device)
-        entry = self._programs.pop(key, None)
-        if entry is None:
-            inputs, global_shapes = _flattened(inputs, global_shapes)
-            key = self._key(inputs, global_shapes, device)
-            entry = self._programs.pop(key, None) or self._compile(inputs, global_shapes, device)
+        key = self._key(inputs, context)
+        compiled, compile_seconds = self._programs.pop(key, None), 0.0
+        if compiled is None:
+            inputs, context = _flattened(inputs, context)
+            key = self._key(inputs, context)
+            compiled = self._programs.pop(key, None)
+        if compiled is None:
+            compiled = self._compile(inputs, context)
+            compile_seconds = compiled.seconds
             if len(self._programs) >= MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
         if key is not None:
-            self._programs[key] = entry  # the most recently used is last
-        program, self.last_plan, device_type = entry
-        if torch.is_autocast_enabled(device_type):  # it would change the dtypes of library calls
-            with torch.autocast(device_type, enabled=False):
-                return program.run(inputs)
-        return program.run(inputs)
+            self._programs[key] = compiled  # the most recently used is last
+        self.last_plan = compiled.plan
+        if torch.is_autocast_enabled(compiled.device.type):  # it would change the dtypes of library calls
+            with torch.autocast(compiled.device.type, enabled=False):
+                return self.run(inputs, context)
+        if _profile.state.depth:
+            return _profile.profiled(
+                compiled.program, compiled.plan, compiled.device, inputs, self.definition.id, compile_seconds
+            )
+        return compiled.program.run(inputs)

@@ -1,12 +1,13 @@
 """Checks a call's inputs against the definition, and recovers their global shapes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from meshfuser._core import Val
+from meshfuser._core import Layout, Val
 from meshfuser._dtypes import DATA_TYPE, TORCH_DTYPE, Number, converted, kind, number_dtype
 from meshfuser._loops.tracer import ON_HOST
 from meshfuser._ops.factors import DYNAMIC
@@ -14,7 +15,16 @@ from meshfuser._plan import Arguments
 from meshfuser._sharding.definition import Definition
 from meshfuser._strides import Strides
 
-GlobalShapes = Sequence[Sequence[int] | None] | None
+
+@dataclass(frozen=True)
+class Context:
+    """What a call says besides its inputs."""
+
+    global_shapes: tuple[tuple[int, ...] | None, ...] | None = None
+    device: torch.device | None = None  # for when no input decides it
+    arrivals: tuple[tuple[int, Layout], ...] = ()  # the position and layout of each DTensor
+    for_dtensors: bool = False
+    fuses: bool = True
 
 
 def _check_scalar(title: str, val: Val, given: Any) -> None:
@@ -44,7 +54,7 @@ def _check_tensor(title: str, val: Val, given: Any) -> None:
 
 
 def _global_shape(
-    definition: Definition, val: Val, given: Tensor, stated: Sequence[int] | None, rank: int
+    definition: Definition, val: Val, given: Tensor, stated: Sequence[int] | None, arrival: Layout | None, rank: int
 ) -> list[int]:
     title, mesh = definition.title(val), val.layout.mesh
     with definition.about(val):
@@ -56,7 +66,8 @@ def _global_shape(
     shape = inferred if stated is None else list(stated)
     if len(shape) != val.ndim or any(n < 0 or was not in (n, DYNAMIC) for n, was in zip(shape, val.shape, strict=True)):
         raise RuntimeError(f"{title} cannot have the global shape {shape}")
-    layout = definition.layout(val, shape)
+    layout = arrival or definition.layout(val, shape)
+    mesh = layout.mesh
     expected = layout.local_shape(shape, rank)
     if rank not in mesh or expected == list(given.shape):
         return shape
@@ -90,13 +101,12 @@ def _device(definition: Definition, inputs: Sequence[Any], requested: torch.devi
 def check_inputs(
     definition: Definition,
     inputs: Sequence[Any],
-    global_shapes: GlobalShapes,
+    context: Context,
     rank: int,
-    device: torch.device | None = None,
     target: torch.device | None = None,
 ) -> Arguments:
-    """`device` is for when no input decides it. `target` is planned for wherever the inputs are."""
-    vals = definition.fusion.inputs
+    """`target` is planned for wherever the inputs are."""
+    vals, global_shapes, arrivals = definition.fusion.inputs, context.global_shapes, dict(context.arrivals)
     if len(inputs) != len(vals):
         raise RuntimeError(f"the fusion takes {len(vals)} inputs, {vals}, but got {len(inputs)}")
     if global_shapes is not None and len(global_shapes) != len(vals):
@@ -107,8 +117,10 @@ def check_inputs(
     for position, (val, given) in enumerate(zip(vals, inputs, strict=True)):
         (_check_scalar if val.is_scalar else _check_tensor)(definition.title(val), val, given)
         stated = global_shapes[position] if global_shapes else None
-        shapes.append([] if val.is_scalar else _global_shape(definition, val, given, stated, rank))
-    device = target or _device(definition, inputs, device)
+        shapes.append(
+            [] if val.is_scalar else _global_shape(definition, val, given, stated, arrivals.get(position), rank)
+        )
+    device = target or _device(definition, inputs, context.device)
 
     def strides(x: Any) -> Strides:
         if not isinstance(x, Tensor):
@@ -119,7 +131,17 @@ def check_inputs(
 
     scalars = {position: inputs[position] for position in definition.shaping_inputs()}
     misaligned = [position for position, x in enumerate(inputs) if isinstance(x, Tensor) and x.data_ptr() % 16]
-    return Arguments(shapes, scalars, rank, device, [strides(x) for x in inputs], misaligned)
+    return Arguments(
+        shapes,
+        arrivals,
+        context.for_dtensors,
+        context.fuses,
+        scalars,
+        rank,
+        device,
+        [strides(x) for x in inputs],
+        misaligned,
+    )
 
 
 def needs_resolving(x: Any) -> bool:

@@ -17,6 +17,7 @@ from meshfuser._runtime.backend import backend
 from meshfuser._sharding.bind import bind
 from meshfuser._sharding.decompose import decompose
 from meshfuser._sharding.definition import Definition
+from meshfuser._sharding.overlap import sends
 from meshfuser._sharding.propagate import propagate
 from meshfuser._sharding.reshard import Reshard
 from meshfuser._strides import Strides
@@ -24,9 +25,12 @@ from meshfuser._strides import Strides
 
 @dataclass(frozen=True)
 class Arguments:
-    """All that a plan depends on besides the definition. The first two are the same on every rank."""
+    """All that a plan depends on besides the definition. What comes before `rank` is the same on every rank."""
 
     shapes: Sequence[Sequence[int]]  # global
+    arrivals: Mapping[int, Layout]  # by position, the layouts of DTensors
+    for_dtensors: bool  # outputs must lie as a DTensor can
+    fuses: bool
     scalars: Mapping[int, Number]  # by position, those that decide a shape
     rank: int
     device: torch.device
@@ -81,7 +85,7 @@ class Plan:
     @property
     def collectives(self) -> list[Collective]:
         exprs = self._sharded.live_exprs()
-        return [_collective(expr) for expr in exprs if isinstance(expr.call.op, Reshard) and expr.call.op.sends]
+        return [_collective(expr) for expr in exprs if sends(expr)]
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -90,9 +94,9 @@ class Plan:
             for kernel in self._generated.values()
         ]
 
-    def _output_layouts(self) -> list[Layout]:
+    def _returned(self) -> list[Val]:
         pairs = zip(self._sharded.outputs, self._sharded.aliases, strict=True)
-        return [val.layout for val, alias in pairs if not alias]
+        return [val for val, alias in pairs if not alias]
 
     def _describe(self, step: Step) -> str:
         results = ", ".join(map(str, step.writes))
@@ -129,8 +133,11 @@ def _collective(expr: Expr) -> Collective:
 def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     """Generates source, but compiles and runs nothing."""
     device = backend(arguments.device)
-    sharded = decompose(propagate(bind(definition, arguments.shapes, arguments.scalars)))
-    host = segment(localize(sharded, arguments.rank), arguments.strides, device.kernel_dtypes)
+    bound = propagate(bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals))
+    sharded = decompose(bound, arguments.for_dtensors)
+    host = segment(
+        localize(sharded, arguments.rank), arguments.strides, device.kernel_dtypes if arguments.fuses else ()
+    )
     buffers = Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
     generated = {s: generate(s.nest, device.target, buffers) for s in host.steps if isinstance(s, Fused)}
     return Plan(sharded, arguments.rank, host, generated, device.target)

@@ -30,6 +30,8 @@ def install() -> None:
             continue
         public = {member: getattr(ours, member) for member in ours.__all__ if member != "compat"}
         public |= {"__version__": release, "version": lambda release=release: release}
+        if name == "nvfuser":
+            public["FusionDefinition"] = type("FusionDefinition", (ours.FusionDefinition,), {"_is_class_api": True})
         public["_C"] = _register(f"{name}._C", public)
         public[f"{name}_version"] = _register(f"{name}.{name}_version", {"Version": Version, "__version__": release})
         _register(name, public)

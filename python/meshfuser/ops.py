@@ -1,4 +1,6 @@
 """The ops of a definition: `fd.ops`. docs/ops.md lists them."""
 
-from meshfuser._frontends.nvfuser.ops import *  # noqa: F403
-from meshfuser._frontends.nvfuser.ops import __all__ as __all__
+from meshfuser._frontends.nvfuser.ops import OPS as _OPS
+
+globals().update(_OPS)
+__all__ = sorted(_OPS)

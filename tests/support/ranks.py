@@ -16,27 +16,34 @@ class Mailboxes:
     def __init__(self, queues, rank, group):
         self.queues, self.rank, self.group = queues, rank, group
 
-    def trade(self, pieces):
+    def trade(self, pieces, later):
         for peer, piece in zip(self.group, pieces, strict=True):
-            self.queues[self.rank, peer].put((self.group, piece.clone()))
+            self.queues[self.rank, peer].put(((self.group, later), piece.clone()))
         messages = [self.queues[peer, self.rank].get(timeout=120) for peer in self.group]
         assert all(message is not None for message in messages), "another rank failed"
-        assert all(group == self.group for group, _ in messages), "the ranks disagree on the order of collectives"
+        assert all(call == (self.group, later) for call, _ in messages), (
+            "the ranks disagree on the order of collectives"
+        )
         return [piece for _, piece in messages]
 
-    def all_reduce(self, source, result):
-        result.copy_(torch.stack(self.trade([source] * len(self.group))).sum(0))
+    def all_reduce(self, source, result, later=False):
+        return self.deliver(result, torch.stack(self.trade([source] * len(self.group), later)).sum(0))
 
-    def reduce_scatter(self, source, result, counts):
-        result.copy_(torch.stack(self.trade(source.split(counts))).sum(0))
+    def reduce_scatter(self, source, result, counts, later=False):
+        return self.deliver(result, torch.stack(self.trade(source.split(counts), later)).sum(0))
 
-    def all_gather(self, source, result, counts):
-        self.all_to_all(source.repeat(len(counts)), result, [len(source)] * len(counts), counts)
+    def all_gather(self, source, result, counts, later=False):
+        return self.all_to_all(source.repeat(len(counts)), result, [len(source)] * len(counts), counts, later)
 
-    def all_to_all(self, source, result, sent, received):
-        pieces = self.trade(source.split(sent))
+    def all_to_all(self, source, result, sent, received, later=False):
+        pieces = self.trade(source.split(sent), later)
         assert [len(piece) for piece in pieces] == list(received)
-        result.copy_(torch.cat(pieces))
+        return self.deliver(result, torch.cat(pieces))
+
+    @staticmethod
+    def deliver(result, value):
+        """Only at the wait, so that a result which is used before it is wrong."""
+        return lambda: result.copy_(value)
 
 
 class SimulatedWorld(world.World):

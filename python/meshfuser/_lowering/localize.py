@@ -1,14 +1,17 @@
 """Restates the sharded program for one rank, in the shapes of its shards."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from meshfuser._core import Cut, Expr, Fusion, Layout, Partial, Val
+from meshfuser._core import Cut, DataType, Expr, Fusion, Layout, Partial, Val
+from meshfuser._ops.assembly import Cat
 from meshfuser._ops.factors import Factor, Factors
 from meshfuser._ops.graph import Graph
 from meshfuser._ops.op import Call, Op
+from meshfuser._ops.random import Seed
 from meshfuser._ops.views import Expand, Slice
-from meshfuser._sharding.reshard import Reshard
+from meshfuser._sharding.overlap import Phase, overlapped
+from meshfuser._sharding.reshard import Join, Reshard
 
 # For each axis, index ranges into a local tensor. None is no element, even of a tensor without axes.
 Region = Sequence[Sequence[tuple[int, int]]] | None
@@ -16,17 +19,28 @@ Region = Sequence[Sequence[tuple[int, int]]] | None
 
 @dataclass(frozen=True)
 class Exchange(Op):
-    """This rank's part in one resharding step. The regions go with the ranks of `group`, in order."""
+    """This rank's part in one resharding step. The regions go with the ranks of `group`, in order.
+
+    A "slice" picks its one region out of its operand, and a "join" puts its operands into its regions.
+    When an exchange is split in two phases, a scalar from the start to the finish stands for the request.
+    """
 
     kind: str = field(repr=False)
     group: tuple[int, ...]
+    dtype: DataType = field(repr=False)
+    shapes: tuple[Sequence[int], Sequence[int]] = field(repr=False)  # before and after
     sends: Sequence[Region] = field(repr=False)
     receives: Sequence[Region] = field(repr=False)
-    operator: str = field(repr=False)
+    operator: str = field(default="", repr=False)
+    phase: Phase = field(default=Phase.WHOLE, repr=False)
 
     @property
     def name(self) -> str:
-        return self.kind
+        return self.kind if self.phase is Phase.WHOLE else f"{self.phase.name.lower()} {self.kind}"
+
+    @property
+    def communicates(self) -> bool:
+        return self.kind not in ("slice", "join")
 
 
 @dataclass(frozen=True)
@@ -34,8 +48,13 @@ class Absent(Op):
     """What a rank outside an output's mesh returns: a tensor with no elements."""
 
 
+def involves_others(op: Op) -> bool:
+    """Other ranks wait for such an op, even if this one has no use for its result."""
+    return isinstance(op, Seed) or (isinstance(op, Exchange) and op.communicates)
+
+
 def _sources(source: Layout, target: Layout, receiver: int) -> list[int]:
-    """The ranks that serve `receiver` from another mesh: together they hold one copy of the tensor."""
+    """The ranks that serve `receiver` in a send_recv: together they hold one copy of the tensor."""
     if receiver not in target.mesh:
         return []
     ranks = source.mesh.ranks
@@ -45,18 +64,16 @@ def _sources(source: Layout, target: Layout, receiver: int) -> list[int]:
 
 def _local_reshard(step: Reshard, before: Val, after: Val, rank: int) -> Op:
     shape, source, target = before.shape, before.layout, after.layout
+    shapes = source.local_shape(shape, rank), target.local_shape(shape, rank)
     if step.kind == "slice":
         region = source.overlap(shape, rank, target, rank)
         if all(len(runs) <= 1 for runs in region):
             ranges = [runs[0] if runs else (0, 0) for runs in region]
             return Slice(tuple(begin for begin, _ in ranges), tuple(end for _, end in ranges))
-        return Exchange("slice", (rank,), [region], [], "")
+        return Exchange("slice", (rank,), before.dtype, shapes, [region], [])
     if step.kind == "send_recv":
         group = sorted({*source.mesh.ranks, *target.mesh.ranks})
-        receivers, senders = (
-            [p for p in group if rank in _sources(source, target, p)],
-            _sources(source, target, rank),
-        )
+        receivers, senders = [p for p in group if rank in _sources(source, target, p)], _sources(source, target, rank)
     else:
         group = sorted(source.mesh.peers(rank, step.axes))
         receivers = senders = group
@@ -64,10 +81,23 @@ def _local_reshard(step: Reshard, before: Val, after: Val, rank: int) -> Op:
     return Exchange(
         step.kind,
         tuple(group),
+        before.dtype,
+        (shapes[0], shapes[1] if rank in target.mesh else [0]),
         [source.overlap(shape, rank, target, peer) if peer in receivers else None for peer in group],
         [target.overlap(shape, rank, source, peer) if peer in senders else None for peer in group],
         pending.op if isinstance(pending, Partial) else "",
     )
+
+
+def _local_join(expr: Expr, chunks: list[Val], result: Val, rank: int) -> tuple[Op, list[Val]]:
+    """A concatenation, which fuses with its consumers, unless the chunks interleave."""
+    whole, window = expr.outputs[0], expr.inputs[0].layout.window
+    assert window is not None
+    regions = [whole.layout.overlap(whole.shape, rank, chunk.layout, rank) for chunk in expr.inputs]
+    runs = [region[window.cut.dim] for region in regions]
+    if all(len(ranges) <= 1 for ranges in runs):
+        return Cat(window.cut.dim, len(chunks)), [chunks[i] for i in sorted(range(len(chunks)), key=runs.__getitem__)]
+    return Exchange("join", (rank,), result.dtype, ([0], result.shape), [], regions), chunks
 
 
 def _stretched(graph: Graph, expr: Expr, operands: list[Val], results: list[Val]) -> list[Val]:
@@ -90,32 +120,35 @@ def _stretched(graph: Graph, expr: Expr, operands: list[Val], results: list[Val]
 def localize(sharded: Fusion, rank: int) -> Fusion:
     graph = Graph(prefix="e")
     twins: dict[Val, Val] = {}
-
-    def here(vals: Sequence[Val]) -> list[Val]:
-        return [val for val in vals if rank in val.layout.mesh]
+    requests: dict[Expr, Val] = {}
 
     def twin(val: Val) -> Val:
         if val not in twins:
             twins[val] = graph.like(val, shape=val.layout.local_shape(val.shape, rank))
         return twins[val]
 
+    def here(vals: Sequence[Val]) -> list[Val]:
+        return [twin(val) for val in vals if rank in val.layout.mesh]
+
     for val in sharded.inputs:
         graph.fusion.add_input(twin(val))
-    for expr in sharded.live_exprs():
-        op: Op = expr.call.op
-        operands, results = (
-            [twin(val) for val in here(expr.inputs)],
-            [twin(val) for val in here(expr.outputs)],
-        )
+    for expr, phase in overlapped(sharded):
+        op, operands, results = expr.call.op, here(expr.inputs), here(expr.outputs)
         if isinstance(op, Reshard) and (results or (operands and op.sends)):
             op = _local_reshard(op, expr.inputs[0], expr.outputs[0], rank)
-        elif results:
+        elif not results:
+            continue
+        elif isinstance(op, Join):
+            op, operands = _local_join(expr, operands, results[0], rank)
+        else:
             operands = _stretched(graph, expr, operands, results)
             op = op.localized(expr, [val.shape for val in results], rank)
-        else:
-            continue
-        # Other ranks wait for an exchange, even if this one has no use for its result.
-        graph.fusion.add_expr(Call(op, expr.call.factors), operands, results, has_effect=isinstance(op, Exchange))
+        if phase is Phase.START:
+            requests[expr] = graph.scalar(DataType.Int, f"request{len(requests)}")
+            op, results = replace(op, phase=phase), [requests[expr]]
+        elif phase is Phase.FINISH:
+            op, operands = replace(op, phase=phase), [requests[expr]]
+        graph.fusion.add_expr(Call(op, expr.call.factors), operands, results, has_effect=involves_others(op))
     for val, alias in zip(sharded.outputs, sharded.aliases, strict=True):
         if here([val]):
             graph.fusion.add_output(twin(val), alias and twin(alias))

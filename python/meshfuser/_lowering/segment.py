@@ -1,7 +1,7 @@
 """Turns a rank's graph into steps: kernels that are as large as they can be, library calls and views."""
 
 import itertools
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from meshfuser._core import DataType, Expr, Fusion, Val
 from meshfuser._loops.fuse import fuse
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, address, coalesced
 from meshfuser._loops.tracer import Point, Tracer, trace
-from meshfuser._lowering.localize import Exchange
+from meshfuser._lowering.localize import involves_others
 from meshfuser._lowering.materialize import materialized
 from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
 from meshfuser._ops.reductions import Reduction, identity
@@ -71,8 +71,7 @@ class _Schedule:
         for step in sorted(self.time, key=lambda step: -self.time[step]):
             if isinstance(step, Fused):
                 step = Fused(replace(step.nest, stores=tuple(s for s in step.nest.stores if s.val in needed)))
-            is_exchange = isinstance(step, Library) and isinstance(step.expr.call.op, Exchange)
-            if is_exchange or needed.intersection(step.writes):
+            if (isinstance(step, Library) and involves_others(step.expr.call.op)) or needed.intersection(step.writes):
                 needed.update(step.reads)
                 steps.append(step)
         return steps[::-1]
@@ -146,17 +145,17 @@ def segment(local: Fusion, input_strides: Sequence[Strides], kernel_dtypes: Coll
 
     stored, outputs = materialized(local, fusible), set(local.outputs)
     memory = dict(zip(local.inputs, input_strides, strict=True))
-    schedule = _Schedule()
+    schedule, known = _Schedule(), ChainMap[Val, Strides]({}, memory)  # the strides of views too
     for expr in local.live_exprs():
         op = expr.call.op
         if expr.outputs and stored.isdisjoint(expr.outputs):
             continue
         layouts = {
             val: dense_strides(val.shape, order, val.broadcast)
-            for val, order in zip(expr.outputs, op.memory_orders(expr, memory), strict=True)
+            for val, order in zip(expr.outputs, op.memory_orders(expr, known), strict=True)
         }
         step: Step = Library(expr)
-        if len(layouts) == 1 and not isinstance(op, Exchange):
+        if len(layouts) == 1 and not involves_others(op):
             ((val, strides),) = layouts.items()
             if 0 in val.shape:
                 step = Alias(val, None, strides)
@@ -168,6 +167,7 @@ def segment(local: Fusion, input_strides: Sequence[Strides], kernel_dtypes: Coll
                 if isinstance(op, Set) and op.ends_kernel:
                     schedule.sealed.update([val, node.detail] if alias else [val])
                 if alias and _may_alias(alias, local, outputs, strides):
+                    known[val] = alias.strides
                     schedule.add(alias)
                     continue
                 if fusible(expr):

@@ -1,16 +1,19 @@
 """Ops that put a tensor together from pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from meshfuser._core import Cut, DataType, Expr, Val
+from meshfuser._dtypes import DATA_TYPE
 from meshfuser._loops.nest import Node
 from meshfuser._loops.tracer import Point, Tracer
-from meshfuser._ops.factors import DYNAMIC, Factor, Factors, match
-from meshfuser._ops.op import Division, Op
+from meshfuser._ops.factors import DYNAMIC, Factor, Factors, match, own_factors, resized
+from meshfuser._ops.op import Division, Extent, Op, Ref, Sample, static
+from meshfuser._ops.pointwise import converted_operand
 
 
 def one_dtype(operands: Sequence[Val]) -> DataType:
@@ -43,6 +46,9 @@ class Cat(Op):
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         return [one_dtype(operands)]
 
+    def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
+        return all(partial)
+
     def bound(self, *operands: Val) -> Op:
         return replace(self, count=len(operands))
 
@@ -56,6 +62,10 @@ class Cat(Op):
         if len(extents) > 1 and (not cut.periods or any(extent % cut.periods[0] for extent in extents)):
             return None
         return Division(tuple(cut.normalized(extent) for extent in extents), (cut,))
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(1), [(5, 4), (5, 1), (5, 18)]), (cls(0), [(4, 3), (4, 3)]), (cls(0), [(2, 3)] * 9)]
 
     def reference(self, *operands: Any) -> Any:
         return torch.cat(operands, self.dim)
@@ -76,3 +86,54 @@ class Cat(Op):
             )
 
         return among(expr.inputs, 0)
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Widths go in pairs, last axis first, and a negative one crops. The second operand is the fill value."""
+
+    pad_widths: tuple[Extent, ...]
+
+    def _widths(self, ndim: int) -> list[tuple[Extent, Extent]]:
+        pairs = list(zip(self.pad_widths[::2], self.pad_widths[1::2], strict=True))
+        return [(0, 0)] * (ndim - len(pairs)) + pairs[::-1]
+
+    def factors(self, *operands: Val) -> Factors:
+        x = operands[0]
+        if len(self.pad_widths) % 2 or len(self.pad_widths) > 2 * x.ndim:
+            raise RuntimeError(f"needs two widths for each of up to {x.ndim} axes, but got {len(self.pad_widths)}")
+        axes, result = own_factors(x), own_factors(x)
+        for dim, (before, after) in enumerate(self._widths(x.ndim)):
+            if before == after == 0:
+                result[dim] = axes[dim]
+                continue
+            axes[dim] = replace(axes[dim], whole=True)
+            if isinstance(before, Ref) or isinstance(after, Ref) or x.shape[dim] == DYNAMIC:
+                result[dim] = resized(DYNAMIC)
+            elif x.shape[dim] + min(before, 0) + min(after, 0) < 0:
+                raise RuntimeError(f"the widths {before} and {after} crop more than all of axis {dim} of {x}")
+            else:
+                result[dim] = resized(x.shape[dim] + before + after)
+        return Factors([axes, []], [result])
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls((3, 20)), [(5, 19), 1]), (cls((0, 0, -1, 2)), [(3, 5, 4), 0])]
+
+    def reference(self, *operands: Any) -> Any:
+        x, value = operands
+        widths, fill = list(map(static, self.pad_widths)), converted_operand(value, DATA_TYPE[x.dtype])
+        return torch.where(F.pad(torch.ones_like(x, dtype=torch.bool), widths), F.pad(x, widths), fill)
+
+    def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
+        x, value = expr.inputs
+        source = [index + -static(before) for index, (before, _) in zip(point, self._widths(x.ndim), strict=True)]
+        padded = [dim for dim, widths in enumerate(self._widths(x.ndim)) if widths != (0, 0)]
+
+        def inside(dims: Sequence[int]) -> Node:
+            if not dims:
+                return tracer.read(x, source)
+            condition = tracer.within(source[dims[0]], x.shape[dims[0]])
+            return tracer.choose(condition, lambda: inside(dims[1:]), lambda: tracer.read(value, (), x.dtype))
+
+        return inside(padded)

@@ -1,22 +1,31 @@
 """Matrix products. They run in PyTorch's libraries."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from meshfuser._core import DataType, Val
+from meshfuser._core import DataType, Expr, Val
 from meshfuser._dtypes import Kind, kind
 from meshfuser._ops.assembly import one_dtype
 from meshfuser._ops.factors import Factors, einsum, match
-from meshfuser._ops.op import Op
+from meshfuser._ops.op import ADDITIVE, Op, Sample
 
 
 @dataclass(frozen=True)
 class Product(Op):
-    """Operands after the second are added to the product, once, however it is divided."""
+    """Multiplies its first two operands."""
+
+    # Within a stream loop it is a plain `aten::mm` into a given output, which users' profiles count.
+    is_chunk: bool = field(default=False, repr=False, kw_only=True)
+
+    def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
+        return operator in ADDITIVE and list(partial) in ([True, False], [False, True])
+
+    def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
+        return replace(self, is_chunk=expr.outputs[0].layout.window is not None)
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         if kind(operands[0].dtype) is Kind.BOOL:
@@ -36,12 +45,23 @@ class Matmul(Product):
         return 1, 0
 
     def reference(self, *operands: Any) -> Any:
-        return torch.matmul(*operands)
+        a, b = operands
+        return torch.matmul(
+            a, b, out=a.new_empty(len(a), b.shape[1]) if self.is_chunk and a.ndim == b.ndim == 2 else None
+        )
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        shapes: list[Any] = [[(4, 5), (5, 3)], [(2, 1, 4, 5), (3, 5, 2)], [(5,), (2, 5, 3)], [(4, 5), (5,)], [(4, 1), (1, 3)]]
+        return [(cls(), operands) for operands in shapes]
 
 
 @dataclass(frozen=True)
 class Linear(Product):
-    """A weight's extra leading axes, which are meant to be device axes, come first in the result."""
+    """A weight's extra leading axes, which are meant to be device axes, come first in the result.
+
+    The bias is added once, however the product is divided.
+    """
 
     def factors(self, *operands: Val) -> Factors:
         x, weight, *bias = operands
@@ -56,11 +76,64 @@ class Linear(Product):
     def precedence(self, count: int) -> Sequence[int]:
         return (1, 2, 0) if count == 3 else (1, 0)
 
+    def addend(self, count: int) -> int | None:
+        return 2 if count == 3 else None
+
     def reference(self, *operands: Any) -> Any:
         x, weight, *bias = operands
+        if self.is_chunk and x.ndim == weight.ndim == 2:
+            product = Matmul(is_chunk=True).reference(x, weight.t())
+            return product.add_(*bias) if bias else product
         if weight.ndim == 2:
             return F.linear(x, weight, *bias)
         stack = weight.shape[:-2]
         flat = F.linear(x, weight.flatten(0, -2), *(b.expand(weight.shape[:-1]).flatten() for b in bias))
         stacked = flat.unflatten(-1, weight.shape[:-1])
         return stacked.movedim(tuple(range(x.ndim - 1, stacked.ndim - 1)), tuple(range(len(stack))))
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(), [(2, 4, 5), (3, 5), (3,)]), (cls(), [(5,), (3, 5)])]
+
+
+@dataclass(frozen=True)
+class GroupedMm(Product):
+    """The third operand holds the running ends of the groups. What lies past the last is zero."""
+
+    def factors(self, *operands: Val) -> Factors:
+        forms = {
+            (2, 3): ("m k, g k n, g -> m n k", "g m"),
+            (3, 2): ("g m k, k n, g -> m n k", "g n"),
+            (2, 2): ("m k, k n, g -> g m n k", "g k"),
+        }
+        if (ranks := (operands[0].ndim, operands[1].ndim)) not in forms:
+            raise RuntimeError(f"needs two matrices, or a matrix and a stack of them, but got {list(operands[:2])}")
+        equation, whole = forms[ranks]
+        return einsum(equation, operands, {"k": "sum"}, whole)
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        if operands[2].dtype not in (DataType.Int32, DataType.Int):
+            raise RuntimeError(f"the offsets must be Int32, but are {operands[2]}")
+        return super().dtypes(*operands[:2])
+
+    def reference(self, *operands: Any) -> Any:
+        a, b, offsets = operands
+        ends = offsets.tolist()
+        groups = list(map(slice, [0, *ends], ends))
+        extent = b.shape[1] if a.ndim == 3 else len(a) if b.ndim == 3 else len(b)
+        if any(not group.start <= group.stop <= extent for group in groups):
+            raise RuntimeError(f"grouped_mm: the offsets {ends} must rise from 0 to at most {extent}")
+        result = a.new_zeros(*[len(ends)] * (a.ndim == b.ndim), a.shape[-2], b.shape[-1])
+        for number, group in enumerate(groups):
+            if b.ndim == 3:
+                result[group] = a[group] @ b[number]
+            elif a.ndim == 3:
+                result[:, group] = a[number] @ b[:, group]
+            else:
+                result[number] = a[:, group] @ b[group]
+        return result
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        ends = torch.tensor([2, 2, 7], dtype=torch.int32)
+        return [(cls(), [*pair, ends]) for pair in [((7, 4), (3, 4, 5)), ((3, 5, 4), (4, 7)), ((5, 7), (7, 4))]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -29,6 +29,7 @@ class Ref:
 
 
 Extent = int | Ref
+ADDITIVE = ("sum", "avg")  # the pending reductions that commute with a linear map
 
 
 def static(extent: Extent) -> int:
@@ -41,10 +42,24 @@ class Division:
 
     operands: tuple[Placement, ...]
     results: tuple[Placement, ...]
+    carries: bool = False  # each piece's result needs the totals of the pieces before it
 
     @property
     def reduces(self) -> bool:
         return any(isinstance(placement, Partial) for placement in self.results)
+
+
+@dataclass(frozen=True)
+class Integers:
+    """In a sample, a tensor of integers below `limit`, or of bools."""
+
+    shape: tuple[int, ...]
+    limit: int
+    dtype: DataType = DataType.Int
+
+
+# An op and its operands. A shape stands for a random tensor of the dtype under test.
+Sample = tuple["Op", Sequence[tuple[int, ...] | Integers | torch.Tensor | Number]]
 
 
 @dataclass(frozen=True)
@@ -81,7 +96,20 @@ class Op:
         """The results in terms of other ops, once sizes are bound; None for a primitive."""
         return None
 
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        """What the generic tests compare with `reference`, on every target and under every layout."""
+        return ()
+
     # Sharding
+
+    def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
+        """Whether the op may work on the pieces of a pending reduction, when those operands have one."""
+        return False
+
+    def addend(self, count: int) -> int | None:
+        """Which of `count` operands is added to the result once, however its reduction is divided."""
+        return None
 
     def precedence(self, count: int) -> Sequence[int] | None:
         """The order in which the operands' shardings are followed; None for the most parallel first."""

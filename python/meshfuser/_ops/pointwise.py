@@ -1,12 +1,10 @@
 """Ops that work element by element."""
 
-import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from meshfuser._core import DataType, Expr, Val
 from meshfuser._dtypes import TORCH_DTYPE, Kind, kind, number_dtype
@@ -14,13 +12,10 @@ from meshfuser._loops.nest import Node
 from meshfuser._loops.tracer import Point, Tracer
 from meshfuser._ops import promotion as rules
 from meshfuser._ops.factors import Factors, einsum
-from meshfuser._ops.op import Op
+from meshfuser._ops.op import Integers, Op, Sample
 
 # C, in terms of csrc/kernels/ops.h. A function chooses it from the type computed in and the operands.
 Expression = str | Callable[[DataType, Sequence[Val]], str] | None
-
-REAL = (Kind.BOOL, Kind.INTEGER, Kind.FLOAT)
-INTEGRAL = (Kind.BOOL, Kind.INTEGER)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +28,9 @@ class Function:
     reference: Callable[..., torch.Tensor]
     expression: Expression
     kinds: Collection[Kind] = tuple(Kind)  # of the operands it accepts
+    # Given a pending reduction's operator and which operands have one, whether it can stay pending.
+    linear: Callable[[str, Sequence[bool]], bool] = lambda operator, partial: False
+    public: bool = True
     slow: bool = False  # a CPU kernel calls the C library for each lane, so it is never recomputed
 
 
@@ -58,6 +56,21 @@ class Pointwise(Op):
 
     def gives_scalar(self, *operands: Val) -> bool:
         return all(val.is_scalar for val in operands)
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        for op in FUNCTIONS.values():
+            shapes: list[Any] = [(5, 19), (19,), (5, 1), (5, 19)][: op.function.arity]
+            if op.function.rule is rules.selection:
+                shapes[0] = Integers((5, 19), 2, DataType.Bool)
+            yield op, shapes
+            if op.function.arity > 1:
+                yield op, [*shapes[:-1], 3]
+
+    def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
+        assert self.types is not None
+        truncates = self.name == "div" and kind(self.types[0]) < Kind.FLOAT
+        return not truncates and self.function.linear(operator, partial)
 
     def bound(self, *operands: Val) -> Op:
         return Pointwise(self.function, self.function.rule(operands))
@@ -108,6 +121,14 @@ class Cast(Op):
     def gives_scalar(self, *operands: Val) -> bool:
         return operands[0].is_scalar
 
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        targets = DataType.Double, DataType.Half, DataType.Int32, DataType.Bool
+        return [(cls(target), [(5, 19)]) for target in targets]
+
+    def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
+        return True  # but, like any op, only to the same type or a wider float
+
     def reference(self, *operands: Any) -> Any:
         result = converted_operand(operands[0], self.dtype)
         return result.clone() if result is operands[0] else result
@@ -130,101 +151,3 @@ def declare(
     """The reference defaults to torch's function of the same name."""
     FUNCTIONS[name] = Pointwise(Function(name, arity, rule, reference or getattr(torch, name), expression, **details))
     return FUNCTIONS[name]
-
-
-def by_kind(floats: str, integers: str) -> Expression:
-    return lambda dtype, _: floats if kind(dtype) is Kind.FLOAT else integers
-
-
-def _power(dtype: DataType, operands: Sequence[Val]) -> str:
-    if kind(dtype) is not Kind.FLOAT:
-        return "integer_power({0}, {1})"
-    shortcuts = {
-        1: "{0}",
-        2: "product({0}, {0})",
-        3: "product({0} * {0}, {0})",
-        0.5: "sqrt({0})",
-        -0.5: "1 / sqrt({0})",
-        -1: "1 / {0}",
-        -2: "1 / ({0} * {0})",
-    }
-    return shortcuts.get(operands[1].value, "pow({0}, {1})")  # type: ignore[arg-type]
-
-
-def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Integer division as the kernels do it: by zero it gives zero, and the least integer by -1 wraps."""
-
-    def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        if a.is_floating_point() or a.is_complex():
-            return torch.div(a, b) if divide is torch.div else divide(a, b)
-        special = (b == 0) | (b == -1)
-        safe = torch.where(special, 1, b)
-        if divide is torch.div:
-            return torch.where(special, a * b, torch.div(a, safe, rounding_mode="trunc"))
-        return divide(a, safe)
-
-    return reference
-
-
-def _rounding(name: str, function: str) -> Pointwise:
-    return declare(name, 1, rules.unchanged, by_kind(function + "({0})", "{0}"), kinds=REAL)
-
-
-add = declare("add", 2, rules.promote, "{0} + {1}")
-sub = declare("sub", 2, rules.promote, "{0} - {1}")
-mul = declare("mul", 2, rules.promote, "product({0}, {1})")
-div = declare("div", 2, rules.promote, by_kind("{0} / {1}", "quotient({0}, {1})"), _dividing(torch.div))
-truediv = declare("truediv", 2, rules.to_float, "{0} / {1}", torch.div)
-declare("pow", 2, rules.promote, _power)
-neg = declare("neg", 1, rules.promote, "-{0}")
-declare("reciprocal", 1, rules.to_float, "1 / {0}")
-declare("sqrt", 1, rules.to_float, "sqrt({0})")
-rsqrt = declare("rsqrt", 1, rules.to_float, "1 / sqrt({0})")
-maximum = declare("maximum", 2, rules.promote, "maximum({0}, {1})", kinds=REAL)
-minimum = declare("minimum", 2, rules.promote, "minimum({0}, {1})", kinds=REAL)
-declare("fmod", 2, rules.promote, "truncated_remainder({0}, {1})", _dividing(torch.fmod), kinds=REAL)
-declare("remainder", 2, rules.promote, "floored_remainder({0}, {1})", _dividing(torch.remainder), kinds=REAL)
-declare("abs", 1, rules.to_real, by_kind("fabs({0})", "select({0} < 0, -{0}, {0})"))
-
-declare("exp", 1, rules.to_float, "exp({0})")
-declare("log", 1, rules.to_float, "log({0})")
-declare("tanh", 1, rules.to_float, "tanh({0})")
-declare("erf", 1, rules.to_float, "erf({0})", kinds=REAL)
-declare("sigmoid", 1, rules.to_float, "1 / (1 + exp(-{0}))")
-declare("silu", 1, rules.unchanged, "{0} / (1 + exp(-{0}))", F.silu, kinds=[Kind.FLOAT])
-declare("relu", 1, rules.unchanged, "select({0} < 0, like({0}, 0), {0})", kinds=REAL)
-for _name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "sin", "sinh", "tan"):
-    declare(_name, 1, rules.to_float, _name + "({0})", slow=True)
-for _name in ("exp2", "expm1", "log10", "log1p", "log2"):
-    declare(_name, 1, rules.to_float, _name + "({0})", slow=True)
-for _name in ("erfc", "lgamma"):
-    declare(_name, 1, rules.to_float, _name + "({0})", kinds=REAL, slow=True)
-declare("atan2", 2, rules.to_float, "atan2({0}, {1})", kinds=REAL, slow=True)
-
-_rounding("ceil", "ceil")
-_rounding("floor", "floor")
-_rounding("round", "rint")
-_rounding("trunc", "trunc")
-
-eq = declare("eq", 2, rules.predicate, "{0} == {1}")
-ne = declare("ne", 2, rules.predicate, "{0} != {1}")
-lt = declare("lt", 2, rules.predicate, "{0} < {1}", kinds=REAL)
-le = declare("le", 2, rules.predicate, "{0} <= {1}", kinds=REAL)
-gt = declare("gt", 2, rules.predicate, "{0} > {1}", kinds=REAL)
-ge = declare("ge", 2, rules.predicate, "{0} >= {1}", kinds=REAL)
-where = declare("where", 3, rules.selection, "select({0}, {1}, {2})")
-
-declare("bitwise_and", 2, rules.bitwise, "{0} & {1}", kinds=INTEGRAL)
-declare("bitwise_or", 2, rules.bitwise, "{0} | {1}", kinds=INTEGRAL)
-declare("bitwise_xor", 2, rules.bitwise, "{0} ^ {1}", kinds=INTEGRAL)
-declare("mod", 2, rules.promote, "truncated_remainder({0}, {1})", _dividing(torch.fmod), kinds=INTEGRAL)
-declare("bitwise_left_shift", 2, rules.promote, "shifted_left({0}, {1})", kinds=[Kind.INTEGER])
-declare("bitwise_right_shift", 2, rules.promote, "shifted_right({0}, {1})", kinds=[Kind.INTEGER])
-declare(
-    "bitwise_not",
-    1,
-    rules.bitwise,
-    lambda dtype, _: "{0} ^ 1" if dtype is DataType.Bool else "~{0}",
-    operator.invert,
-    kinds=INTEGRAL,
-)

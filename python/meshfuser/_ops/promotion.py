@@ -82,6 +82,22 @@ def to_real(operands: Sequence[Val]) -> tuple[DataType, DataType]:
     return _arithmetic(operands[0].dtype), _real(operands[0].dtype)
 
 
+def full_precision(operands: Sequence[Val]) -> tuple[DataType, DataType]:
+    dtype = common(operands)
+    if dtype not in (DataType.Float, DataType.Double):
+        raise RuntimeError(f"needs Float or Double operands, but got {list(operands)}. Cast them first")
+    return dtype, dtype
+
+
+def wide_integer(operands: Sequence[Val]) -> tuple[DataType, DataType]:
+    return DataType.Int, DataType.Int
+
+
+def to_complex(operands: Sequence[Val]) -> tuple[DataType, DataType]:
+    dtype, _ = full_precision(operands)
+    return dtype, DataType.ComplexFloat if dtype is DataType.Float else DataType.ComplexDouble
+
+
 def selection(operands: Sequence[Val]) -> tuple[DataType, DataType]:
     if operands[0].dtype is not DataType.Bool:
         raise RuntimeError(f"the condition must be Bool, but is {operands[0]}. Compare it, or cast it")

@@ -1,7 +1,7 @@
-"""Reductions, and the statistics that are built from them."""
+"""Reductions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +10,8 @@ import torch
 from meshfuser._core import DataType, Val
 from meshfuser._dtypes import TORCH_DTYPE, Kind, Number, kind, widened
 from meshfuser._ops.factors import Factors, match
-from meshfuser._ops.graph import Graph
-from meshfuser._ops.op import Op
-from meshfuser._ops.pointwise import FUNCTIONS, converted_operand, mul, sub, truediv
-from meshfuser._ops.views import Broadcast
+from meshfuser._ops.op import Op, Sample
+from meshfuser._ops.pointwise import converted_operand
 
 
 def identity(operator: str, dtype: DataType) -> Number:
@@ -82,40 +80,13 @@ class Reduction(Op):
             return x.new_full(shape, identity(self.operator, self.dtype), dtype=TORCH_DTYPE[self.dtype])
         return REDUCE[self.operator](x, self.dims).to(TORCH_DTYPE[self.dtype])
 
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(operator, dims, dtype), [(3, 5, 2)]) for operator in REDUCE for dims in [(1,), (0, 2)]]
+
+    def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
+        return operator == self.operator or (operator, self.operator) == ("avg", "sum")
+
     @property
     def fusible(self) -> bool:
         return True
-
-
-def keeping_dims(graph: Graph, reduced: Val, dims: Sequence[int]) -> Val:
-    return graph.apply(Broadcast(tuple(dim in dims for dim in range(reduced.ndim + len(dims)))), reduced)
-
-
-def mean_and_deviation(graph: Graph, x: Val, dims: tuple[int, ...]) -> tuple[Val, Val, int]:
-    """The mean, the sum of squared deviations from it, and the count. Two passes keep this exact enough."""
-    count = math.prod(x.shape[dim] for dim in dims)
-    mean = graph.apply(truediv, graph.apply(Reduction("sum", dims, widened(x.dtype)), x), count)
-    deviation = graph.apply(sub, x, keeping_dims(graph, mean, dims))
-    if kind(x.dtype) is Kind.COMPLEX:
-        deviation = graph.apply(FUNCTIONS["abs"], deviation)
-    squares = graph.apply(mul, deviation, deviation)
-    return mean, graph.apply(Reduction("sum", dims, squares.dtype), squares), count
-
-
-@dataclass(frozen=True)
-class VarMean(Op):
-    dims: tuple[int, ...]
-    correction: float
-
-    def factors(self, *operands: Val) -> Factors:
-        return reducing(operands[0], self.dims, "sum", results=2)
-
-    def dtypes(self, *operands: Val) -> Sequence[DataType]:
-        (x,) = operands
-        if kind(x.dtype) < Kind.FLOAT or widened(x.dtype) is not x.dtype:
-            raise RuntimeError(f"needs Float, Double or complex values, but got {x}. Cast it to Float first")
-        return [FUNCTIONS["abs"].dtypes(x)[0], x.dtype]
-
-    def expand(self, graph: Graph, *operands: Val) -> Sequence[Val]:
-        mean, squares, count = mean_and_deviation(graph, operands[0], self.dims)
-        return graph.apply(truediv, squares, max(0, count - self.correction)), mean

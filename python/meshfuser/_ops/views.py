@@ -1,15 +1,15 @@
 """Ops that only re-index their operand. They cost no copy wherever strides can express them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from meshfuser._core import Cut, Expr, Val
+from meshfuser._core import Cut, DataType, Expr, Val
 from meshfuser._loops.nest import Index, Node, address
 from meshfuser._loops.tracer import Point, Tracer
 from meshfuser._ops.factors import DYNAMIC, Factor, Factors, einsum, own_factors, resized
-from meshfuser._ops.op import Division, Extent, Op, Ref, static
+from meshfuser._ops.op import Division, Extent, Op, Ref, Sample, static
 from meshfuser._strides import Strides, dense_strides
 
 
@@ -20,6 +20,9 @@ class View(Op):
         factors: Factors = expr.call.factors
         indices = dict(zip(factors.results[0], point, strict=True))
         return [indices.get(factor, Index()) for factor in factors.operands[0]]
+
+    def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
+        return True
 
     def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
         return tracer.read(expr.inputs[0], self.source(tracer, expr, point))
@@ -39,6 +42,10 @@ class Set(View):
     def reference(self, *operands: Any) -> Any:
         return operands[0]
 
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(), [(5, 7)]), (cls(order=(1, 2, 0)), [(3, 4, 5)])]
+
     def memory_orders(self, expr: Expr, strides: Mapping[Val, Strides]) -> Sequence[Sequence[int] | None]:
         return [self.order]
 
@@ -52,6 +59,10 @@ class Permute(View):
         if sorted(self.dims) != list(range(len(axes))):
             raise RuntimeError(f"{list(self.dims)} must name each of the {len(axes)} axes of {operands[0]} once")
         return Factors([axes], [[axes[dim] for dim in self.dims]])
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls((2, 0, 1)), [(3, 4, 5)])]
 
     def reference(self, *operands: Any) -> Any:
         return operands[0].permute(self.dims)
@@ -67,6 +78,10 @@ class Broadcast(View):
             raise RuntimeError(f"{list(self.is_broadcast_dim)} needs one False for each axis of {operands[0]}")
         kept = iter(axes)
         return Factors([axes], [[resized(1) if new else next(kept) for new in self.is_broadcast_dim]])
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls((True, False, True, False)), [(4, 5)])]
 
     def reference(self, *operands: Any) -> Any:
         return operands[0][tuple(None if new else slice(None) for new in self.is_broadcast_dim)]
@@ -87,6 +102,10 @@ class Squeeze(View):
             if axes[dim].extent != 1 and not self.squeeze_expanded:
                 raise RuntimeError(f"axis {dim} of {operands[0]} is expanded. Pass squeeze_expanded=True")
         return Factors([axes], [[axis for dim, axis in enumerate(axes) if dim not in self.dims]])
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls((0, 2)), [(1, 5, 1, 4)])]
 
     def reference(self, *operands: Any) -> Any:
         return operands[0][tuple(0 if dim in self.dims else slice(None) for dim in range(operands[0].ndim))]
@@ -120,6 +139,10 @@ class Expand(View):
     def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
         return Expand(tuple(shapes[0]))
 
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls((5, 7, 3)), [(5, 1, 3)])]
+
     def reference(self, *operands: Any) -> Any:
         pairs = zip(operands[0].shape, self.shape, strict=True)
         return operands[0][tuple(slice(None if old == new else 1) for old, new in pairs)].expand(self.shape)
@@ -151,6 +174,10 @@ class Reshape(View):
 
     def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
         return Reshape(tuple(shapes[0]))
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls((4, 6, 2)), [(4, 12)]), (cls((-1, 5)), [(4, 3, 5)]), (cls((6, 10)), [(4, 15)])]
 
     def reference(self, *operands: Any) -> Any:
         return operands[0].reshape(self.new_shape)
@@ -212,6 +239,10 @@ class Slice(View):
         (x,) = expr.inputs
         starts = x.layout.local_shape(list(map(min, x.shape, map(static, self.start_indices))), rank)
         return Slice(tuple(starts), tuple(start + extent for start, extent in zip(starts, shapes[0], strict=True)))
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls((0, 2), (5, 9)), [(5, 12)]), (cls((4, 1), (99, 2)), [(7, 3)])]
 
     def reference(self, *operands: Any) -> Any:
         return operands[0][tuple(map(slice, self.start_indices, self.end_indices))]

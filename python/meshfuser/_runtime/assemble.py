@@ -13,10 +13,11 @@ from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._loops.tracer import ON_HOST
 from meshfuser._lowering.localize import Exchange
 from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
+from meshfuser._ops.random import Seed
 from meshfuser._ops.views import View
 from meshfuser._runtime.backend import backend
-from meshfuser._runtime.collectives import exchange
-from meshfuser._runtime.transport import Connect
+from meshfuser._runtime.collectives import exchange, shared_seed
+from meshfuser._sharding.overlap import Phase
 from meshfuser._strides import Strides, same_strides
 
 
@@ -46,17 +47,19 @@ def _conformer(val: Val, strides: Strides, device: torch.device, copies: bool) -
     return conform
 
 
-def _library_call(
-    expr: Expr, strides: Mapping[Val, Strides], device: torch.device, connect: Connect
-) -> Callable[..., Any]:
+def _library_call(expr: Expr, strides: Mapping[Val, Strides], device: torch.device) -> Callable[..., Any]:
     op = expr.call.op
-    function = exchange(expr, device, connect) if isinstance(op, Exchange) else op.on(device)
+    function = (
+        exchange(op, device) if isinstance(op, Exchange) else shared_seed(op) if isinstance(op, Seed) else op.on(device)
+    )
     if any(strides.get(val) == ON_HOST for val in expr.inputs):
         on_device = function
 
         def function(*operands: Any) -> Any:
             return on_device(*(x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for x in operands))
 
+    if isinstance(op, Exchange) and op.phase is Phase.START:
+        return function
     conformers = [_conformer(val, strides[val], device, isinstance(op, View)) for val in expr.outputs]
     if len(conformers) == 1:
         (conform,) = conformers
@@ -80,7 +83,6 @@ def assemble(
     host: HostProgram,
     kernels: Mapping[Fused, Generated],
     device: torch.device,
-    connect: Connect,
     preparations: Mapping[int, Callable[[Tensor], Tensor]],
 ) -> Program:
     """`preparations` are applied to the inputs at those positions first."""
@@ -117,12 +119,13 @@ def assemble(
                 for val in expr.inputs:
                     if val.value is not None:
                         call(partial(lambda value: value, val.value), [], [val])
-                call(_library_call(expr, host.strides, device, connect), step.reads, step.writes)
+                call(_library_call(expr, host.strides, device), step.reads, step.writes)
             case Alias(val, base, strides):
                 call(_view(step) if base else _allocator(val, strides, device), step.reads, step.writes)
         for val in {*step.reads, *step.writes}:
             if last_use[val] is step:
                 program.add_free(slot[val])
+        program.add_mark()
     for pair in host.write_backs:
         call(_write_back, pair, [])
     return program

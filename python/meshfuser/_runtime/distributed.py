@@ -2,14 +2,13 @@
 
 import os
 import socket
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshfuser._runtime.transport import Group, Transport, gather_text
+from meshfuser._runtime.transport import Counts, Group, Transport, Wait, gather_text
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -18,32 +17,33 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 class Distributed:
-    """On a GPU, `wait` orders the current stream after the collective and does not block the host."""
+    """NCCL works on a side stream of its own, so what is launched before the wait overlaps with it."""
 
     def __init__(self, backend: Any, store: dist.Store) -> None:
         self._backend = backend
         self._store = store  # its server must outlive the backend's first collective
 
-    def all_reduce(self, source: Tensor, result: Tensor) -> None:
-        self._backend.allreduce([result.copy_(source)]).wait()
+    def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait:
+        return self._backend.allreduce([result.copy_(source)]).wait
 
-    def reduce_scatter(self, source: Tensor, result: Tensor, counts: Sequence[int]) -> None:
+    def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
         if len(set(counts)) == 1 and counts[0]:
-            self._backend._reduce_scatter_base(result, source).wait()
-            return
+            return self._backend._reduce_scatter_base(result, source).wait
         parts = result.new_empty(len(counts), len(result))
-        self.all_to_all(source, parts.view(-1), counts, [len(result)] * len(counts))
-        torch.sum(parts, 0, out=result)
+        wait = self.all_to_all(source, parts.view(-1), counts, [len(result)] * len(counts))
+        return lambda: (wait(), torch.sum(parts, 0, out=result))
 
-    def all_gather(self, source: Tensor, result: Tensor, counts: Sequence[int]) -> None:
+    def all_gather(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
         if len(set(counts)) == 1 and counts[0]:
-            self._backend._allgather_base(_bytes(result), _bytes(source)).wait()
-        else:
-            self.all_to_all(source.repeat(len(counts)), result, [len(source)] * len(counts), counts)
+            return self._backend._allgather_base(_bytes(result), _bytes(source)).wait
+        return self.all_to_all(source.repeat(len(counts)), result, [len(source)] * len(counts), counts)
 
-    def all_to_all(self, source: Tensor, result: Tensor, sent: Sequence[int], received: Sequence[int]) -> None:
+    def all_to_all(
+        self, source: Tensor, result: Tensor, sent: Counts, received: Counts, *, later: bool = False
+    ) -> Wait:
         sizes = [[count * source.itemsize for count in counts] for counts in (received, sent)]
-        self._backend.alltoall_base(_bytes(result), _bytes(source), *sizes).wait()
+        work = self._backend.alltoall_base(_bytes(result), _bytes(source), *sizes)
+        return lambda: (work.wait(), source)  # which may be a temporary of ours
 
     def close(self) -> None:
         self._backend.shutdown()

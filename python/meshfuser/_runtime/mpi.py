@@ -10,7 +10,7 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from meshfuser._runtime.transport import Group
+from meshfuser._runtime.transport import Counts, Group, Wait, done
 
 _SUMMED = {
     torch.float32: MPI.FLOAT,
@@ -46,17 +46,25 @@ class Mpi:
         host.Free()
         return position
 
-    def all_reduce(self, source: Tensor, result: Tensor) -> None:
-        self._communicator.Allreduce(_message(source), _message(result))
+    def _collective(self, name: str, later: bool, *arguments: Any) -> Wait:
+        if later:
+            return getattr(self._communicator, f"I{name.lower()}")(*arguments).Wait
+        getattr(self._communicator, name)(*arguments)
+        return done
 
-    def reduce_scatter(self, source: Tensor, result: Tensor, counts: Sequence[int]) -> None:
-        self._communicator.Reduce_scatter(_message(source), _message(result), counts)
+    def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait:
+        return self._collective("Allreduce", later, _message(source), _message(result))
 
-    def all_gather(self, source: Tensor, result: Tensor, counts: Sequence[int]) -> None:
-        self._communicator.Allgatherv(_message(source), _message(result, counts))
+    def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
+        return self._collective("Reduce_scatter", later, _message(source), _message(result), counts)
 
-    def all_to_all(self, source: Tensor, result: Tensor, sent: Sequence[int], received: Sequence[int]) -> None:
-        self._communicator.Alltoallv(_message(source, sent), _message(result, received))
+    def all_gather(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
+        return self._collective("Allgatherv", later, _message(source), _message(result, counts))
+
+    def all_to_all(
+        self, source: Tensor, result: Tensor, sent: Counts, received: Counts, *, later: bool = False
+    ) -> Wait:
+        return self._collective("Alltoallv", later, _message(source, sent), _message(result, received))
 
 
 def abort_on_uncaught_exception() -> None:

@@ -3,13 +3,14 @@
 import atexit
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 
 import torch
 
 from meshfuser._runtime import distributed
-from meshfuser._runtime.transport import Connect, Group, Staged, Transport, gather_text
+from meshfuser._runtime.transport import Group, Staged, Transport, gather_text
 
 CPU = torch.device("cpu")
 
@@ -20,7 +21,7 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    connect: Connect | None = None  # for CPU tensors
+    connect: Callable[[Group], Transport] | None = None  # for CPU tensors
     _transports: dict[tuple[Group, torch.device], Transport] = field(default_factory=dict)
 
     def transport(self, group: Group, device: torch.device = CPU) -> Transport:
@@ -42,7 +43,7 @@ class World:
     def barrier(self) -> None:
         if self.size > 1:
             token = torch.zeros(1, dtype=torch.int32, device=CPU)
-            self.transport(tuple(range(self.size))).all_reduce(token, torch.empty_like(token))
+            self.transport(tuple(range(self.size))).all_reduce(token, torch.empty_like(token))()
 
 
 def _number(*names: str) -> int | None:

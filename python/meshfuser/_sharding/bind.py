@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from meshfuser._core import Expr, Fusion, Layout, Val
+from meshfuser._core import Expr, Fusion, Layout, Val, Window
 from meshfuser._dtypes import Number
 from meshfuser._ops.factors import Factor, Factors
 from meshfuser._ops.graph import Graph, in_domain
 from meshfuser._ops.op import Division, Op, Ref, divide_factor, operands_of
+from meshfuser._ops.random import Drawing, Seed
 from meshfuser._ops.views import Set
 from meshfuser._sharding.definition import Definition
+from meshfuser._sharding.reshard import resolved
 
 
 @dataclass
@@ -20,6 +22,9 @@ class Bound:
     fixed: set[Val] = field(default_factory=set)
     # By mesh axis, the divisions of an op along a factor that it reduces.
     reductions: dict[Expr, dict[int, Division]] = field(default_factory=dict)
+    streams: dict[Val, Window] = field(default_factory=dict)
+    # How inputs that were DTensors really lie, which need not be how they are annotated.
+    arrivals: dict[Val, Layout] = field(default_factory=dict)
     # The memory order that the user gave each output.
     orders: list[tuple[int, ...] | None] = field(default_factory=list)
 
@@ -33,13 +38,18 @@ class _Expanding(Graph):
         op = op.bound(*operands)
         if (results := op.expand(self, *operands)) is not None:
             return results
-        if op.gives_scalar(*operands) and all(val.value is not None for val in operands):
+        if operands and op.gives_scalar(*operands) and all(val.value is not None for val in operands):
             return [self.constant(op.reference(*(val.value for val in operands)).item(), dtypes[0])]
         return super().apply_many(op, *operands)
 
 
-def bind(definition: Definition, shapes: Sequence[Sequence[int]], scalars: Mapping[int, Number]) -> Bound:
-    """`scalars` holds, by position, the values of the inputs that decide a shape."""
+def bind(
+    definition: Definition,
+    shapes: Sequence[Sequence[int]],
+    scalars: Mapping[int, Number],
+    arrivals: Mapping[int, Layout],
+) -> Bound:
+    """`scalars` holds the values of the inputs that decide a shape. It and `arrivals` go by position."""
     graph = _Expanding(prefix="t")
     bound = Bound(graph.fusion)
     vals: dict[Val, Val] = {}
@@ -52,20 +62,32 @@ def bind(definition: Definition, shapes: Sequence[Sequence[int]], scalars: Mappi
         assert value is not None
         return value
 
-    def fix(val: Val, layout: Layout) -> None:
-        if layout.mesh:
-            val.layout = layout
-            bound.fixed.add(val)
+    def annotate(val: Val, twin: Val, extents: Sequence[int], default: Layout | None = None) -> None:
+        layout = definition.layout(val, extents)
+        if layout.mesh or default:
+            twin.layout = layout if layout.mesh or not default else resolved(default)
+            bound.fixed.add(twin)
+        if window := definition.stream(val, extents):
+            bound.streams[twin] = window
 
     for position, (val, shape) in enumerate(zip(definition.fusion.inputs, shapes, strict=True)):
         vals[val] = graph.like(val, shape=shape)
         graph.fusion.add_input(vals[val])
-        fix(vals[val], definition.layout(val, shape))
+        annotate(val, vals[val], shape, arrivals.get(position))
+        if position in arrivals:
+            bound.arrivals[vals[val]] = arrivals[position]
         if position in scalars:
             vals[val] = graph.constant(scalars[position], val.dtype)
 
+    # Streams are numbered as `repr` orders the ops, so that the script it prints draws the same values.
+    draws = {expr: n for n, expr in enumerate(e for e in definition.depth_first() if isinstance(e.call.op, Drawing))}
+    meshes = [mesh for _, mesh in definition.meshes()] + [layout.mesh for layout in arrivals.values()]
+    seed = graph.apply(Seed(tuple(sorted({rank for mesh in set(meshes) for rank in mesh.ranks}))))
+
     for expr in definition.fusion.live_exprs():
         op, operands = expr.call.op.resolved(value_of), [twin(val) for val in operands_of(expr)]
+        if expr in draws and op.needs_seed:
+            op, operands = op.with_seed(), [*operands, seed, graph.constant(draws[expr])]
         first_new = graph.fusion.val_count
         results = graph.apply_many(op, *operands)
         for position, (val, result) in enumerate(zip(expr.outputs, results, strict=True)):
@@ -81,7 +103,7 @@ def bind(definition: Definition, shapes: Sequence[Sequence[int]], scalars: Mappi
             factors = producer.call.factors if is_primitive else op.factors(*operands)
             domain = _domain(expr.call.factors, factors, position)
             extents = [factor.extent for factor in domain]
-            fix(result, definition.layout(val, extents))
+            annotate(val, result, extents)
             for axis, cut in definition.reduction_cuts(val, extents).items():
                 if is_primitive and (division := divide_factor(factors, domain[cut.dim], cut)):
                     bound.reductions.setdefault(producer, {})[axis] = division

@@ -1,152 +1,208 @@
-"""Rewrites each op as a local op between reshardings."""
+"""Rewrites each op as a local op between reshardings, and unrolls stream loops."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from meshfuser._core import DataType, DeviceMesh, Expr, Fusion, Layout, Partial, Replicate, Val
-from meshfuser._ops.graph import Graph
-from meshfuser._ops.matmul import Product
-from meshfuser._ops.op import Call, Division, Op, Placement
-from meshfuser._ops.pointwise import Cast, add
+from meshfuser._core import Cut, Expr, Fusion, Layout, Val, Window
+from meshfuser._ops.factors import Factor
+from meshfuser._ops.functions import add
+from meshfuser._ops.op import Call
+from meshfuser._ops.ordering import COMBINE, Scan
 from meshfuser._ops.reductions import Reduction
 from meshfuser._ops.views import Broadcast, Set
 from meshfuser._sharding.bind import Bound
-from meshfuser._sharding.propagate import agree_on, cuts, divisions, references
-from meshfuser._sharding.reshard import plan_reshard
-
-Work = dict[int, Division]
-
-
-def _work(bound: Bound, expr: Expr) -> tuple[DeviceMesh, Work]:
-    """Where an op runs and, by mesh axis, how it is divided there.
-
-    An op with one operand computes where that lies. With several, they move to suit the result.
-    """
-    operands, result = expr.inputs, expr.outputs[0]
-    tensors = [(port, val) for port, val in enumerate(operands) if not val.is_scalar]
-    mesh, work = result.layout.mesh, divisions(expr, len(operands), result)
-    if len(tensors) == 1 and tensors[0][1].layout.mesh:
-        port, operand = tensors[0]
-        work = work if operand.layout.mesh == mesh else {}
-        mesh, work = operand.layout.mesh, work | divisions(expr, port, operand)
-    elif result in bound.fixed:
-        # Operands that are all cut along a contracted axis stay, as they would for an inferred result.
-        for port, reference in references(expr)[:1]:
-            for axis, division in divisions(expr, port, reference).items():
-                needs = zip(operands, division.operands, strict=True)
-                in_place = all(need == Replicate() or cuts(val.layout).get(axis) == need for val, need in needs)
-                if division.reduces and in_place and reference.layout.mesh == mesh:
-                    work[axis] = division
-    reductions = bound.reductions.get(expr, {})
-    return mesh, work | {a: d for a, d in reductions.items() if agree_on(a, mesh, result.layout.mesh)}
-
-
-def _layout(mesh: DeviceMesh, placements: dict[int, Placement]) -> Layout:
-    return Layout(mesh, [placements.get(axis, Replicate()) for axis in range(-mesh.ndim, 0)])
+from meshfuser._sharding.emitter import Emitter
+from meshfuser._sharding.partials import carry_partials, pending
+from meshfuser._sharding.propagate import cuts, divisions
+from meshfuser._sharding.reshard import Join, chunked_in_turn
+from meshfuser._sharding.streams import Chunking, chunked_ops
+from meshfuser._sharding.work import Work, adds_bias_later, choose_work, layout_of
 
 
 class _Decomposer:
     def __init__(self, bound: Bound) -> None:
-        self.bound = bound
-        self.graph = Graph(prefix="r")
+        self.bound, self.graph = bound, Emitter()
+        self.chunkings = chunked_ops(bound)
+        works = {expr: self._choose(expr) for expr in bound.fusion.live_exprs()}
+        self.works = carry_partials(bound, works, excluded=set(self.chunkings))
+        # A value of the bound graph as it was computed or passed in; in its own layout; and chunk by chunk.
+        self.raw: dict[Val, Val] = {}
         self.twins: dict[Val, Val] = {}
-        # Every layout in which a value of the new graph already exists.
-        self.copies: dict[Val, dict[Layout, Val]] = {}
+        self.chunks: dict[Val, dict[Window, Val]] = {}
+        self._gathered: set[Val] = set()
+        for val in bound.fusion.inputs:
+            self.raw[val] = self.graph.like(val, layout=bound.arrivals.get(val, val.layout))
+            self.graph.fusion.add_input(self.raw[val])
 
-    def emit(self, op: Op, operands: Sequence[Val], like: Val, layout: Layout, dtype: DataType | None = None) -> Val:
-        result = self.graph.like(like, dtype=dtype, layout=layout, name=self.graph.new_name())
-        self.graph.fusion.add_expr(Call(op.bound(*operands), op.factors(*operands)), operands, [result])
-        return result
+    def _choose(self, expr: Expr) -> Work:
+        """In a ring each rank is at another chunk, so the op's own results must need no collective."""
+        chunking = self.chunkings.get(expr)
+        if chunking and (ring := chunking.window.ring) is not None:
+            work = choose_work(self.bound, expr, follow_result=isinstance(expr.call.op, Set))
+            if -ring <= work.mesh.ndim and all(work.result(i) == val.layout for i, val in enumerate(expr.outputs)):
+                return work
+            self.chunkings[expr] = chunking.in_order()
+        return choose_work(self.bound, expr)
 
-    def moved(self, val: Val, layout: Layout) -> Val:
-        if val.is_scalar or val.layout == layout:
-            return val
-        copies = self.copies.setdefault(val, {})
-        if layout not in copies:
-            for step, after in plan_reshard(val.shape, val.layout, layout):
-                if after not in copies:
-                    copies[after] = self.emit(step, [val], val, after)
-                val = copies[after]
-            copies[layout] = val if val.layout == layout else self.emit(Set(copies=False), [val], val, layout)
-        return copies[layout]
+    # Values
+
+    def whole(self, val: Val) -> Val:
+        if val.value is not None:
+            return self.graph.like(val)
+        if val not in self.twins and val in self.chunks:
+            self.twins[val] = self.graph.emit(Join(), list(self.chunks[val].values()), val.layout)
+        elif val not in self.twins:
+            self.twins[val] = self.graph.moved(self.raw[val], val.layout)
+        return self.twins[val]
 
     def operand(self, val: Val, layout: Layout) -> Val:
-        return self.graph.like(val) if val.value is not None else self.moved(self.twins[val], layout)
+        window = layout.window
+        if pending(layout):
+            return self.graph.moved(self.raw[val], layout)
+        if window is not None and window in self.chunks.get(val, ()) and _reaches(val, layout):
+            return self.graph.moved(self.chunks[val][window], layout)
+        return self.graph.moved(self.whole(val), layout)
 
-    def decompose(self, expr: Expr) -> None:
-        op, (mesh, work) = expr.call.op, _work(self.bound, expr)
-        for axis, division in work.items():
-            if division.reduces and mesh.shape[axis] == 1:  # a lone rank has the total already
-                work[axis] = replace(division, results=(Replicate(),) * len(division.results))
-        reduces = any(division.reduces for division in work.values())
-        inputs, call, dtype = expr.inputs, expr.call, None
-        if reduces and isinstance(op, Product):
-            inputs = inputs[:2]
-        operands = [
-            self.operand(val, _layout(mesh, {axis: division.operands[port] for axis, division in work.items()}))
-            for port, val in enumerate(inputs)
-        ]
-        if reduces and isinstance(op, Reduction) and op.accumulator is not op.dtype:
+    def _forget_gathered_inputs(self, expr: Expr) -> None:
+        """Only the inputs of the latest op to gather any stay gathered. That is what bounds FSDP's memory."""
+        work = self.works[expr]
+        inputs = [(val, work.operand(port)) for port, val in enumerate(expr.inputs) if not val.definition]
+        gathered = {val for val, needed in inputs if cuts(val.layout).keys() - cuts(needed).keys()}
+        if gathered:
+            for val in self._gathered - gathered:
+                self.graph.copies.pop(self.whole(val), None)
+            self._gathered = gathered
+
+    # Ops
+
+    def apply(self, expr: Expr, windows: Sequence[Window | None]) -> list[Val]:
+        """The results in their own layouts. `windows` go with the operands, then the results."""
+        graph, work, call, inputs = self.graph, self.works[expr], expr.call, expr.inputs
+        op, count, dtype = call.op, len(inputs), None
+        bias = op.addend(count) if adds_bias_later(expr, work) else None
+        ports = [port for port in range(count) if port != bias]
+        operands = [self.operand(inputs[port], work.operand(port).within(windows[port])) for port in ports]
+        if bias is not None:
+            call = Call(op, op.factors(*operands))
+        if work.reduces and isinstance(op, Reduction) and op.accumulator is not op.dtype:
             # Partial results stay wide: they may overflow a small float although their total does not.
-            if operands[0].dtype is not op.dtype:
-                operands = [self.emit(Cast(op.dtype), operands, operands[0], operands[0].layout, op.dtype)]
-            call, dtype = replace(call, op=replace(op, dtype=op.accumulator)), op.accumulator
-        if len(inputs) < len(expr.inputs):
-            call = replace(call, factors=op.factors(*operands))
+            operands, dtype = [graph.cast(operands[0], op.dtype)], op.accumulator
+            call = replace(call, op=replace(op, dtype=dtype))
 
-        results = [
-            self.graph.like(val, dtype=dtype, layout=_layout(mesh, {a: d.results[i] for a, d in work.items()}))
+        raws = [
+            graph.like(val, dtype=dtype, layout=work.result(i).within(windows[count + i]))
             for i, val in enumerate(expr.outputs)
         ]
-        self.graph.fusion.add_expr(call, operands, results)
-        for val, computed in zip(expr.outputs, results, strict=True):
-            result = self.moved(computed, val.layout)
-            if dtype:
-                result = self.emit(Cast(val.dtype), [result], val, val.layout)
-            for port in range(len(inputs), len(expr.inputs)):
-                result = self.added(result, expr, port)
-            if result is not computed:
-                computed.name, result.name = result.name, val.name
-                is_partial = any(isinstance(placement, Partial) for placement in computed.layout.placements)
-                if val not in self.bound.fixed and not is_partial:
-                    self.copies.setdefault(result, {})[computed.layout] = computed
-            self.twins[val] = result
+        graph.fusion.add_expr(call, operands, raws)
+        results = []
+        for val, raw in zip(expr.outputs, raws, strict=True):
+            self.raw[val], result = raw, raw
+            for axis in (axis for axis, division in work.divisions.items() if division.carries):
+                result = self._with_earlier_totals(op, operands[0], raw, axis)
+            complete = result if not pending(raw.layout) and val not in self.bound.fixed else None
+            result = graph.cast(graph.moved(result, val.layout.within(raw.layout.window)), val.dtype)
+            if bias is not None:
+                result = graph.combined(add, result, self._aligned_bias(expr, bias, result.layout, windows[bias]))
+            if complete and complete is not result:
+                graph.copies.setdefault(result, {})[complete.layout] = complete
+            if result is not raw:
+                raw.name, result.name = result.name, val.name
+            results.append(result)
+        return results
 
-    def added(self, product: Val, expr: Expr, port: int) -> Val:
-        """Adds a product's bias, after the reduction."""
-        layout, factors = product.layout, expr.call.factors
-        work = divisions(expr, len(expr.inputs), expr.outputs[0])
-        bias = self.operand(expr.inputs[port], _layout(layout.mesh, {a: d.operands[port] for a, d in work.items()}))
-        new_axes = tuple(factor not in factors.operands[port] for factor in factors.axes(len(expr.inputs)))
-        aligned = self.graph.apply(Broadcast(new_axes), bias)
-        aligned.layout = _layout(layout.mesh, {a: c for a, c in cuts(layout).items() if a in cuts(bias.layout)})
-        total = self.emit(add, [product, aligned], product, layout, add.dtypes(product, aligned)[0])
-        return total if total.dtype is product.dtype else self.emit(Cast(product.dtype), [total], product, layout)
+    def _aligned_bias(self, expr: Expr, port: int, layout: Layout, window: Window | None) -> Val:
+        """A product's bias, ready to be added to a result that lies as `layout`."""
+        factors, count = expr.call.factors, len(expr.inputs)
+        needed = Work(layout.mesh, divisions(expr, count, expr.outputs[0])).operand(port)
+        bias = self.operand(expr.inputs[port], needed.within(window))
+        aligned = self.graph.apply(Broadcast(tuple(f not in factors.operands[port] for f in factors.axes(count))), bias)
+        placements = {axis: layout.at(axis) for axis in cuts(needed)}
+        aligned.layout = layout_of(layout.mesh, placements).within(layout.window if window else None)
+        return aligned
 
-    def add_outputs(self) -> None:
-        """Returned values are read after the inputs have been overwritten."""
-        fusion, twins = self.bound.fusion, self.twins
-        written = {val: alias for val, alias in zip(fusion.outputs, fusion.aliases, strict=True) if alias}
-        for val, alias, order in zip(fusion.outputs, fusion.aliases, self.bound.orders, strict=True):
-            result = twins[val]
-            if val in fusion.aliases or order is not None:
-                result = self.emit(Set(order, copies=val in fusion.aliases), [result], val, val.layout)
-            if alias:
-                self.graph.fusion.add_output(self.moved(result, alias.layout), twins[alias])
-            elif val in written and written[val].layout == val.layout:
-                self.graph.fusion.add_output(twins[written[val]])
+    def _with_earlier_totals(self, op: Scan, x: Val, scanned: Val, axis: int) -> Val:
+        graph, shape = self.graph, x.shape
+        shape[op.dim] = x.layout.mesh.shape[axis]
+        one_each = x.layout.placing(axis, Cut(op.dim, [], 1, cuts(x.layout)[axis].cause))
+        all_of_them = layout_of(x.layout.mesh, {a: c for a, c in cuts(x.layout).items() if a != axis})
+        all_of_them = all_of_them.within(x.layout.window)
+        totals = graph.moved(graph.emit(replace(op, part="total"), [x], one_each, shape=shape), all_of_them)
+        mine = graph.moved(graph.emit(replace(op, part="exclusive"), [totals], all_of_them), one_each)
+        flags = [flag or dim == op.dim for dim, flag in enumerate(x.broadcast)]
+        offset = graph.tensor(x.dtype, map(Factor, shape, flags))
+        offset.layout = one_each
+        graph.fusion.add_expr(Call(Set(copies=False), Set().factors(mine)), [mine], [offset])
+        return graph.combined(COMBINE[op.operator], scanned, offset)
+
+    # Order
+
+    def unroll(self, loop: list[Expr]) -> None:
+        """Chunk by chunk, so that a later stage can start before an earlier one has finished."""
+        for step in range(self.chunkings[loop[0]].window.parts if loop else 0):
+            for expr in loop:
+                windows = [window and window.at(step) for window in self.chunkings[expr].ports]
+                for val, chunk in zip(expr.outputs, self.apply(expr, windows), strict=True):
+                    assert chunk.layout.window is not None
+                    self.chunks.setdefault(val, {})[chunk.layout.window] = chunk
+
+    def run(self) -> None:
+        loop: list[Expr] = []
+        made: dict[Val, Window | None] = {}  # the loop's results
+
+        def continues(expr: Expr, chunking: Chunking | None) -> bool:
+            reads = [(port, val) for port, val in enumerate(expr.inputs) if val in made]
+            if chunking is None:
+                return not reads
+            needs = [(val, self.works[expr].operand(port).within(chunking.ports[port])) for port, val in reads]
+            same_count = chunking.window.parts == self.chunkings[loop[0]].window.parts
+            return same_count and all(made[val] == layout.window and _reaches(val, layout) for val, layout in needs)
+
+        for expr in self.works:
+            chunking = self.chunkings.get(expr)
+            if loop and not continues(expr, chunking):
+                self.unroll(loop)
+                loop, made = [], {}
+            if chunking:
+                loop.append(expr)
+                made.update(zip(expr.outputs, chunking.ports[len(expr.inputs) :], strict=True))
             else:
-                self.graph.fusion.add_output(result)
+                self._forget_gathered_inputs(expr)
+                results = self.apply(expr, [None] * (len(expr.inputs) + len(expr.outputs)))
+                self.twins.update(zip(expr.outputs, results, strict=True))
+        self.unroll(loop)
+
+    def add_outputs(self, for_dtensors: bool) -> None:
+        """Returned values are read after the inputs have been overwritten."""
+        fusion, graph = self.bound.fusion, self.graph
+        aliases = fusion.aliases
+        written = {val: self.raw[alias] for val, alias in zip(fusion.outputs, aliases, strict=True) if alias}
+        for val, alias, order in zip(fusion.outputs, aliases, self.bound.orders, strict=True):
+            layout = (
+                self.raw[alias].layout
+                if alias
+                else chunked_in_turn(val.shape, val.layout)
+                if for_dtensors
+                else val.layout
+            )
+            if pending(layout):
+                raise RuntimeError(f"{val} cannot be written into {alias}, which is Partial. Redistribute that first")
+            if not alias and val in written and written[val].layout == layout:
+                graph.fusion.add_output(written[val])
+                continue
+            result = graph.moved(self.whole(val), layout)
+            if val in aliases or order is not None:
+                result = graph.emit(Set(order, copies=val in aliases), [result], layout)
+            graph.fusion.add_output(result, self.raw[alias] if alias else None)
 
 
-def decompose(bound: Bound) -> Fusion:
-    """In the result, layouts differ only across a Reshard: every other op needs just its rank's shards."""
+def _reaches(val: Val, layout: Layout) -> bool:
+    """Whether a chunk of `val` can be brought to `layout` by itself. One of a ring cannot be moved."""
+    return layout.window is None or layout.window.ring is None or layout.within(None) == val.layout
+
+
+def decompose(bound: Bound, for_dtensors: bool = False) -> Fusion:
+    """In the result, layouts differ only across a Reshard or a Join: every other op needs just its rank's shards."""
     decomposer = _Decomposer(bound)
-    graph = decomposer.graph
-    for val in bound.fusion.inputs:
-        decomposer.twins[val] = graph.like(val, layout=val.layout)
-        graph.fusion.add_input(decomposer.twins[val])
-    for expr in bound.fusion.live_exprs():
-        decomposer.decompose(expr)
-    decomposer.add_outputs()
-    return graph.fusion
+    decomposer.run()
+    decomposer.add_outputs(for_dtensors)
+    return decomposer.graph.fusion

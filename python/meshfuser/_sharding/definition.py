@@ -1,11 +1,18 @@
 """A program as the user wrote it: ops in global shapes, some of which are open, and annotations."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from meshfuser._core import Cut, DeviceMesh, IterType, Layout, Val
+from meshfuser._core import Cut, DeviceMesh, Expr, IterType, Layout, Val, Window
 from meshfuser._ops.graph import Graph
 from meshfuser._ops.shapes import Size
+
+_ids = itertools.count()
+
+
+def _without_reductions(val: Val, cut: Cut) -> Cut:
+    return cut.on(sum(axis.type is not IterType.reduction for axis in val.domain.logical[: cut.dim]))
 
 
 class Definition(Graph):
@@ -17,7 +24,11 @@ class Definition(Graph):
         self.rfactors: dict[Val, list[Val]] = {}
         # Rises with each change, so that no plan outlives the definition it was made from.
         self.version = 0
+        self.is_class_api = False  # where nvFuser's two APIs differ, which one it was written for
+        self.id = next(_ids)
         self.input_positions: dict[Val, int] = {}
+        # What a frontend was told of each input, to print it again. Plans go by the tensors that really come.
+        self.input_notes: dict[Val, dict[str, object]] = {}
 
     def add_input(self, val: Val) -> Val:
         self.version += 1
@@ -28,6 +39,18 @@ class Definition(Graph):
     def meshes(self) -> list[tuple[Val, DeviceMesh]]:
         vals = map(self.fusion.val, range(self.fusion.val_count))
         return [(val, val.layout.mesh) for val in vals if val.layout.mesh]
+
+    def depth_first(self) -> list[Expr]:
+        """The live ops, from the outputs, operands left to right. That does not depend on the order of definition."""
+        order: dict[Expr, None] = {}
+        stack = [(val.definition, False) for val in reversed(self.fusion.outputs)]
+        while stack:
+            expr, is_ready = stack.pop()
+            if expr is not None and is_ready:
+                order[expr] = None
+            elif expr is not None and expr not in order:
+                stack += [(expr, True), *((val.definition, False) for val in reversed(expr.inputs))]
+        return list(order)
 
     def shaping_inputs(self) -> list[int]:
         """The positions of the scalar inputs that decide a shape, and so are part of a plan's key."""
@@ -57,10 +80,14 @@ class Definition(Graph):
     def layout(self, val: Val, extents: Sequence[int]) -> Layout:
         """The layout that `val`'s loop domain gives it, when its logical domain has these extents."""
         layout = Layout(val.layout.mesh)
-        stored = [axis.type is not IterType.reduction for axis in val.domain.logical]
         for axis, cut in self._cuts(val, val, extents, reduced=False):
-            layout = layout.placing(axis, cut.on(sum(stored[: cut.dim])))
+            layout = layout.placing(axis, _without_reductions(val, cut))
         return layout
+
+    def stream(self, val: Val, extents: Sequence[int]) -> Window | None:
+        with self.about(val):
+            window = val.domain.stream(extents)
+        return window and window.cutting(_without_reductions(val, window.cut))
 
     def reduction_cuts(self, val: Val, extents: Sequence[int]) -> dict[int, Cut]:
         """By mesh axis. A cut's dim is a position in `val`'s logical domain."""

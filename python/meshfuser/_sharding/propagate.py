@@ -23,22 +23,28 @@ def divisions(expr: Expr, port: int, val: Val) -> dict[int, Division]:
     return {axis: division for axis, division in options.items() if division}
 
 
-def _most_parallel_first(vals: list[Val]) -> list[int]:
-    return sorted(range(len(vals)), key=lambda i: (-len(cuts(vals[i].layout)), -vals[i].layout.mesh.ndim))
+def _most_parallel_first(bound: Bound, vals: list[Val]) -> list[int]:
+    def parallelism(val: Val) -> tuple[int, int]:
+        return len(cuts(val.layout)) + (val in bound.streams), val.layout.mesh.ndim
+
+    return sorted(range(len(vals)), key=lambda i: parallelism(vals[i]), reverse=True)
 
 
-def references(expr: Expr) -> list[tuple[int, Val]]:
+def references(bound: Bound, expr: Expr) -> list[tuple[int, Val]]:
     """The operands that have a mesh, with their positions, in the order in which they are followed."""
     operands = expr.inputs
-    order = expr.call.op.precedence(len(operands)) or _most_parallel_first(operands)
+    order = expr.call.op.precedence(len(operands)) or _most_parallel_first(bound, operands)
     return [(i, operands[i]) for i in order if operands[i].layout.mesh]
 
 
-def _offer(target: Val, mesh: DeviceMesh, offered: Mapping[int, Placement]) -> None:
+def _offer(bound: Bound, target: Val, reference: Val, offered: Mapping[int, Placement]) -> None:
     """Gives `target` those of one reference's cuts that it can take."""
+    mesh = reference.layout.mesh
     layout = target.layout if target.layout.mesh else Layout(mesh)
     # An axis that is already split takes more only from a reference that splits it in the same way.
     closed = {cut.dim for axis, cut in cuts(layout).items() if offered.get(axis) != cut}
+    if target in bound.streams and reference not in bound.streams:
+        closed.add(bound.streams[target].cut.dim)
     for axis, cut in offered.items():
         usable = isinstance(cut, Cut) and cut.dim not in closed and agree_on(axis, mesh, layout.mesh)
         if usable and layout.at(axis) == Replicate():
@@ -49,7 +55,7 @@ def _offer(target: Val, mesh: DeviceMesh, offered: Mapping[int, Placement]) -> N
 def _forward(bound: Bound, exprs: Iterable[Expr]) -> None:
     for expr in exprs:
         results = [(i, val) for i, val in enumerate(expr.outputs) if val not in bound.fixed and not val.is_scalar]
-        for port, reference in references(expr) if results else ():
+        for port, reference in references(bound, expr) if results else ():
             mesh, options = reference.layout.mesh, divisions(expr, port, reference)
             layout = results[0][1].layout
             reductions = bound.reductions.setdefault(expr, {})
@@ -58,22 +64,23 @@ def _forward(bound: Bound, exprs: Iterable[Expr]) -> None:
                     if division.reduces and axis not in cuts(layout) and agree_on(axis, mesh, layout.mesh or mesh):
                         reductions[axis] = division
             for position, result in results:
-                _offer(result, mesh, {axis: division.results[position] for axis, division in options.items()})
+                _offer(
+                    bound, result, reference, {axis: division.results[position] for axis, division in options.items()}
+                )
 
 
 def _backward(bound: Bound, exprs: Iterable[Expr]) -> None:
     inputs = set(bound.fusion.inputs)
     for expr in exprs:
         operands, results = expr.inputs, expr.outputs
-        position = _most_parallel_first(results)[0]
-        mesh = results[position].layout.mesh
-        if not mesh:
+        position = _most_parallel_first(bound, results)[0]
+        if not results[position].layout.mesh:
             continue
         options = divisions(expr, len(operands) + position, results[position]) | bound.reductions.get(expr, {})
         for port, operand in enumerate(operands):
             if operand not in bound.fixed and not operand.is_scalar:
                 offered = {} if operand in inputs else {axis: d.operands[port] for axis, d in options.items()}
-                _offer(operand, mesh, offered)
+                _offer(bound, operand, results[position], offered)
 
 
 def propagate(bound: Bound) -> Bound:

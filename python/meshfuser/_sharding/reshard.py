@@ -44,6 +44,14 @@ class Reshard(Op):
         return einsum("... -> ...", operands)
 
 
+@dataclass(frozen=True)
+class Join(Op):
+    """Puts together the chunks of a stream loop."""
+
+    def factors(self, *operands: Val) -> Factors:
+        return einsum(", ".join(["..."] * len(operands)) + " -> ...", operands)
+
+
 def _cause(*placements: Placement) -> str:
     return next((p.cause for p in placements if not isinstance(p, Replicate) and p.cause), "")
 
@@ -65,7 +73,8 @@ def _within_mesh(shape: Sequence[int], source: Layout, target: Layout) -> list[t
 
 def resolved(layout: Layout) -> Layout:
     """`layout` with its pending reductions done."""
-    return Layout(layout.mesh, [Replicate() if isinstance(p, Partial) else p for p in layout.placements])
+    placements = [Replicate() if isinstance(p, Partial) else p for p in layout.placements]
+    return Layout(layout.mesh, placements).within(layout.window)
 
 
 def _holds(source: Layout, target: Layout, shape: Sequence[int], rank: int) -> bool:
@@ -76,10 +85,37 @@ def _holds(source: Layout, target: Layout, shape: Sequence[int], rank: int) -> b
 
 
 def plan_reshard(shape: Sequence[int], source: Layout, target: Layout) -> list[tuple[Reshard, Layout]]:
-    """Each step, with the layout after it. The last may differ from `target` in name, but not in data."""
-    if source.mesh == target.mesh:
+    """Each step, with the layout after it. The last may differ from `target` in name, but not in data.
+
+    `source` has either `target`'s window or none.
+    """
+    window = target.window
+    is_ring = window is not None and window.ring is not None
+    if window != source.window and not is_ring:
+        chunk = source.within(window)
+        return [(Reshard("slice", ()), chunk), *plan_reshard(shape, chunk, target)]
+    if source.mesh == target.mesh and not is_ring:
         return _within_mesh(shape, source, target)
     whole = resolved(source)
     local = all(_holds(whole, target, shape, rank) for rank in target.mesh.ranks)
     move = Reshard("slice" if local else "send_recv", (), _cause(*source.placements, *target.placements))
     return [*_within_mesh(shape, source, whole), (move, target)]
+
+
+def chunked_in_turn(shape: Sequence[int], layout: Layout) -> Layout:
+    """The layout that DTensor means by the same sharded axes: each mesh axis chunks what the earlier ones left.
+
+    Where pieces of unequal length would be cut a third time, which no Cut describes, that axis is replicated.
+    """
+    placements, periods, is_even = layout.placements, [list[int]() for _ in shape], [True] * len(shape)
+    for axis, (cut, parts) in enumerate(zip(layout.placements, layout.mesh.shape, strict=True)):
+        if isinstance(cut, Cut):
+            dim, earlier = cut.dim, periods[cut.dim]
+            if len(earlier) > 1 and not is_even[dim]:
+                placements[axis] = Replicate()
+                continue
+            piece = earlier[-1] if earlier else shape[dim]
+            block, is_even[dim] = max(-(-piece // parts), 1), not earlier or shape[dim] % max(piece, 1) == 0
+            placements[axis] = Cut(dim, earlier, block if is_even[dim] else None, cut.cause).normalized(shape[dim])
+            earlier.append(block)
+    return Layout(layout.mesh, placements)

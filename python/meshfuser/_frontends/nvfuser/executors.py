@@ -1,12 +1,14 @@
 """The direct API's views of a definition and of what runs it."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
 from meshfuser._executable import Executable
-from meshfuser._frontends.nvfuser.mesh import Sharding
+from meshfuser._frontends.nvfuser.mesh import CommunicatorBackend, Sharding
+from meshfuser._frontends.nvfuser.script import function_source
 from meshfuser._frontends.nvfuser.values import Val, handle
 from meshfuser._sharding.definition import Definition
 
@@ -30,6 +32,22 @@ class Fusion:
     def print_math(self) -> str:
         return repr(self._definition.fusion)
 
+    def _identity(self) -> tuple[Any, ...]:
+        """The math and the annotations."""
+        tensors = [val._val for val in self.vals() if val.is_tensor()]
+        return function_source(self._definition), *((val.layout.mesh, val.domain.fingerprint()) for val in tensors)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fusion) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return len(self._definition.input_positions)
+
+
+def translate_fusion(fusion: Fusion) -> str:
+    """Python that defines the fusion's math again."""
+    return function_source(fusion._definition)
+
 
 class FusionExecutorCache:
     """Runs a fusion, and keeps what it compiled for each kind of input."""
@@ -37,9 +55,9 @@ class FusionExecutorCache:
     def __init__(self, fusion: Fusion) -> None:
         self._executable = Executable(fusion._definition)
 
-    @staticmethod
-    def _of(executable: Executable) -> "FusionExecutorCache":
-        cache = object.__new__(FusionExecutorCache)
+    @classmethod
+    def _of(cls, executable: Executable) -> Self:
+        cache = object.__new__(cls)
         cache._executable = executable
         return cache
 
@@ -57,5 +75,32 @@ class FusionExecutorCache:
         plan = self._executable.last_plan
         if plan is None:
             raise RuntimeError("output shardings are known only after an execution")
-        layouts = plan._output_layouts()
-        return [Sharding(layout) for layout in layouts] if self._executable.definition.meshes() else []
+        return [Sharding(val.layout) for val in plan._returned()] if self._executable.definition.meshes() else []
+
+
+class KernelExecutor:
+    """What `manual_execute` ran its fusion with."""
+
+    _executable: Executable | None = None
+
+    def is_compiled(self) -> bool:
+        return self._executable is not None and self._executable.last_plan is not None
+
+
+@dataclass
+class MultiDeviceExecutorParams:
+    """nvFuser's tuning of its executor. None of it has an effect."""
+
+    backend_type: CommunicatorBackend = CommunicatorBackend.nccl
+    use_allocation_cache: bool = False
+    number_of_streams: int = 4
+    offset_stream_indexing_by_rank: bool = False
+    inter_stream_synchronization: bool = False
+
+
+class MultiDeviceExecutor:
+    def __init__(self, fusion: Fusion, params: MultiDeviceExecutorParams | None = None) -> None:
+        self._executable = Executable(fusion._definition)
+
+    def run(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        return self._executable.run(args)

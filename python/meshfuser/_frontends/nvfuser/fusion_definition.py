@@ -1,26 +1,33 @@
 """FusionDefinition, for both of nvFuser's styles."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
-from meshfuser import ops, schedule
+from meshfuser import _dtensors, ops, schedule
 from meshfuser._core import DataType
 from meshfuser._dtypes import DATA_TYPE, Number
-from meshfuser._executable import Executable
+from meshfuser._executable import PLAIN, Executable
 from meshfuser._frontends.nvfuser import arguments
+from meshfuser._frontends.nvfuser.caches import FusionCache
 from meshfuser._frontends.nvfuser.descriptors import compute_tensor_descriptor
-from meshfuser._frontends.nvfuser.executors import Fusion, FusionExecutorCache
-from meshfuser._frontends.nvfuser.ops import stride_order as ordered
+from meshfuser._frontends.nvfuser.executors import Fusion, FusionExecutorCache, KernelExecutor, translate_fusion
+from meshfuser._frontends.nvfuser.ops.reshaping import stride_order as ordered
+from meshfuser._frontends.nvfuser.profiler import PythonProfiler
+from meshfuser._frontends.nvfuser.script import describe_input, function_source, repro_script
+from meshfuser._frontends.nvfuser.validation import compare
 from meshfuser._frontends.nvfuser.values import Scalar, TensorView, Val, Vector, opened, tensor, usable
-from meshfuser._inputs import GlobalShapes
+from meshfuser._inputs import Context
 from meshfuser._ops.factors import DYNAMIC, Factor
 from meshfuser._plan import Plan
+from meshfuser._profile import FusionProfile
 from meshfuser._sharding.definition import Definition
 
+GlobalShapes = Sequence[Sequence[int] | None] | None
 Device = int | str | torch.device | None
 
 
@@ -32,6 +39,10 @@ class _State:
         self.executable = Executable(self.definition)
         self.is_defined = False
         self.is_scheduled = False
+        self.id: int | None = None
+        self.repro_inputs: list[str] | None = None
+        self.profile: FusionProfile | None = None
+        self.debug_output: str | None = None
 
 
 def _device(device: Device) -> torch.device | None:
@@ -40,20 +51,35 @@ def _device(device: Device) -> torch.device | None:
     return None if device is None else torch.device(device)
 
 
+def _context(global_shapes: GlobalShapes, device: Device = None) -> Context:
+    if global_shapes is None and device is None:
+        return PLAIN
+    if global_shapes is None:
+        return Context(device=_device(device))
+    shapes = (None if shape is None else tuple(arguments.integers(shape, "a shape")) for shape in global_shapes)
+    return Context(tuple(shapes), _device(device))
+
+
 class FusionDefinition:
     """A program in global shapes. Define it in a `with` block, or in a subclass's `definition` method."""
 
     ops = ops
     sched = schedule
     fec: FusionExecutorCache
+    ke: KernelExecutor
+    _is_class_api = False  # `compat` sets it under the name nvfuser
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Not in __init__, which subclasses do not always call.
         self = super().__new__(cls)
-        self.__state = _State()
+        self.__start()
         return self
 
-    __state: _State
+    def __start(self) -> None:
+        self.__state = _State()
+        methods = (getattr(type(self), name, None) for name in ("definition", "multidevice_schedule"))
+        self.__state.definition.is_class_api = self._is_class_api or any(map(callable, methods))
+        self._fusion = self.fusion  # scripts delete it once a cache has taken the fusion over
 
     def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
         """The arguments size nvFuser's own caches, and are ignored."""
@@ -64,7 +90,10 @@ class FusionDefinition:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        opened.definitions.remove(self.__state.definition)
+        state = self.__state
+        opened.definitions.remove(state.definition)
+        if state.definition.is_class_api and state.id is None and error is None:
+            state.id = FusionCache.get()._register(function_source(state.definition))
 
     @property
     def fusion(self) -> Fusion:
@@ -93,6 +122,10 @@ class FusionDefinition:
         if min(shape, default=0) < DYNAMIC:
             raise RuntimeError(f"the shape {shape} has an extent below -1")
         of = f"the shape {shape}"
+        if is_cpu and shape:
+            raise RuntimeError(
+                f"is_cpu marks a host scalar, which cannot have {of}. Leave it out: CPU tensors need no mark"
+            )
         order = arguments.order_of(stride_order, len(shape), of) if len(stride_order) else list(range(len(shape)))
         if isinstance(contiguity, bool):
             contiguity = [None if shape[dim] == 1 else contiguity for dim in order]
@@ -104,7 +137,15 @@ class FusionDefinition:
 
         definition = self.__state.definition
         axes = [Factor(n, broadcast=n == 1 or flags[order.index(dim)] is None) for dim, n in enumerate(shape)]
-        return TensorView(definition, definition.add_input(definition.tensor(arguments.data_type(dtype), axes)))
+        val = definition.add_input(definition.tensor(arguments.data_type(dtype), axes))
+        definition.input_notes[val] = {
+            "shape": shape,
+            "contiguity": [str(flag) for flag in flags],
+            "dtype": dtype,
+            "is_cpu": bool(is_cpu),
+            "stride_order": None if order == sorted(order) else arguments.axes(stride_order, len(shape), of),
+        }
+        return TensorView(definition, val)
 
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:
         arguments.instance(tensor, torch.Tensor, "tensor")
@@ -176,7 +217,7 @@ class FusionDefinition:
             with self:
                 yield
         except BaseException:
-            self.__state = _State()
+            self.__start()
             raise
 
     def __ready(self) -> Executable:
@@ -200,23 +241,143 @@ class FusionDefinition:
         state.is_scheduled = True
         return state.executable
 
+    def _executable_in_use(self) -> Executable:
+        """That of `fec`, which a script may have taken from a cache."""
+        if "fec" not in self.__dict__:
+            assert "ke" not in self.__dict__, "execute cannot follow manual_execute on one FusionDefinition"
+            self.fec = FusionExecutorCache._of(self.__ready())
+        return self.fec._executable
+
     def execute(
         self,
         inputs: Sequence[Any],
         *,
         device: Device = None,
         global_shapes: GlobalShapes = None,
+        save_repro_inputs: bool = False,
+        print_repro: bool = False,
+        profile: bool = False,
+        capture_debug_output: bool = False,
+        override_user_schedule: bool = False,
         _enable_options: Sequence[str] = (),
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
         """Takes and returns this rank's shards. Uneven shards of a -1 extent need `global_shapes`."""
         if not isinstance(inputs, list | tuple):
             raise TypeError(f"execute takes a list of inputs, but got a {type(inputs).__name__}")
-        executable = self.__ready()
-        if "fec" not in self.__dict__:
-            self.fec = FusionExecutorCache._of(executable)
-        return executable.run(inputs, global_shapes, _device(device))
+        state, executable, context = self.__state, self._executable_in_use(), _context(global_shapes, device)
+        if save_repro_inputs:
+            state.repro_inputs = list(map(describe_input, inputs))
+        if print_repro:
+            print(self.repro_script_for(inputs))
+        if profile:
+            with PythonProfiler() as profiler:
+                outputs = executable.run(inputs, context)
+            state.profile = profiler.profile
+        else:
+            outputs = executable.run(inputs, context)
+        state.debug_output = str(executable.last_plan) if capture_debug_output else None
+        return outputs
 
     def plan(self, inputs: Sequence[Any], target: Device = None, *, global_shapes: GlobalShapes = None) -> Plan:
-        """What `execute(inputs)` would do. It compiles and runs nothing, and needs no other rank."""
-        return self.__ready().plan(arguments.sequence(inputs, "inputs"), global_shapes, _device(target))
+        """What `execute(inputs)` would do. It compiles and runs nothing, and sends no data."""
+        return self.__ready().plan(arguments.sequence(inputs, "inputs"), _context(global_shapes), _device(target))
+
+    def manual_execute(self, inputs: Sequence[Any], heuristic_params: object = None) -> list[torch.Tensor]:
+        """The same as `execute`, since schedules within one device have no effect."""
+        assert "fec" not in self.__dict__, "manual_execute cannot follow execute on one FusionDefinition"
+        self.ke = KernelExecutor()
+        self.ke._executable = self.__ready()
+        return self.ke._executable.run(inputs)
+
+    def __validated(
+        self, run: Callable[[], list[torch.Tensor]], inputs: Sequence[Any], references: Any, device: Device = None
+    ) -> list[torch.Tensor]:
+        executable = self.__ready()
+        if references is None:
+            # On copies of the inputs that it overwrites, and with the same draw from the generator.
+            written = {
+                executable.definition.input_positions[val] for val in executable.definition.fusion.aliases if val
+            }
+            with torch.random.fork_rng(devices=[]):
+                copies = [x.clone() if position in written else x for position, x in enumerate(inputs)]
+                references = executable.run(copies, replace(_context(None, device), fuses=False))
+        outputs = run()
+        compare(self.plan(inputs), outputs, references)
+        return outputs
+
+    def validate(
+        self,
+        inputs: Sequence[Any],
+        reference_outputs: Sequence[torch.Tensor] | None = None,
+        device: Device = None,
+        **options: Any,
+    ) -> list[torch.Tensor] | None:
+        """Executes, and compares with the references, or else with an op-by-op evaluation."""
+        outputs = self.__validated(
+            lambda: self.execute(inputs, device=device, **options), inputs, reference_outputs, device
+        )
+        return None if self.__state.definition.is_class_api else outputs
+
+    def manual_validate(
+        self,
+        inputs: Sequence[Any],
+        reference_outputs: Sequence[torch.Tensor] | None = None,
+        heuristic_params: object = None,
+    ) -> list[torch.Tensor]:
+        return self.__validated(lambda: self.manual_execute(inputs), inputs, reference_outputs)
+
+    # Describing
+
+    def __repr__(self) -> str:
+        state = self.__state
+        return function_source(state.definition, "nvfuser_fusion" + ("" if state.id is None else f"_id{state.id}"))
+
+    def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
+        return repro_script(self.__state.definition, None if inputs is None else list(map(describe_input, inputs)))
+
+    def last_repro_script(self) -> str:
+        assert self.__state.repro_inputs is not None, "last_repro_script needs an execute(save_repro_inputs=True) first"
+        return repro_script(self.__state.definition, self.__state.repro_inputs)
+
+    def profile(self) -> FusionProfile:
+        if self.__state.profile is None:
+            raise ValueError("there is no profile yet. Call execute(inputs, profile=True) first")
+        return self.__state.profile
+
+    def debug_output(self) -> str | None:
+        """The plan of the last execution, if that had `capture_debug_output=True`."""
+        return self.__state.debug_output
+
+    def id(self) -> int | None:
+        return self.__state.id
+
+    def fusion_ir(self) -> str:
+        return self.fusion.print_math()
+
+    def inputs(self) -> list[int]:
+        return [val.id for val in self.__state.definition.fusion.inputs]
+
+    def outputs(self) -> list[int]:
+        return [val.id for val in self.__state.definition.fusion.outputs]
+
+
+def clone(src_fd: FusionDefinition, dst_fd: FusionDefinition) -> None:
+    """Defines in `dst_fd` the math of `src_fd`."""
+    names: dict[str, Any] = {"FusionDefinition": FusionDefinition, "DataType": DataType}
+    exec(translate_fusion(src_fd.fusion), names)  # the text is our own, and holds only numbers from the user
+    with dst_fd:
+        names["nvfuser_fusion"](dst_fd)
+
+
+def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> list[torch.Tensor]:
+    """DTensors in and out. One that does not lie as its input is annotated is resharded first."""
+    dtensors = [x for x in in_dtensors if _dtensors.is_dtensor(x)]
+    names = {x.device_mesh.mesh_dim_names for x in dtensors}
+    if len(names) != 1:
+        raise RuntimeError(f"needs DTensors whose meshes have the same axis names, but got {names or 'no DTensor'}")
+    executable = fd._executable_in_use()
+    outputs = executable.run(in_dtensors, Context(for_dtensors=True))
+    assert executable.last_plan is not None
+    pairs = zip(outputs, executable.last_plan._returned(), strict=True)
+    return [_dtensors.wrap(local, val.shape, val.layout, dtensors[0]) for local, val in pairs]

@@ -5,10 +5,14 @@ from collections.abc import Mapping, Sequence
 from meshfuser._core import ParallelType
 from meshfuser._frontends.nvfuser import values
 from meshfuser._frontends.nvfuser.mesh import DeviceMesh
+from meshfuser._frontends.nvfuser.tuning import MemoryType
 from meshfuser._frontends.nvfuser.values import TensorView
 
 __all__ = [
     "_set_device_mesh",
+    "cache_after",
+    "cache_before",
+    "cache_fork",
     "is_reduction",
     "merge",
     "parallelize",
@@ -16,6 +20,7 @@ __all__ = [
     "reorder",
     "rfactor",
     "set_allocation_as_loop",
+    "set_memory_type",
     "split",
     "tensors",
     "to_string",
@@ -53,6 +58,17 @@ def rfactor(arg: TensorView, dims: Sequence[int]) -> TensorView:
 
 
 reduction_factor = rfactor
+
+
+def cache_after(tensor: TensorView, op_type: object = None, cache_op: object = None) -> TensorView:
+    return values.tensor(tensor).cache_after()
+
+
+cache_before = cache_fork = cache_after
+
+
+def set_memory_type(tensor: TensorView, memory_type: MemoryType) -> None:
+    values.tensor(tensor).set_memory_type(memory_type)
 
 
 def tensors() -> list[TensorView]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -16,10 +16,13 @@ from meshfuser._core import DataType, IterType, Layout, ParallelType
 from meshfuser._dtypes import Number
 from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.mesh import DeviceMesh, shard
+from meshfuser._frontends.nvfuser.tuning import MemoryType
+from meshfuser._ops.assembly import Pad
 from meshfuser._ops.factors import DYNAMIC
+from meshfuser._ops.functions import FUNCTIONS
 from meshfuser._ops.op import Extent, Op, Ref
-from meshfuser._ops.pointwise import FUNCTIONS
 from meshfuser._ops.shapes import Size
+from meshfuser._ops.views import Permute, Reshape, Slice
 from meshfuser._runtime import world
 from meshfuser._sharding.definition import Definition
 
@@ -263,6 +266,40 @@ class TensorView(Val):
         with self._scheduling() as domain:
             domain.set_allocation([arguments.instance(axis, IterDomain, "each axis")._axis for axis in axes])
 
+    def has_root(self) -> bool:
+        expr = self._val.definition
+        return expr is not None and isinstance(expr.call.op, Reshape | Permute | Slice | Pad)
+
+    def get_root_domain(self) -> list[IterDomain]:
+        """The axes that match the producer's."""
+        expr = self._val.definition
+        if expr is None or not self.has_root():
+            return self.get_logical_domain()
+        axes = TensorView(self._definition, expr.inputs[0]).get_logical_domain()
+        return [axis for axis in axes if not axis.is_reduction()]
+
+    def swizzle1d(self, x: int, parallel_type: ParallelType) -> Self:
+        """Step i of loop axis `x` visits index i plus this rank's coordinate. With `stream`, that is a ring."""
+        along = _core.mesh_axis(arguments.instance(parallel_type, ParallelType, "parallel_type"))
+        if along is None:
+            raise RuntimeError(f"swizzling {self} needs mesh_x, mesh_y or mesh_z, but got {parallel_type.name}")
+        self.axis(x)._axis.ring = along
+        return self
+
+    def swizzle(self, x: int, y: int) -> Self:
+        """Tunes a kernel within one GPU, like the next three, and has no effect."""
+        self.axis(x), self.axis(y)
+        return self
+
+    def set_memory_type(self, memory_type: MemoryType) -> None:
+        arguments.instance(memory_type, MemoryType, "memory_type")
+
+    def cache_after(self, op_type: object = None, cache_op: object = None) -> TensorView:
+        """A tensor like this one that can be scheduled, but is not an operand."""
+        return TensorView(self._definition, self._definition.like(self._val, name=f"{self._val.name}_cache"))
+
+    cache_before = cache_after
+
     def rfactor(self, axes: Sequence[int]) -> TensorView:
         """A producer that reduces only `axes`. It can be scheduled, but is not an operand."""
         definition = self._definition
@@ -348,14 +385,11 @@ def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
     return part[tuple(slice(1 if repeated else None) for repeated in repeats)].contiguous().expand(part.shape)
 
 
-def pointwise_function(name: str) -> Callable[..., Any]:
-    op = FUNCTIONS[name]
-
-    def function(*operands: Any, **named: Any) -> Any:
-        operands = (*operands, *named.values())
-        if len(operands) != op.function.arity:
-            raise TypeError(f"{name} takes {op.function.arity} operands, but got {len(operands)}")
-        return apply(op, *operands)
-
-    function.__name__ = function.__qualname__ = name
-    return function
+def setting(value: Any, definition: Definition) -> Any:
+    """A number, None, or a reference to the scalar that will give the number."""
+    if value is None:
+        return None
+    val = usable(definition, value)
+    if not val.is_scalar:
+        raise RuntimeError(f"needs a scalar, but got {val}")
+    return Ref(val.id) if val.value is None else val.value

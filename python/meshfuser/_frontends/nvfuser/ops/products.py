@@ -1,0 +1,61 @@
+"""Matrix products and attention."""
+
+from typing import Any
+
+from meshfuser._dtypes import Number
+from meshfuser._frontends.nvfuser.values import Scalar, TensorView, apply, apply_many, setting, tensor
+from meshfuser._ops import attention
+from meshfuser._ops import matmul as products
+
+__all__ = ["grouped_mm", "linear", "matmul", "sdpfa_bwd", "sdpfa_fwd"]
+
+
+def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
+    return apply(products.Matmul(), tensor(arg1), tensor(arg2))
+
+
+def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -> TensorView:
+    return apply(products.Linear(), *(tensor(x) for x in (arg1, arg2, bias) if x is not None))
+
+
+def grouped_mm(mat1: TensorView, mat2: TensorView, offsets: TensorView) -> TensorView:
+    return apply(products.GroupedMm(), tensor(mat1), tensor(mat2), tensor(offsets))
+
+
+def sdpfa_fwd(
+    query: TensorView, key: TensorView, value: TensorView, *args: Any, **kwargs: Any
+) -> tuple[TensorView, ...]:
+    """Then come bias, mask, dropout_p, is_causal and scale; in the class API, only the last three."""
+    definition = tensor(query)._definition
+    names = ["bias", "mask", "dropout_p", "is_causal", "scale"]
+    is_class_api = definition.is_class_api or any(isinstance(x, Scalar | Number) for x in args[:2])
+    positional = names[2:] if is_class_api and not any(isinstance(x, TensorView) for x in args) else names
+    if len(args) > len(positional) or kwargs.keys() - names or kwargs.keys() & positional[: len(args)]:
+        raise TypeError(f"after value, sdpfa_fwd takes {positional}, but got {len(args)} operands and {list(kwargs)}")
+    given = dict(zip(positional, args, strict=False)) | kwargs
+    extras = {name: tensor(given[name], name) for name in names[:2] if given.get(name) is not None}
+    dropout_p, is_causal, scale = (setting(given.get(name), definition) for name in names[2:])
+    op = attention.SdpfaFwd(dropout_p, is_causal, scale, tuple(extras), is_class_api)
+    return apply_many(op, query, tensor(key), tensor(value), *extras.values())
+
+
+def sdpfa_bwd(
+    grad_output: TensorView,
+    query: TensorView,
+    key: TensorView,
+    value: TensorView,
+    output: TensorView,
+    logsumexp: TensorView | None = None,
+    dropout_p: Any = None,
+    is_causal: Any = None,
+    philox_seed: TensorView | None = None,
+    philox_offset: TensorView | None = None,
+    scale: Any = None,
+    *,
+    log_sumexp: TensorView | None = None,
+) -> tuple[TensorView, ...]:
+    definition = tensor(query)._definition
+    op = attention.SdpfaBwd(*(setting(x, definition) for x in (dropout_p, is_causal, scale)))
+    state = [x for x in (philox_seed, philox_offset) if x is not None]
+    tensors = [grad_output, query, key, value, output, log_sumexp if logsumexp is None else logsumexp, *state]
+    return apply_many(op, *map(tensor, tensors))

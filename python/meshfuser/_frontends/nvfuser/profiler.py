@@ -1,0 +1,37 @@
+"""nvFuser's profiler."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Self
+
+from meshfuser import _profile
+from meshfuser._profile import FusionProfile
+
+
+def get_fusion_profile() -> FusionProfile:
+    """Of this thread's last profiled execution."""
+    return _profile.state.last
+
+
+def reset_profiler() -> None:
+    _profile.state.last = FusionProfile()
+
+
+class PythonProfiler:
+    """Afterwards, `profile` describes the last execution inside the block."""
+
+    def __init__(self, auto_scheduled: bool = True) -> None:
+        self.profile = FusionProfile()
+        self._auto_scheduled, self._stack = auto_scheduled, ExitStack()
+
+    def __enter__(self) -> Self:
+        reset_profiler()
+        self._stack.enter_context(_profile.profiling())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+        self.profile = get_fusion_profile()
+        if not self._auto_scheduled:
+            kernels = [replace(kernel, scheduler="user") for kernel in self.profile.kernel_profiles]
+            self.profile = replace(self.profile, kernel_profiles=kernels)

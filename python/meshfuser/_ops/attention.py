@@ -1,0 +1,288 @@
+"""Scaled dot-product attention. Batch and head axes shard with no communication."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfuser._core import DataType, Expr, Val
+from meshfuser._dtypes import Kind, kind
+from meshfuser._ops.assembly import Cat, one_dtype
+from meshfuser._ops.factories import Full
+from meshfuser._ops.factors import Factor, Factors, match
+from meshfuser._ops.functions import ge, where
+from meshfuser._ops.graph import Graph
+from meshfuser._ops.indexing import Select
+from meshfuser._ops.op import Op, Ref, Sample
+from meshfuser._ops.pointwise import Cast
+from meshfuser._ops.random import Drawing, fraction, random_bits
+from meshfuser._strides import Strides, memory_order
+
+# The last axes of each kind of tensor. Batch and head axes come before them.
+_AXES = {"query": "l e", "key": "s e", "value": "s v", "output": "l v", "logsumexp": "l", "scores": "l s"}
+
+
+def _factors(operands: Sequence[Val], roles: Sequence[str], results: Sequence[str]) -> Factors:
+    rank = operands[0].ndim
+    if rank < 4:
+        raise RuntimeError(f"needs tensors of the form [..., batch, heads, length, size], but got {operands[0]}")
+
+    def labels(role: str) -> list[Hashable]:
+        return [*range(rank - 2), *_AXES[role].split()]
+
+    for val, role in zip(operands, roles, strict=True):
+        if val.ndim != len(labels(role)):
+            raise RuntimeError(f"{val} must have {len(labels(role))} axes, to go with {operands[0]}")
+    return match(operands, list(map(labels, roles)), list(map(labels, results)), whole=["l", "s", "e", "v"])
+
+
+def _float_dtype(operands: Sequence[Val]) -> DataType:
+    if kind(one_dtype(operands)) is not Kind.FLOAT:
+        raise RuntimeError(f"needs floating-point tensors, but got {operands[0]}")
+    return operands[0].dtype
+
+
+def _order_like(val: Val, strides: Mapping[Val, Strides]) -> list[int] | None:
+    return memory_order(strides[val]) if val in strides else None
+
+
+@dataclass(frozen=True)
+class _Attending(Op):
+    """Where a fused kernel of torch's does not apply, it is computed from the whole matrix of scores.
+
+    With dropout, the last operand says which scores are kept: torch's own mask would depend on the sharding.
+    """
+
+    dropout_p: float
+    is_causal: bool
+    scale: float
+
+    def _is_flash(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
+        if self.dropout_p or query.shape[-1] != value.shape[-1] or not (query.numel() and key.numel()):
+            return False
+        if query.device.type == "cpu":
+            return True
+        # CUDA's kernel aligns a causal mask that is not square with the other corner.
+        fits = query.itemsize == 2 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 128
+        return (
+            fits
+            and torch.cuda.get_device_capability(query.device)[0] >= 8
+            and (not self.is_causal or query.shape[-2] == key.shape[-2])
+        )
+
+    def _scores(self, query: Tensor, key: Tensor) -> Tensor:
+        scores = _wide(query) @ _wide(key).mT * self.scale
+        if self.is_causal:
+            scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+        return scores
+
+    def _dropped(self, x: Tensor, keep: Tensor) -> Tensor:
+        return x * keep * (1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0) if self.dropout_p else x
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x if x.dtype is torch.float64 else x.float()
+
+
+def _four_axes(x: Tensor, trailing: int = 3) -> Tensor:
+    x = x.flatten(0, -trailing - 1)
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+@dataclass(frozen=True)
+class Attention(_Attending):
+    """Query, key, value and perhaps a bias give the output and the log of the sum of exponentiated scores."""
+
+    def factors(self, *operands: Val) -> Factors:
+        return _factors(
+            operands, ["query", "key", "value", "scores", "scores"][: len(operands)], ["output", "logsumexp"]
+        )
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return [_float_dtype(operands[:3]), DataType.Float]
+
+    def memory_orders(self, expr: Expr, strides: Mapping[Val, Strides]) -> Sequence[Sequence[int] | None]:
+        return [_order_like(expr.inputs[0], strides), None]
+
+    def reference(self, *operands: Any) -> Any:
+        query, key, value, *bias = operands[:-1] if self.dropout_p else operands
+        if self._is_flash(query, key, value) and not (bias and query.is_cuda):
+            arguments = (*map(_four_axes, (query, key, value)), 0.0, self.is_causal)
+            if query.is_cuda:
+                output, logsumexp, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*arguments, scale=self.scale)
+            else:
+                flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+                output, logsumexp = flash(*arguments, attn_mask=_four_axes(*bias) if bias else None, scale=self.scale)
+            return output.reshape(query.shape), logsumexp.float().reshape(query.shape[:-1])
+        scores = sum(bias, self._scores(query, key))
+        # A row with no allowed key gives zeros, as torch's kernels do.
+        logsumexp = scores.logsumexp(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
+        output = self._dropped((scores - logsumexp).exp(), operands[-1]) @ _wide(value)
+        return output.to(query.dtype), logsumexp.squeeze(-1).float()
+
+
+@dataclass(frozen=True)
+class AttentionBackward(_Attending):
+    """The output's gradient, then query, key, value, output and logsumexp, give three gradients."""
+
+    def factors(self, *operands: Val) -> Factors:
+        roles = ["output", "query", "key", "value", "output", "logsumexp", "scores"]
+        return _factors(operands, roles[: len(operands)], ["query", "key", "value"])
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return [_float_dtype(operands[:5])] * 3
+
+    def memory_orders(self, expr: Expr, strides: Mapping[Val, Strides]) -> Sequence[Sequence[int] | None]:
+        return [_order_like(val, strides) for val in expr.inputs[1:4]]
+
+    def reference(self, *operands: Any) -> Any:
+        grad, query, key, value, output, logsumexp = operands[:6]
+        if self._is_flash(query, key, value):
+            gradients = self._flash(*map(_four_axes, operands[:5]), _four_axes(logsumexp, 2).contiguous())
+            return [gradient.reshape(x.shape) for gradient, x in zip(gradients, (query, key, value), strict=True)]
+        weights = (self._scores(query, key) - logsumexp.unsqueeze(-1)).exp()
+        grad = _wide(grad)
+        of_weights = self._dropped(grad @ _wide(value).mT, operands[-1])
+        of_scores = weights * (of_weights - (grad * output).sum(-1, keepdim=True)) * self.scale
+        gradients = of_scores @ _wide(key), of_scores.mT @ _wide(query), self._dropped(weights, operands[-1]).mT @ grad
+        return [gradient.to(query.dtype) for gradient in gradients]
+
+    def _flash(self, *tensors: Tensor) -> Any:
+        _, query, key, *_, logsumexp = tensors
+        if not query.is_cuda:
+            backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+            return backward(
+                *tensors[:5],
+                logsumexp.double() if query.dtype is torch.float64 else logsumexp,
+                0.0,
+                self.is_causal,
+                scale=self.scale,
+            )
+        state = [query.new_empty(shape, dtype=torch.uint64) for shape in [(2,), ()]]  # read only for dropout
+        return torch.ops.aten._scaled_dot_product_flash_attention_backward(
+            *tensors, None, None, query.shape[2], key.shape[2], 0.0, self.is_causal, *state, scale=self.scale
+        )
+
+
+@dataclass(frozen=True)
+class _Sdpfa(Op):
+    """nvFuser's form. Its three scalars are part of a plan's key, even when they are inputs."""
+
+    dropout_p: float | Ref | None
+    is_causal: bool | Ref | None
+    scale: float | Ref | None
+
+    def _settings(self, query: Val) -> tuple[float, bool, float]:
+        assert not isinstance(self.dropout_p, Ref) and not isinstance(self.scale, Ref)
+        if not 0 <= (self.dropout_p or 0) <= 1:
+            raise RuntimeError(f"{self.name}: dropout_p must be from 0 to 1, but is {self.dropout_p}")
+        scale = max(query.shape[-1], 1) ** -0.5 if self.scale is None else self.scale
+        return float(self.dropout_p or 0), bool(self.is_causal), float(scale)
+
+    def _kept(self, graph: Graph, query: Val, key: Val, seed: Val, stream: Val) -> Val:
+        bits = random_bits(graph, [*query.shape[:-1], key.shape[-2]], seed, stream)
+        return graph.apply(ge, fraction(graph, bits, 0, 24, DataType.Float), self._settings(query)[0])
+
+
+@dataclass(frozen=True)
+class SdpfaFwd(_Sdpfa, Drawing):
+    """After query, key and value come the operands named in `extras`. The last two results are the random state.
+
+    In the direct API that is [seed, stream] and an unused number; in the class API, the seed and the stream.
+    """
+
+    extras: tuple[str, ...] = field(default=(), repr=False)
+    is_class_api: bool = field(default=False, repr=False)
+
+    @property
+    def needs_seed(self) -> bool:
+        return bool(self.dropout_p) and not self.seeded
+
+    def factors(self, *operands: Val) -> Factors:
+        count = 3 + len(self.extras)
+        factors = Attention(0, False, 1).factors(*operands[:count])
+        state = [[] if self.is_class_api else [Factor(2, whole=True)], []]
+        return Factors(
+            [*factors.operands, *([] for _ in operands[count:])], [*factors.results, *state], factors.stretched
+        )
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        for name, val in zip(self.extras, operands[3:], strict=False):
+            if val.dtype is not (wanted := DataType.Bool if name == "mask" else operands[0].dtype):
+                raise RuntimeError(f"the {name} must be {wanted.name}, but is {val}. Cast it")
+        state = DataType.Int if self.is_class_api else DataType.UInt64
+        return [*Attention(0, False, 1).dtypes(*operands), state, state]
+
+    def expand(self, graph: Graph, *operands: Val) -> Sequence[Val]:
+        query, key, _ = tensors = list(operands[:3])
+        extras = dict(zip(self.extras, operands[3:], strict=False))
+        if "mask" in extras:
+            bias = extras.get("bias") or graph.constant(0, query.dtype)
+            tensors.append(graph.apply(where, extras["mask"], bias, graph.constant(-math.inf, query.dtype)))
+        elif extras:
+            tensors.append(extras["bias"])
+        seed, stream = operands[-2:] if self.seeded else [graph.constant(0)] * 2
+        if self.dropout_p:
+            tensors.append(self._kept(graph, query, key, seed, stream))
+        results = graph.apply_many(Attention(*self._settings(query)), *tensors)
+        if self.is_class_api:
+            return [*results, *(graph.apply(Full((), DataType.Int), number) for number in (seed, stream))]
+        both = graph.apply(Cat(0), *(graph.apply(Full((1,), DataType.Int), number) for number in (seed, stream)))
+        return [
+            *results,
+            *(graph.apply(Cast(DataType.UInt64), x) for x in (both, graph.apply(Full((), DataType.Int), 0))),
+        ]
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        q, k = (2, 3, 5, 8), (2, 3, 7, 8)
+        yield cls(None, True, None, is_class_api=True), [q, q, q]
+        yield cls(None, None, 0.5, ("bias",), is_class_api=True), [q, k, (2, 3, 7, 4), (2, 1, 5, 7)]
+
+    def reference(self, *operands: Any) -> Any:
+        query, key, value, *bias = (x.double() for x in operands)
+        scale = self.scale or query.shape[-1] ** -0.5
+        scores = sum(bias, query @ key.mT * scale)
+        if self.is_causal:
+            scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -math.inf)
+        return (scores.softmax(-1) @ value).to(operands[0].dtype), scores.logsumexp(-1).float(), *torch.zeros(2).long()
+
+
+@dataclass(frozen=True)
+class SdpfaBwd(_Sdpfa):
+    """After AttentionBackward's six operands may come the forward's random state."""
+
+    def factors(self, *operands: Val) -> Factors:
+        factors = AttentionBackward(0, False, 1).factors(*operands[:6])
+        state = [[Factor(extent, whole=True) for extent in val.shape] for val in operands[6:]]
+        return Factors([*factors.operands, *state], factors.results, factors.stretched)
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return AttentionBackward(0, False, 1).dtypes(*operands)
+
+    def expand(self, graph: Graph, *operands: Val) -> Sequence[Val]:
+        tensors, (query, key) = list(operands[:6]), operands[1:3]
+        if self.dropout_p:
+            if len(operands) < 8:
+                raise RuntimeError("sdpfa_bwd: with dropout it needs the seed and the offset that sdpfa_fwd returned")
+            seed, stream = (graph.apply(Cast(DataType.Int), val) for val in operands[6:])
+            if seed.ndim:
+                seed, stream = (graph.apply(Select(index, 0), seed) for index in range(2))
+            tensors.append(self._kept(graph, query, key, seed, stream))
+        return graph.apply_many(AttentionBackward(*self._settings(query)), *tensors)
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        q = (2, 3, 5, 8)
+        yield cls(None, True, None), [q, q, q, q, q, torch.full(q[:-1], 6.0)]
+
+    def reference(self, *operands: Any) -> Any:
+        grad, query, key, value, output, logsumexp = (x.double() for x in operands)
+        scale = self.scale or query.shape[-1] ** -0.5
+        weights = (query @ key.mT * scale - logsumexp[..., None]).exp()
+        weights = weights.tril() if self.is_causal else weights
+        of_scores = weights * (grad @ value.mT - (grad * output).sum(-1, keepdim=True)) * scale
+        return [x.to(operands[0].dtype) for x in (of_scores @ key, of_scores.mT @ query, weights.mT @ grad)]

@@ -1,0 +1,129 @@
+"""Ops that depend on the order of the elements along an axis. They are library calls."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from meshfuser._core import Cut, DataType, Expr, Val
+from meshfuser._dtypes import DATA_TYPE, Kind, kind, widened
+from meshfuser._ops.factors import DYNAMIC, Factor, Factors, own_factors, resized
+from meshfuser._ops.functions import add, maximum, minimum, mul
+from meshfuser._ops.graph import Graph
+from meshfuser._ops.op import Division, Extent, Op, Ref, Sample, static
+from meshfuser._ops.pointwise import converted_operand
+from meshfuser._ops.reductions import Reduction, identity
+from meshfuser._ops.statistics import ArgExtreme, keeping_dims
+
+COMBINE = {"sum": add, "prod": mul, "max": maximum, "min": minimum}
+
+
+def _require_order(x: Val) -> None:
+    if kind(x.dtype) is Kind.COMPLEX:
+        raise RuntimeError(f"complex numbers have no order, but got {x}")
+
+
+def _along(x: Val, dim: int, axis: Factor, results: int = 1) -> Factors:
+    """`axis` takes the place of an axis that is needed whole."""
+    axes = own_factors(x, whole=[dim])
+    return Factors([axes], [[*axes[:dim], axis, *axes[dim + 1 :]]] * results)
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Inclusive. Along an axis that is cut into blocks, the ranks exchange only their blocks' totals."""
+
+    operator: str = field(repr=False)
+    dim: int
+    part: str | None = None  # for that exchange: only the "total", or an "exclusive" scan
+
+    @property
+    def name(self) -> str:
+        return f"cum{self.operator}"
+
+    def factors(self, *operands: Val) -> Factors:
+        (x,) = operands
+        if self.operator in ("max", "min"):
+            _require_order(x)
+        return _along(x, self.dim, resized(x.shape[self.dim]))
+
+    def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
+        if (
+            cut.dim == self.dim
+            and not cut.periods
+            and not any(v.broadcast[cut.dim] for v in expr.inputs + expr.outputs)
+        ):
+            return Division((cut,), (cut,), carries=True)
+        return super().divide(expr, port, cut)
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(operator, dim), [(5, 4)]) for operator in COMBINE for dim in (0, 1)]
+
+    def reference(self, *operands: Any) -> Any:
+        (x,) = operands
+        dtype, extent = DATA_TYPE[x.dtype], x.shape[self.dim]
+        if self.part == "total":
+            return Reduction(self.operator, (self.dim,), dtype).reference(x).unsqueeze(self.dim)
+        if self.part == "exclusive":
+            x = torch.cat([torch.full_like(x.narrow(self.dim, 0, 1), identity(self.operator, dtype)), x], self.dim)
+        result = getattr(torch, self.name)(converted_operand(x, widened(dtype)), self.dim)
+        return (result.values if self.operator in ("max", "min") else result).narrow(self.dim, 0, extent).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Topk(Op):
+    k: Extent
+    dim: int
+    largest: bool
+    sorted: bool
+
+    def factors(self, *operands: Val) -> Factors:
+        (x,) = operands
+        _require_order(x)
+        if not isinstance(self.k, Ref) and (self.k < 0 or DYNAMIC != x.shape[self.dim] < self.k):
+            raise RuntimeError(f"k must be from 0 to the extent of axis {self.dim} of {x}, but is {self.k}")
+        return _along(x, self.dim, resized(static(self.k)), results=2)
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return [operands[0].dtype, DataType.Int]
+
+    def expand(self, graph: Graph, *operands: Val) -> Sequence[Val] | None:
+        if self.k != 1:
+            return None
+        (x,), operator, dims = operands, "max" if self.largest else "min", (self.dim,)
+        if operator == "min" and kind(x.dtype) is Kind.FLOAT:
+            return None  # NaN sorts last, so it is the max, but unlike a reduction's never the min
+        results = graph.apply(Reduction(operator, dims, x.dtype), x), graph.apply(ArgExtreme(operator, self.dim), x)
+        return [keeping_dims(graph, result, dims) for result in results]
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(3, 1, False, True), [(4, 7)]), (cls(1, 0, True, True), [(7, 4)])]
+
+    def reference(self, *operands: Any) -> Any:
+        # A stable sort, so that ties go to the lowest index on every device.
+        ordered = operands[0].sort(dim=self.dim, descending=self.largest, stable=True)
+        return [result.narrow(self.dim, 0, self.k).clone() for result in ordered]
+
+
+@dataclass(frozen=True)
+class Argsort(Op):
+    dim: int
+    descending: bool
+    stable: bool
+
+    def factors(self, *operands: Val) -> Factors:
+        _require_order(operands[0])
+        return _along(operands[0], self.dim, resized(operands[0].shape[self.dim]))
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return [DataType.Int]
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(1, True, True), [(4, 7)])]
+
+    def reference(self, *operands: Any) -> Any:
+        return operands[0].argsort(dim=self.dim, descending=self.descending, stable=True)

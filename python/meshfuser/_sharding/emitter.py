@@ -1,0 +1,50 @@
+"""Builds the sharded graph, and moves its values between layouts."""
+
+from collections.abc import Sequence
+
+from meshfuser._core import DataType, Layout, Val
+from meshfuser._ops.graph import Graph
+from meshfuser._ops.op import Call, Op
+from meshfuser._ops.pointwise import Cast
+from meshfuser._ops.views import Set
+from meshfuser._sharding.reshard import plan_reshard
+
+
+class Emitter(Graph):
+    def __init__(self) -> None:
+        super().__init__(prefix="r")
+        # Every other layout in which a value already exists.
+        self.copies: dict[Val, dict[Layout, Val]] = {}
+
+    def emit(
+        self,
+        op: Op,
+        operands: Sequence[Val],
+        layout: Layout,
+        *,
+        dtype: DataType | None = None,
+        shape: Sequence[int] | None = None,
+    ) -> Val:
+        """The result is like the first operand, except as given."""
+        result = self.like(operands[0], shape=shape, dtype=dtype, layout=layout, name=self.new_name())
+        self.fusion.add_expr(Call(op.bound(*operands), op.factors(*operands)), operands, [result])
+        return result
+
+    def cast(self, val: Val, dtype: DataType) -> Val:
+        return val if val.dtype is dtype else self.emit(Cast(dtype), [val], val.layout, dtype=dtype)
+
+    def combined(self, op: Op, val: Val, other: Val) -> Val:
+        """A pointwise op whose result is in all respects like `val`."""
+        return self.cast(self.emit(op, [val, other], val.layout, dtype=op.dtypes(val, other)[0]), val.dtype)
+
+    def moved(self, val: Val, layout: Layout) -> Val:
+        if val.is_scalar or val.layout == layout:
+            return val
+        copies = self.copies.setdefault(val, {})
+        if layout not in copies:
+            for step, after in plan_reshard(val.shape, val.layout, layout):
+                if after not in copies:
+                    copies[after] = self.emit(step, [val], after)
+                val = copies[after]
+            copies[layout] = val if val.layout == layout else self.emit(Set(copies=False), [val], layout)
+        return copies[layout]

@@ -1,0 +1,72 @@
+"""Decides where each op runs, and how its operands and results lie while it does."""
+
+from dataclasses import dataclass, replace
+
+from meshfuser._core import DeviceMesh, Expr, Layout, Replicate
+from meshfuser._ops.op import Division, Placement
+from meshfuser._sharding.bind import Bound
+from meshfuser._sharding.propagate import agree_on, cuts, divisions, references
+
+
+@dataclass(frozen=True)
+class Work:
+    mesh: DeviceMesh
+    divisions: dict[int, Division]  # by mesh axis
+
+    @property
+    def reduces(self) -> bool:
+        return any(division.reduces for division in self.divisions.values())
+
+    def operand(self, port: int) -> Layout:
+        return layout_of(self.mesh, {axis: division.operands[port] for axis, division in self.divisions.items()})
+
+    def result(self, position: int) -> Layout:
+        return layout_of(self.mesh, {axis: division.results[position] for axis, division in self.divisions.items()})
+
+
+def layout_of(mesh: DeviceMesh, placements: dict[int, Placement]) -> Layout:
+    return Layout(mesh, [placements.get(axis, Replicate()) for axis in range(-mesh.ndim, 0)])
+
+
+def _contractions_in_place(bound: Bound, expr: Expr, mesh: DeviceMesh) -> dict[int, Division]:
+    """The divisions along a reduced factor for which no operand has to move."""
+    return {
+        axis: division
+        for port, reference in references(bound, expr)
+        if reference.layout.mesh == mesh
+        for axis, division in divisions(expr, port, reference).items()
+        if division.reduces
+        and all(
+            need == cuts(val.layout).get(axis, Replicate())
+            for val, need in zip(expr.inputs, division.operands, strict=True)
+            if need != Replicate()
+        )
+    }
+
+
+def choose_work(bound: Bound, expr: Expr, follow_result: bool = False) -> Work:
+    """An op with one operand computes where that lies. With several, they move to suit the result."""
+    operands, result = expr.inputs, expr.outputs[0]
+    tensors = [(port, val) for port, val in enumerate(operands) if not val.is_scalar]
+    mesh, chosen = result.layout.mesh, divisions(expr, len(operands), result)
+    if len(tensors) == 1 and tensors[0][1].layout.mesh and not follow_result:
+        port, operand = tensors[0]
+        chosen = chosen if operand.layout.mesh == mesh else {}
+        mesh, chosen = operand.layout.mesh, chosen | divisions(expr, port, operand)
+    elif result in bound.fixed:
+        chosen |= _contractions_in_place(bound, expr, mesh)
+    chosen |= {
+        axis: d for axis, d in bound.reductions.get(expr, {}).items() if agree_on(axis, mesh, result.layout.mesh)
+    }
+
+    for axis in [axis for axis, division in chosen.items() if division.carries][1:]:
+        del chosen[axis]  # totals are carried along one mesh axis only
+    for axis, division in chosen.items():
+        if mesh.shape[axis] == 1:  # a lone rank has the total already
+            results = (Replicate(),) * len(division.results) if division.reduces else division.results
+            chosen[axis] = replace(division, results=results, carries=False)
+    return Work(mesh, chosen)
+
+
+def adds_bias_later(expr: Expr, work: Work) -> bool:
+    return work.reduces and expr.call.op.addend(len(expr.inputs)) is not None

@@ -1,0 +1,37 @@
+"""Random programs, meshes, layouts and sizes against unsharded PyTorch. With --full it is the long run."""
+
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from support.cuda_shim import ShimBackend
+from support.programs import Target
+from support.random_programs import MESHES, Program
+from support.ranks import run_ranks
+
+
+def check_programs(count, part):
+    @seed(part)
+    @settings(max_examples=count)
+    @given(st.sampled_from([2, 3, 4, *MESHES]), st.randoms(use_true_random=True))
+    def check(ranks, rng):
+        program = Program(rng, ranks)
+        run_ranks(ranks, lambda rank: program.check(rank, Target("cpu")))
+
+    check()
+
+
+@pytest.mark.parametrize("part", range(20))
+def test_op_by_op(op_by_op, pytestconfig, part):
+    check_programs(1000 if pytestconfig.getoption("--full") else 25, part)
+
+
+@pytest.mark.parametrize("part", range(100, 110))
+def test_through_cpu_kernels(pytestconfig, part):
+    check_programs(100 if pytestconfig.getoption("--full") else 4, part)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("part", range(200, 202))
+def test_through_cuda_kernels(use_backend, pytestconfig, part):
+    use_backend(ShimBackend())
+    check_programs(50 if pytestconfig.getoption("--full") else 6, part)
