@@ -9,17 +9,8 @@ import math
 import torch
 import torch.nn.functional as F
 
-from meshfuser import FusionDefinition, ParallelType, TensorView, ops
-from meshfuser.multidevice import Communicator, DeviceMesh, shard_tensor
-
-
-def layer_norm(x: TensorView, gain: TensorView, shift: TensorView) -> TensorView:
-    variance, mean = ops.var_mean(x, [-1], correction=0, keepdim=True)
-    return (x - mean) * ops.rsqrt(variance + 1e-5) * gain + shift
-
-
-def gelu(x: TensorView) -> TensorView:
-    return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+from common import all_ranks, gelu, layer_norm, run_and_report, shards_of, split
+from meshfuser import DeviceMesh, FusionDefinition, ops
 
 
 def define_mlp(hidden: int, inner: int) -> FusionDefinition:
@@ -29,12 +20,6 @@ def define_mlp(hidden: int, inner: int) -> FusionDefinition:
         h = gelu(ops.linear(layer_norm(x, gain, shift), up, up_bias))
         fd.add_output(x + ops.linear(h, down, down_bias))
     return fd
-
-
-def split(tensor: TensorView, axis: int, mesh: DeviceMesh) -> None:
-    tensor.set_device_mesh(mesh)
-    tensor.outer_split(axis, mesh.size)
-    tensor.axis(axis).parallelize(ParallelType.mesh_x)
 
 
 def parallelize(fd: FusionDefinition, mesh: DeviceMesh, sequence: bool = False) -> None:
@@ -65,22 +50,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sequence-parallel", action="store_true")
     sequence = parser.parse_args().sequence_parallel
-    communicator = Communicator.instance()
-    mesh, rank = DeviceMesh(range(communicator.size())), communicator.rank()
-
-    fd = define_mlp(768, 3072)
+    fd, mesh = define_mlp(768, 3072), all_ranks()
     parallelize(fd, mesh, sequence)
     whole = make_inputs(2, 64 * mesh.size, 768, 3072)
-    shards = [shard_tensor(tensor, tv) for tensor, tv in zip(whole, fd.fusion.inputs(), strict=True)]
-    (out,) = fd.execute(shards)
-
     expected = mesh.shard_tensor(reference(*whole), 1) if sequence else reference(*whole)
-    torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-4)
-    if rank == 0:
-        print(fd.plan(shards), flush=True)
-    communicator.barrier()
-    error = (out - expected).abs().max()
-    print(f"rank {rank}: {list(out.shape)}, largest error against unsharded PyTorch {error:.1e}\n", end="")
+    run_and_report(fd, shards_of(whole, fd), [expected])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import torch
 
 import meshfuser as nvfuser
+from common import run_and_report
 
 
 class ShardedLinear(nvfuser.FusionDefinition):
@@ -33,23 +34,13 @@ class ShardedLinear(nvfuser.FusionDefinition):
 
 
 def main() -> None:
-    communicator = nvfuser.Communicator.instance()
-    d, rank = communicator.size(), communicator.rank()
+    d = nvfuser.Communicator.instance().size()
     mesh = nvfuser.DeviceMesh(range(d))
     torch.manual_seed(0)
     inp, weight, bias = torch.randn(2, 1024, 768), torch.randn(d * 768, 768) / 28, torch.randn(d * 768)
-
-    fd = ShardedLinear(d)
     shards = [inp, mesh.shard_tensor(weight, 0), mesh.shard_tensor(bias, 0)]
-    (out,) = fd.execute(shards)
-
     expected = mesh.shard_tensor(torch.nn.functional.linear(inp, weight, bias), -1)
-    torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-4)
-    if rank == 0:
-        print(fd.plan(shards), flush=True)
-    communicator.barrier()
-    error = (out - expected).abs().max()
-    print(f"rank {rank}: {list(out.shape)}, largest error against unsharded PyTorch {error:.1e}\n", end="")
+    run_and_report(ShardedLinear(d), shards, [expected])
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import mlp
+import common
 from meshfuser import DataType, FusionDefinition, ops
 from support.programs import assert_matches, define
 
@@ -33,7 +33,7 @@ def test_norm_chain_is_one_kernel(target, layout):
     x = LAYOUTS[layout]()
     rest = torch.randn(x.shape), *torch.randn(3, x.shape[1])
     target.check(
-        lambda x, residual, bias, gain, shift: mlp.layer_norm(mlp.gelu(x + bias) + residual, gain, shift),
+        lambda x, residual, bias, gain, shift: common.layer_norm(common.gelu(x + bias) + residual, gain, shift),
         lambda x, r, b, gain, shift: F.layer_norm(F.gelu(x + b, approximate="tanh") + r, gain.shape, gain, shift),
         x,
         *rest,

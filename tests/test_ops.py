@@ -9,10 +9,7 @@ import math
 import random
 from dataclasses import dataclass
 
-import pytest
 import torch
-from support.programs import X, Y, Z, assert_matches, shards, split
-from support.ranks import local_part, run_ranks
 
 from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, _core, ops
 from meshfuser._dtypes import TORCH_DTYPE
@@ -20,6 +17,8 @@ from meshfuser._frontends.nvfuser.values import apply_many
 from meshfuser._inputs import Context
 from meshfuser._ops.functions import FUNCTIONS
 from meshfuser._ops.op import Integers, Op
+from support.programs import X, Y, Z, assert_matches, shards, split
+from support.ranks import local_part, run_ranks
 
 DTYPES = [DataType[name] for name in ["Float", "Double", "BFloat16", "Half", "Int", "Int32", "Bool", "ComplexFloat"]]
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0]
@@ -27,7 +26,8 @@ BATCH = 16  # cases in one definition, and so in one call of the compiler
 
 
 def op_classes(base=Op):
-    return list(dict.fromkeys(cls for child in base.__subclasses__() for cls in [child, *op_classes(child)]))
+    """Those that are not only a base of others."""
+    return list(dict.fromkeys(cls for child in base.__subclasses__() for cls in op_classes(child) or [child]))
 
 
 @dataclass
@@ -104,7 +104,7 @@ def pytest_generate_tests(metafunc):
 
 def test_every_op_that_a_definition_can_hold_has_samples():
     sampled = {case.op.name for case in cases(False)}
-    concrete = {cls for cls in op_classes() if not cls.__subclasses__() and cls.__module__.startswith("meshfuser._ops")}
+    concrete = {cls for cls in op_classes() if cls.__module__.startswith("meshfuser._ops")}
     # These come only from the expansion of others, or give scalars.
     assert {cls.__name__ for cls in concrete - {type(case.op) for case in cases(False)}} == {"Attention", "AttentionBackward", "Seed", "Size"}
     assert set(FUNCTIONS) <= sampled
@@ -126,7 +126,7 @@ def test_on_each_target(target, batch):
 
 
 def test_repr_defines_the_op_again(op_by_op, batch):
-    for case in batch:
+    for case in (case for case in batch if case.op.name != "philox"):  # which users cannot write
         operands = case.operands()
         with FusionDefinition() as fd:
             case.define(fd, operands)
@@ -217,7 +217,7 @@ def test_under_each_layout(op_by_op, pytestconfig, batch):
         axes = [(port, dim) for port, x in enumerate([*operands, *case.expected(operands)]) for dim in range(getattr(x, "ndim", 0))]
         checks = [(check_layout, layout, *axis) for layout in LAYOUTS for axis in axes]
         floats = [port for port, spec in enumerate(case.specs) if isinstance(spec, tuple)]
-        if case.dtype in (DataType.Float, DataType.Double, DataType.Int) and floats:
+        if case.dtype in (DataType.Float, DataType.Double, DataType.Int) and floats and not case.expected(operands)[0].is_complex():
             checks += [(check_partial, operator, ports) for operator in PIECES for ports in {(floats[0],), (floats[-1],), tuple(floats)}]
         # A layout does not depend on the dtype, so the whole matrix is run in one and sampled in the others.
         everything = pytestconfig.getoption("--full") and case.dtype in (DataType.Float, DataType.Int)

@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+
 from support.cuda_shim import ShimBackend
 from support.programs import Target
 from support.random_programs import MESHES, Program

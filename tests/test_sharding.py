@@ -6,25 +6,11 @@ import pytest
 import torch
 
 from meshfuser import DataType, DeviceMesh, ops
-from support.programs import X, Y, assert_matches, define, kinds, shards, split
-from support.ranks import local_part, run_ranks
+from support.programs import X, Y, assert_matches, define, shards, split
+from support.ranks import check_sharded as check
+from support.ranks import run_ranks
 
 LINE, SQUARE = DeviceMesh(range(3)), DeviceMesh(torch.arange(4).view(2, 2))
-
-
-def check(function, oracle, *whole, ranks=3):
-    """Checks values on every rank. Returns the collectives, and each output's sharding as text."""
-    expected = oracle(*whole)
-    expected = expected if isinstance(expected, tuple) else [expected]
-
-    def on_rank(rank):
-        fd = define(function, *whole, static=True)
-        inputs = shards(fd, *whole)
-        assert_matches(fd.execute(inputs), [local_part(x, fd, i, rank) for i, x in enumerate(expected)])
-        layouts = [s._layout.describe(x.shape) for s, x in zip(fd.fec.get_output_shardings(), expected, strict=True)]
-        return kinds(fd.plan(inputs)), " ".join(layouts)
-
-    return run_ranks(ranks, on_rank)[0]
 
 
 def test_an_output_with_no_mesh_is_inferred_and_one_with_a_mesh_is_gathered():

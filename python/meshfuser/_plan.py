@@ -17,7 +17,7 @@ from meshfuser._runtime.backend import backend
 from meshfuser._sharding.bind import bind
 from meshfuser._sharding.decompose import decompose
 from meshfuser._sharding.definition import Definition
-from meshfuser._sharding.overlap import sends
+from meshfuser._sharding.overlap import Phase, overlapped, sends
 from meshfuser._sharding.propagate import propagate
 from meshfuser._sharding.reshard import Reshard
 from meshfuser._strides import Strides
@@ -84,8 +84,9 @@ class Plan:
 
     @property
     def collectives(self) -> list[Collective]:
-        exprs = self._sharded.live_exprs()
-        return [_collective(expr) for expr in exprs if sends(expr)]
+        """In the order in which they start."""
+        started = [expr for expr, phase in overlapped(self._sharded) if phase is not Phase.FINISH]
+        return [_collective(expr) for expr in started if sends(expr)]
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -125,7 +126,7 @@ def _largest_shard(val: Val) -> int:
 def _collective(expr: Expr) -> Collective:
     step: Reshard = expr.call.op
     (before,), (after,) = expr.inputs, expr.outputs
-    dtype = widened(before.dtype) if step.kind in ("all_reduce", "reduce_scatter") else before.dtype
+    dtype = widened(before.dtype) if step.reduces else before.dtype
     size = max(_largest_shard(before), _largest_shard(after)) * itemsize(dtype)
     return Collective(step.kind, str(before), step.axis_names, size, step.cause)
 

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+
 from support.random_programs import Program
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from meshfuser._runtime import world
+from support.programs import assert_matches, define, kinds, shards
 
 
 class Mailboxes:
@@ -81,3 +82,20 @@ def local_part(whole, fd, position, rank):
     for dim, runs in enumerate(layout.region(whole.shape, rank)):
         whole = whole.index_select(dim, torch.tensor([i for run in runs for i in range(*run)], dtype=torch.long))
     return whole
+
+
+def check_sharded(function, oracle, *whole, ranks=3):
+    """Checks values on every rank. Returns the collectives, and each output's sharding as text."""
+    expected = oracle(*whole)
+    expected = expected if isinstance(expected, tuple) else [expected]
+
+    def on_rank(rank):
+        fd = define(function, *whole, static=True)
+        inputs = shards(fd, *whole)
+        assert_matches(fd.execute(inputs), [local_part(x, fd, i, rank) for i, x in enumerate(expected)])
+        layouts = [s._layout.describe(x.shape) for s, x in zip(fd.fec.get_output_shardings(), expected, strict=True)]
+        return kinds(fd.plan(inputs)), " ".join(layouts)
+
+    return run_ranks(ranks, on_rank)[0]
+
+

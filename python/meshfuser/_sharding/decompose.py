@@ -143,6 +143,7 @@ class _Decomposer:
                 windows = [window and window.at(step) for window in self.chunkings[expr].ports]
                 for val, chunk in zip(expr.outputs, self.apply(expr, windows), strict=True):
                     assert chunk.layout.window is not None
+                    chunk.name = f"{val.name}#{step}"
                     self.chunks.setdefault(val, {})[chunk.layout.window] = chunk
 
     def run(self) -> None:

@@ -23,7 +23,7 @@ def sends(expr: Expr) -> bool:
 
 
 def _hoisted(exprs: list[Expr]) -> list[Expr]:
-    """Moves each collective up to its operand, but only as far as the one before, so one at most is prefetched."""
+    """Moves each collective up to its operand, but not past the last one to fetch data: one at most is prefetched."""
     place: dict[Expr, float] = {expr: position for position, expr in enumerate(exprs)}
     previous = -1
     for position, expr in enumerate(exprs):
@@ -34,7 +34,7 @@ def _hoisted(exprs: list[Expr]) -> list[Expr]:
             moving.append(source)
             source = source.inputs[0].definition
         place.update(dict.fromkeys(moving, int(max(previous, place[source] if source else -1) // 1) + 0.5))
-        previous = position
+        previous = previous if expr.call.op.reduces else position
     return sorted(exprs, key=place.__getitem__)
 
 
@@ -53,7 +53,9 @@ def overlapped(sharded: Fusion) -> list[tuple[Expr, Phase]]:
             order[start] = expr, Phase.WHOLE
 
     def emit(expr: Expr) -> None:
-        for val in expr.inputs:
+        # One that has had a product to hide behind makes way for the next, so that its buffers do not pile up.
+        stale = [val for val, (_, _, then) in flying.items() if then < products] if sends(expr) else []
+        for val in [*expr.inputs, *stale]:
             if val in flying:
                 land(val)
         if sends(expr):

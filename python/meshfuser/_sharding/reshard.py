@@ -37,6 +37,10 @@ class Reshard(Op):
         return self.kind != "slice"
 
     @property
+    def reduces(self) -> bool:
+        return self.kind in ("all_reduce", "reduce_scatter")
+
+    @property
     def axis_names(self) -> tuple[str, ...]:
         return tuple(map(mesh_axis_name, self.axes))
 
