@@ -52,6 +52,7 @@ test-gpu:
 
 bench: build
 	$(BIN)/meshfuser run -n 2 benchmarks/cpu.py
+	$(BIN)/python benchmarks/planning.py
 
 lint: build
 	$(BIN)/ruff check .

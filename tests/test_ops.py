@@ -59,7 +59,9 @@ class Case:
         return list(map(make, self.specs))
 
     def define(self, fd, operands):
-        handles = [fd.from_pytorch(x, static_sizes=True) if torch.is_tensor(x) else fd.define_scalar(x) for x in operands]
+        handles = [
+            fd.from_pytorch(x, static_sizes=True) if torch.is_tensor(x) else fd.define_scalar(x) for x in operands
+        ]
         results = apply_many(self.op, *handles)
         for result in results:
             fd.add_output(result)
@@ -89,7 +91,9 @@ def cases(full):
     """Each sample in every dtype that it takes; or in the first of those, and one other."""
     rng, chosen = random.Random(0), []
     for cls in op_classes():
-        for variants in zip(*([Case(*sample, dtype) for sample in cls.samples(dtype)] for dtype in DTYPES), strict=True):
+        for variants in zip(
+            *([Case(*sample, dtype) for sample in cls.samples(dtype)] for dtype in DTYPES), strict=True
+        ):
             first, *rest = filter(Case.is_valid, variants) if any(map(Case.is_valid, variants)) else [None]
             chosen += [first, *(rest if full else rng.sample(rest, min(len(rest), 1)))] if first else []
     return chosen
@@ -106,7 +110,12 @@ def test_every_op_that_a_definition_can_hold_has_samples():
     sampled = {case.op.name for case in cases(False)}
     concrete = {cls for cls in op_classes() if cls.__module__.startswith("meshfuser._ops")}
     # These come only from the expansion of others, or give scalars.
-    assert {cls.__name__ for cls in concrete - {type(case.op) for case in cases(False)}} == {"Attention", "AttentionBackward", "Seed", "Size"}
+    assert {cls.__name__ for cls in concrete - {type(case.op) for case in cases(False)}} == {
+        "Attention",
+        "AttentionBackward",
+        "Seed",
+        "Size",
+    }
     assert set(FUNCTIONS) <= sampled
 
 
@@ -199,13 +208,23 @@ def check_partial(case, operator, ports):
     def on_rank(rank):
         inputs = tensors(operands)
         for i in positions:
-            inputs[i] = PIECES[operator](inputs[i], (torch.arange(inputs[i].numel()) % 2).view_as(inputs[i]).to(inputs[i].dtype))[rank]
+            inputs[i] = PIECES[operator](
+                inputs[i], (torch.arange(inputs[i].numel()) % 2).view_as(inputs[i]).to(inputs[i].dtype)
+            )[rank]
         for then in [lambda x: x, lambda x: ops.sum(x) if operator in ("sum", "avg") else getattr(ops, operator)(x)]:
             with FusionDefinition() as fd:
-                fd.add_output(then(apply_many(case.op, *(fd.from_pytorch(x, True) if torch.is_tensor(x) else x for x in operands))[0]))
+                fd.add_output(
+                    then(
+                        apply_many(case.op, *(fd.from_pytorch(x, True) if torch.is_tensor(x) else x for x in operands))[
+                            0
+                        ]
+                    )
+                )
             executable = fd._executable_in_use()
             results = executable.run(inputs, Context(arrivals=tuple((i, pending) for i in positions)))
-            assert_matches(results, executable.run(tensors(operands)) if results[0].shape != expected[0].shape else expected[0])
+            assert_matches(
+                results, executable.run(tensors(operands)) if results[0].shape != expected[0].shape else expected[0]
+            )
 
     run_ranks(2, on_rank)
 
@@ -214,11 +233,23 @@ def test_under_each_layout(op_by_op, pytestconfig, batch):
     rng = random.Random(repr(batch))
     for case in batch:
         operands = case.operands()
-        axes = [(port, dim) for port, x in enumerate([*operands, *case.expected(operands)]) for dim in range(getattr(x, "ndim", 0))]
+        axes = [
+            (port, dim)
+            for port, x in enumerate([*operands, *case.expected(operands)])
+            for dim in range(getattr(x, "ndim", 0))
+        ]
         checks = [(check_layout, layout, *axis) for layout in LAYOUTS for axis in axes]
         floats = [port for port, spec in enumerate(case.specs) if isinstance(spec, tuple)]
-        if case.dtype in (DataType.Float, DataType.Double, DataType.Int) and floats and not case.expected(operands)[0].is_complex():
-            checks += [(check_partial, operator, ports) for operator in PIECES for ports in {(floats[0],), (floats[-1],), tuple(floats)}]
+        if (
+            case.dtype in (DataType.Float, DataType.Double, DataType.Int)
+            and floats
+            and not case.expected(operands)[0].is_complex()
+        ):
+            checks += [
+                (check_partial, operator, ports)
+                for operator in PIECES
+                for ports in {(floats[0],), (floats[-1],), tuple(floats)}
+            ]
         # A layout does not depend on the dtype, so the whole matrix is run in one and sampled in the others.
         everything = pytestconfig.getoption("--full") and case.dtype in (DataType.Float, DataType.Int)
         for check, *arguments in checks if everything else rng.sample(checks, min(len(checks), 4)):

@@ -187,3 +187,10 @@ def test_a_plan_needs_no_other_rank_and_names_its_causes():
     assert (collective.kind, collective.bytes, collective.mesh_axes) == ("all_reduce", 128, ("x",))
     assert collective.cause.startswith("tv1, annotated at programs.py:")
     assert "tv1: f32[4, 128@x] = input" in str(plan) and str(collective) in str(plan)
+
+
+def test_a_sharded_expanded_axis_is_never_sent():
+    def ours(x, row):
+        return split(x, LINE, 0) + split(ops.broadcast_in_dim(row, [6, 2], [1]), LINE, 0)
+
+    assert check(ours, torch.add, torch.randn(6, 2), torch.randn(2)) == ([], "[6@x, 2]")

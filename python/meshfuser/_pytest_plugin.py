@@ -9,7 +9,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from meshfuser.multidevice import Communicator, DeviceMesh
+from meshfuser import TensorView
+from meshfuser.multidevice import Communicator, DeviceMesh, shard_tensor
 
 # pytest-mpi defines the same marker and options. It has had no release for years, so we do not require it.
 _OWNS_OPTIONS = find_spec("pytest_mpi") is None
@@ -60,8 +61,10 @@ class MultideviceTest:
         self.size, self.rank = self.communicator.size(), self.communicator.rank()
         self.local_size, self.local_rank = self.communicator.local_size(), self.communicator.local_rank()
 
-    def shard_tensor(self, t: torch.Tensor, dim: int, mesh: DeviceMesh | None = None) -> torch.Tensor:
-        """This rank's block of axis `dim`. The mesh defaults to all ranks."""
+    def shard_tensor(self, t: torch.Tensor, dim: int | TensorView, mesh: DeviceMesh | None = None) -> torch.Tensor:
+        """This rank's block of axis `dim`, by default among all ranks; or its part of an annotated tensor."""
+        if isinstance(dim, TensorView):
+            return shard_tensor(t, dim)
         return (mesh or DeviceMesh(range(self.size))).shard_tensor(t, dim, self.rank)
 
 

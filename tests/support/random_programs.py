@@ -48,10 +48,14 @@ class Program:
             value.mesh = self.meshes[rng.random() > 0.85]
             for along, size in zip([X, Y, Z], reversed(value.mesh.shape), strict=False):
                 if whole.ndim and rng.random() > 0.25:
-                    value.schedule.append((along, size, rng.choice(["outer", "outer", "inner", "strided"]), rng.randint(0, 11)))
+                    value.schedule.append(
+                        (along, size, rng.choice(["outer", "outer", "inner", "strided"]), rng.randint(0, 11))
+                    )
         if whole.ndim and rng.random() > 0.93:
             style = rng.choice(["outer", "inner", "ring"] if value.mesh else ["outer", "inner"])
-            value.schedule.insert(rng.randint(0, len(value.schedule)), (ParallelType.stream, rng.randint(1, 3), style, rng.randint(0, 11)))
+            value.schedule.insert(
+                rng.randint(0, len(value.schedule)), (ParallelType.stream, rng.randint(1, 3), style, rng.randint(0, 11))
+            )
         self.values.append(value)
         return len(self.values) - 1
 
@@ -68,7 +72,11 @@ class Program:
 
     def partner(self, shape):
         """An earlier value of that shape, or a new input."""
-        found = [i for i, value in enumerate(self.values) if list(value.whole.shape) == list(shape) and value.whole.is_floating_point()]
+        found = [
+            i
+            for i, value in enumerate(self.values)
+            if list(value.whole.shape) == list(shape) and value.whole.is_floating_point()
+        ]
         return self.rng.choice(found) if found and self.rng.random() > 0.4 else self.input(list(shape))
 
     STEPS = "unary binary binary reduce reduce permute reshape slice cat pad expand product product scan softmax lookup argmax".split()  # noqa: SIM905
@@ -97,7 +105,9 @@ class Program:
         choices = [(ops.sum, torch.sum)] * 2 + [(ops.max, torch.amax), (ops.min, torch.amin)] * (x.numel() > 0)
         ours, theirs = self.rng.choice(choices)
         if x.numel() and self.rng.random() > 0.85:
-            self.apply(lambda x: ops.var(x, dims, 0, keep), lambda x: x.var(dims, correction=0, keepdim=keep), i, exact=False)
+            self.apply(
+                lambda x: ops.var(x, dims, 0, keep), lambda x: x.var(dims, correction=0, keepdim=keep), i, exact=False
+            )
         else:
             self.apply(lambda x: ours(x, dims, keep), lambda x: theirs(x, dims, keep), i)
 
@@ -152,7 +162,9 @@ class Program:
     def scan(self, i, x):
         if x.ndim:
             dim = self.rng.randrange(x.ndim)
-            ours, theirs = self.rng.choice([(ops.cumsum, torch.cumsum), (ops.cummax, lambda *a: torch.cummax(*a).values)])
+            ours, theirs = self.rng.choice(
+                [(ops.cumsum, torch.cumsum), (ops.cummax, lambda *a: torch.cummax(*a).values)]
+            )
             self.apply(lambda x: ours(x, dim), lambda x: theirs(x, dim), i)
 
     def softmax(self, i, x):
@@ -201,7 +213,9 @@ class Program:
             largest = max(value.whole.abs().max().item() if value.whole.numel() else 0 for value in self.values)
             assert_matches(results, expected, tolerance=1e-11 * max(1, math.ceil(largest)))
         except Exception as error:
-            error.add_note(f"on rank {rank} of {self.ranks}, for\n{fd.fusion.print_math()}\n{fd.fec._executable.last_plan}")
+            error.add_note(
+                f"on rank {rank} of {self.ranks}, for\n{fd.fusion.print_math()}\n{fd.fec._executable.last_plan}"
+            )
             raise
 
 

@@ -97,5 +97,3 @@ def check_sharded(function, oracle, *whole, ranks=3):
         return kinds(fd.plan(inputs)), " ".join(layouts)
 
     return run_ranks(ranks, on_rank)[0]
-
-

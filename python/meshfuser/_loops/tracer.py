@@ -2,8 +2,9 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from meshfuser._core import DataType, Val
 from meshfuser._dtypes import Kind, Number, converted, kind
@@ -11,6 +12,14 @@ from meshfuser._loops.nest import Axis, Form, Index, Node, Nodes, address, index
 from meshfuser._strides import Strides
 
 Point = tuple[Index, ...]
+
+
+@dataclass
+class Memory:
+    """The values that are in memory, and so are loaded instead of computed."""
+
+    strides: dict[Val, Strides]
+    views: dict[Val, tuple[Val, int]] = field(default_factory=dict)  # whose memory each shares, from which offset
 
 
 class _Refine(Exception):
@@ -32,7 +41,7 @@ def word(value: Number, dtype: DataType) -> int:
 class Tracer:
     """Values in `memory` are loaded. Any other is computed where it is read."""
 
-    def __init__(self, memory: Mapping[Val, Strides]) -> None:
+    def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._nodes = Nodes()
         self._reads: dict[tuple[Val, Point, Node | None], Node] = {}
@@ -43,7 +52,7 @@ class Tracer:
         dtype = dtype or val.dtype
         if val.value is not None:
             return self.constant(val.value, dtype)
-        if val.is_scalar or (val in self._memory and not val.ndim and self._memory[val] == ON_HOST):
+        if val.is_scalar or self._memory.strides.get(val) == ON_HOST:
             # The executor widens a number itself, which keeps 64-bit lanes out of a 32-bit kernel.
             exact = val.dtype in (DataType.Double, DataType.Int) and kind(dtype) >= kind(val.dtype)
             return self.cast(self._nodes.make(Form.ARGUMENT, dtype if exact else val.dtype, val), dtype)
@@ -52,12 +61,13 @@ class Tracer:
         point = tuple(Index() if flag else i for i, flag in zip(point, val.broadcast, strict=True))
         key = (val, point, self._guard)
         if key not in self._reads:
-            self._reads[key] = self._load(val, point) if val in self._memory else self.compute(point, val)
+            self._reads[key] = self._load(val, point) if val in self._memory.strides else self.compute(point, val)
         return self.cast(self._reads[key], dtype)
 
     def _load(self, val: Val, point: Point) -> Node:
         guard = [self._guard] if self._guard else []
-        return self._nodes.make(Form.LOAD, val.dtype, val, guard, address(point, self._memory[val]))
+        base, offset = self._memory.views.get(val, (val, 0))
+        return self._nodes.make(Form.LOAD, val.dtype, base, guard, address(point, self._memory.strides[val]) + offset)
 
     def compute(self, point: Point, val: Val) -> Node:
         expr = val.definition
@@ -131,7 +141,7 @@ ON_HOST: Strides = (-1,)
 
 
 def trace(
-    extents: Sequence[int], memory: Mapping[Val, Strides], element: Callable[[Tracer, Point], Node]
+    extents: Sequence[int], memory: Memory, element: Callable[[Tracer, Point], Node]
 ) -> tuple[list[list[Axis]], Node]:
     """The axes that run over each of `extents`, and the element at each point of them."""
     dims = [[Axis(extent)] if extent != 1 else [] for extent in extents]

@@ -1,7 +1,7 @@
 """Turns a rank's graph into steps: kernels that are as large as they can be, library calls and views."""
 
 import itertools
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,7 +9,7 @@ from functools import partial
 from meshfuser._core import DataType, Expr, Fusion, Val
 from meshfuser._loops.fuse import fuse
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, address, coalesced
-from meshfuser._loops.tracer import Point, Tracer, trace
+from meshfuser._loops.tracer import Memory, Point, Tracer, trace
 from meshfuser._lowering.localize import involves_others
 from meshfuser._lowering.materialize import materialized
 from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
@@ -86,7 +86,7 @@ def _flat(dims: Sequence[Sequence[Axis]]) -> tuple[Axis, ...]:
     return tuple(itertools.chain.from_iterable(dims))
 
 
-def _reduction_nest(expr: Expr, memory: dict[Val, Strides], strides: Strides) -> Nest:
+def _reduction_nest(expr: Expr, memory: Memory, strides: Strides) -> Nest:
     op, (x,), (val,) = expr.call.op, expr.inputs, expr.outputs
     kept = [dim for dim in range(x.ndim) if dim not in op.dims]
     is_empty = 0 in x.shape
@@ -144,15 +144,15 @@ def segment(local: Fusion, input_strides: Sequence[Strides], kernel_dtypes: Coll
         return expr.call.op.fusible and all(v.dtype in kernel_dtypes for v in vals) and not vals[-1].is_scalar
 
     stored, outputs = materialized(local, fusible), set(local.outputs)
-    memory = dict(zip(local.inputs, input_strides, strict=True))
-    schedule, known = _Schedule(), ChainMap[Val, Strides]({}, memory)  # the strides of views too
+    memory = Memory(dict(zip(local.inputs, input_strides, strict=True)))
+    schedule = _Schedule()
     for expr in local.live_exprs():
         op = expr.call.op
         if expr.outputs and stored.isdisjoint(expr.outputs):
             continue
         layouts = {
             val: dense_strides(val.shape, order, val.broadcast)
-            for val, order in zip(expr.outputs, op.memory_orders(expr, known), strict=True)
+            for val, order in zip(expr.outputs, op.memory_orders(expr, memory.strides), strict=True)
         }
         step: Step = Library(expr)
         if len(layouts) == 1 and not involves_others(op):
@@ -167,15 +167,15 @@ def segment(local: Fusion, input_strides: Sequence[Strides], kernel_dtypes: Coll
                 if isinstance(op, Set) and op.ends_kernel:
                     schedule.sealed.update([val, node.detail] if alias else [val])
                 if alias and _may_alias(alias, local, outputs, strides):
-                    known[val] = alias.strides
+                    memory.strides[val], memory.views[val] = alias.strides, (node.detail, alias.offset)
                     schedule.add(alias)
                     continue
                 if fusible(expr):
                     store = Store(val, address([Index.over(axes) for axes in dims], strides), node)
                     step = Fused(coalesced(Nest(_flat(dims), (), (store,))))
-        memory.update(layouts)
+        memory.strides.update(layouts)
         schedule.add(step)
 
     pairs = list(zip(local.aliases, local.outputs, strict=True))
     returned, write_backs = [val for alias, val in pairs if not alias], [(a, val) for a, val in pairs if a]
-    return HostProgram(local.inputs, returned, write_backs, memory, schedule.steps(outputs))
+    return HostProgram(local.inputs, returned, write_backs, memory.strides, schedule.steps(outputs))

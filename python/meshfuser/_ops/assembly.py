@@ -122,7 +122,7 @@ class Pad(Op):
 
     def reference(self, *operands: Any) -> Any:
         x, value = operands
-        widths, fill = list(map(static, self.pad_widths)), converted_operand(value, DATA_TYPE[x.dtype])
+        widths, fill = list(map(static, self.pad_widths)), converted_operand(value, DATA_TYPE[x.dtype], x.device)
         return torch.where(F.pad(torch.ones_like(x, dtype=torch.bool), widths), F.pad(x, widths), fill)
 
     def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:

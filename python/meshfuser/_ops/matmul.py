@@ -52,7 +52,13 @@ class Matmul(Product):
 
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
-        shapes: list[Any] = [[(4, 5), (5, 3)], [(2, 1, 4, 5), (3, 5, 2)], [(5,), (2, 5, 3)], [(4, 5), (5,)], [(4, 1), (1, 3)]]
+        shapes: list[Any] = [
+            [(4, 5), (5, 3)],
+            [(2, 1, 4, 5), (3, 5, 2)],
+            [(5,), (2, 5, 3)],
+            [(4, 5), (5,)],
+            [(4, 1), (1, 3)],
+        ]
         return [(cls(), operands) for operands in shapes]
 
 

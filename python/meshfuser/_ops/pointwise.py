@@ -82,7 +82,9 @@ class Pointwise(Op):
 
     def reference(self, *operands: Any) -> Any:
         assert self.types is not None
-        tensors = map(converted_operand, operands, self._operand_types(len(operands)))
+        device = next((x.device for x in operands if isinstance(x, torch.Tensor)), "cpu")
+        types = self._operand_types(len(operands))
+        tensors = [converted_operand(x, dtype, device) for x, dtype in zip(operands, types, strict=True)]
         return self.function.reference(*tensors).to(TORCH_DTYPE[self.types[1]])
 
     @property
@@ -100,9 +102,9 @@ class Pointwise(Op):
         return tracer.apply(text, self.types[1], *nodes)
 
 
-def converted_operand(x: Any, dtype: DataType) -> torch.Tensor:
+def converted_operand(x: Any, dtype: DataType, device: torch.device | str = "cpu") -> torch.Tensor:
     if not isinstance(x, torch.Tensor):
-        x = torch.tensor(x, dtype=TORCH_DTYPE[number_dtype(x)], device="cpu")
+        x = torch.full((), x, dtype=TORCH_DTYPE[number_dtype(x)], device=device)
     if x.is_complex() and kind(dtype) in (Kind.INTEGER, Kind.FLOAT):
         x = x.real
     return x.to(TORCH_DTYPE[dtype])

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from meshfuser._core import DataType, Layout, Val
+from meshfuser._core import DataType, Layout, Replicate, Val
 from meshfuser._ops.graph import Graph
 from meshfuser._ops.op import Call, Op
 from meshfuser._ops.pointwise import Cast
-from meshfuser._ops.views import Set
+from meshfuser._ops.views import Expand, Set
+from meshfuser._sharding.propagate import cuts
 from meshfuser._sharding.reshard import plan_reshard
 
 
@@ -14,7 +15,7 @@ class Emitter(Graph):
     def __init__(self) -> None:
         super().__init__(prefix="r")
         # Every other layout in which a value already exists.
-        self.copies: dict[Val, dict[Layout, Val]] = {}
+        self.copies: dict[Val, dict[Layout, Replicate, Val]] = {}
 
     def emit(
         self,
@@ -37,11 +38,22 @@ class Emitter(Graph):
         """A pointwise op whose result is in all respects like `val`."""
         return self.cast(self.emit(op, [val, other], val.layout, dtype=op.dtypes(val, other)[0]), val.dtype)
 
+    def _without_cuts_of_repeats(self, val: Val, wanted: Layout) -> Val:
+        """Along an expanded axis, a rank that has one element has them all, so nothing needs to be sent."""
+        layout = val.layout
+        for axis, cut in cuts(layout).items():
+            if val.broadcast[cut.dim] and wanted.mesh == layout.mesh and wanted.at(axis) != cut:
+                layout = layout.placing(axis, Replicate())
+        if layout == val.layout or not all(all(val.layout.local_shape(val.shape, rank)) for rank in layout.mesh.ranks):
+            return val
+        return self.emit(Expand(tuple(val.shape)), [val], layout)
+
     def moved(self, val: Val, layout: Layout) -> Val:
         if val.is_scalar or val.layout == layout:
             return val
         copies = self.copies.setdefault(val, {})
         if layout not in copies:
+            val = self._without_cuts_of_repeats(val, layout)
             for step, after in plan_reshard(val.shape, val.layout, layout):
                 if after not in copies:
                     copies[after] = self.emit(step, [val], after)

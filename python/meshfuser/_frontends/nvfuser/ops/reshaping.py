@@ -86,7 +86,7 @@ def slice(
     manual_normalization: bool = False,
 ) -> TensorView:
     definition = tensor(arg)._definition
-    if strides is not None and extents(strides, definition) != (1,) * arg.ndim:
+    if strides and extents(strides, definition) != (1,) * arg.ndim:
         raise RuntimeError(f"slicing {arg} needs a stride of 1 for each axis, but got {list(strides)}")
     return apply(views.Slice(extents(start_indices, definition), extents(end_indices, definition)), arg)
 
