@@ -27,6 +27,7 @@ demo: build
 	$(BIN)/meshfuser run -n 2 examples/mlp.py
 
 test: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
+test: export PYTHONMALLOC := debug
 test: build
 	$(BIN)/python $(PYTEST) -n auto -m "not mpi"
 	for ranks in 1 2 3 4; do $(BIN)/mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi tests/mpi || exit; done

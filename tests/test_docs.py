@@ -21,7 +21,7 @@ def names_in_first_column(text):
     return sorted(name for cell in cells for name in re.findall(r"`(\w+)`", cell))
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     for example in examples(page):
         run(sys.executable, script(tmp_path, example))

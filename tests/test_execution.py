@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from meshfuser import _executable, ops
+from meshfuser import _core, _executable, ops
 from meshfuser._codegen import cxx
 from support.processes import run, script
 from support.programs import assert_matches, define
@@ -106,3 +106,9 @@ def test_with_no_compiler_it_says_so_once_and_runs_op_by_op(tmp_path):
     done = run(sys.executable, "-Walways", script(tmp_path, ONE_KERNEL), PATH="", CXX="")
     assert done.stderr.count("found no C++ compiler") == 1
     assert done.stdout == "kernels: 0\n"
+
+
+def test_the_signature_never_reads_past_the_inputs():
+    """A vector's entries come as one list, so there can be fewer inputs than positions."""
+    with pytest.raises(RuntimeError, match="no input 2"):
+        _core.signature([1, [2, 3]], torch.Tensor, [2])

@@ -118,7 +118,10 @@ nb::tuple signature(nb::list inputs, nb::handle tensor_type, const std::vector<s
     for (nb::handle method : methods) key.append(call_method(input, method));
     key.append(address_of(input) % 16);
   }
-  for (size_t position : by_value) key.append(inputs[position]);
+  for (size_t position : by_value) {
+    require(position < inputs.size(), "there is no input ", position);
+    key.append(inputs[position]);
+  }
   return nb::tuple(key);
 }
 

@@ -79,7 +79,8 @@ class Program:
         ]
         return self.rng.choice(found) if found and self.rng.random() > 0.4 else self.input(list(shape))
 
-    STEPS = "unary binary binary reduce reduce permute reshape slice cat pad expand product product scan softmax lookup argmax".split()  # noqa: SIM905
+    STEPS = ("unary", "binary", "binary", "reduce", "reduce", "permute", "reshape", "slice", "cat", "pad", "expand")
+    STEPS += ("product", "product", "scan", "softmax", "lookup", "argmax")
 
     def unary(self, i, x):
         choices = [(ops.neg, torch.neg), (ops.relu, torch.relu), (ops.set, torch.clone), (lambda x: x * 2,) * 2]

@@ -15,7 +15,7 @@ class Emitter(Graph):
     def __init__(self) -> None:
         super().__init__(prefix="r")
         # Every other layout in which a value already exists.
-        self.copies: dict[Val, dict[Layout, Replicate, Val]] = {}
+        self.copies: dict[Val, dict[Layout, Val]] = {}
 
     def emit(
         self,
