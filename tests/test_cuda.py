@@ -1,6 +1,7 @@
 """What can be shown of the CUDA back end with no GPU. The op and kernel tests add their `cuda-shim` runs."""
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -46,6 +47,14 @@ def test_the_kernel_takes_exactly_the_words_that_the_executor_packs():
     ptx = nvrtc.compile_source(source, "sm_90", output="PTX")[0].decode()
     assert re.findall(r"\.param \.align 8 \.b8 \w+\[(\d+)\]", ptx) == [str(8 * len(launch.words))]
     assert f".maxntid {launch.tiling.threads}" in ptx
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_kernels_source_also_compiles_with_nvcc(tmp_path):
+    _, source = planned(lambda x: ops.cast(x - ops.sum(x, [1], True), x.dtype()), ghost(99, 770, dtype=torch.float16))
+    (tmp_path / "kernel.cu").write_text(source)
+    run("nvcc", "-std=c++17", "-arch=sm_90", "-w", "-cubin", "kernel.cu", cwd=tmp_path)
+    assert (tmp_path / "kernel.cubin").read_bytes().startswith(b"\x7fELF")
 
 
 def test_indices_are_64_bit_only_when_needed():

@@ -1,5 +1,7 @@
 """The torch.distributed transport by itself. tests/mpi also runs over it, under torchrun."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -35,6 +37,21 @@ def test_gloo_over_the_store_that_nccl_would_use(wrap):
         world.world().barrier()
 
     run_ranks(3, on_rank)
+
+
+@pytest.mark.parametrize(("cards", "expected"), [("ab", distributed.Distributed), ("aa", Staged)])
+def test_ranks_use_nccl_unless_they_share_a_gpu(monkeypatch, cards, expected):
+    """With mock cards, and gloo in NCCL's place."""
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid=cards[device.index]))
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(distributed, "nccl", lambda store, rank, size: distributed.gloo(store, rank, (0, 1)))
+
+    def on_rank(rank):
+        transport = world.World(rank, 2, connect=world.world().connect).transport((0, 1), torch.device("cuda", rank))
+        assert type(transport) is expected
+        check_each_collective(transport, rank, 2, "cpu")
+
+    run_ranks(2, on_rank)
 
 
 @pytest.mark.gpu

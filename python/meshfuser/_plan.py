@@ -1,7 +1,9 @@
 """The one road through the compiler, and the plan that it ends in."""
 
+import gc
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -131,6 +133,19 @@ def _collective(expr: Expr) -> Collective:
     return Collective(step.kind, str(before), step.axis_names, size, step.cause)
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The passes make many objects and few cycles. Python's full collections would grow faster than the graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     """Generates source, but compiles and runs nothing."""
     device = backend(arguments.device)

@@ -2,6 +2,7 @@
 #define MF_KERNEL(name, words) extern "C" void name(i64 first_task, i64 last_task, const i64* args)
 #define MF_TEAM \
   Team team { first_task, last_task }
+#define MF_LIVE auto
 
 namespace mf {
 

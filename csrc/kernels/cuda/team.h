@@ -5,8 +5,19 @@
 #define MF_TEAM                              \
   __shared__ Scratch<kScratchBytes> scratch; \
   const Team<Index, kMembers, kTeams, kAlongRows, kRagged> team { scratch.bytes }
+// Not `auto`, because NVRTC 13.0 takes a generic lambda for host code.
+#define MF_LIVE Live<kRagged>::Count
 
 namespace mf {
+
+template <bool Ragged>
+struct Live {
+  using Count = AllLanes;
+};
+template <>
+struct Live<true> {
+  using Count = int;
+};
 
 constexpr int kWarp = 32;
 

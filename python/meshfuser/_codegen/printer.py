@@ -95,7 +95,9 @@ class Printer:
         is_vector = inner is self._tiling.vector
         options = ["W" if is_vector else "1", str(not outer).lower()]
         options += [str(self._tiling.slots)] if method == "steps" else []
-        parameters = f"Index slot, Index outer, Index {self._names[inner]}, auto{' live' if is_vector else ''}"
+        parameters = (
+            f"Index slot, Index outer, Index {self._names[inner]}, {'MF_LIVE live' if is_vector else 'AllLanes'}"
+        )
         call = f"team.template {method}<{', '.join(options)}>({bounds}, {self._extent(inner)}"
         self._line(f"{call}, [&]({parameters}) MF_LAMBDA {{")
         self._depth += 1

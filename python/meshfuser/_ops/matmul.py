@@ -1,6 +1,6 @@
 """Matrix products. They run in PyTorch's libraries."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +20,14 @@ class Product(Op):
 
     # Within a stream loop it is a plain `aten::mm` into a given output, which users' profiles count.
     is_chunk: bool = field(default=False, repr=False, kw_only=True)
+
+    def on(self, device: torch.device) -> Callable[..., Any]:
+        def multiply(*operands: torch.Tensor) -> torch.Tensor:
+            if operands[0].is_floating_point() or operands[0].is_complex():
+                return self.reference(*operands)
+            return self.reference(*(x.cpu() for x in operands)).to(device)  # cuBLAS has no integer products
+
+        return self.reference if device.type == "cpu" else multiply
 
     def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
         return operator in ADDITIVE and list(partial) in ([True, False], [False, True])
