@@ -76,6 +76,29 @@ def test_an_nvfuser_test_suite_runs_through_the_plugin_and_the_aliases(tmp_path)
     assert output.count("1 passed, 1 skipped, 1 deselected") == 2
 
 
+@needs_mpirun
+def test_a_test_that_fails_on_one_rank_does_not_hang_the_suite(tmp_path):
+    script(
+        tmp_path,
+        """
+        import pytest, torch
+        from meshfuser import _pytest_plugin
+        from meshfuser._runtime.world import world
+
+        _pytest_plugin._PATIENCE_SECONDS = 1
+
+        @pytest.mark.mpi
+        def test_lopsided(multidevice_test):
+            pair = world().transport((0, 1))
+            assert multidevice_test.rank == 0, "only here"
+            pair.all_gather(torch.ones(1), torch.ones(2), [1, 1])()
+        """,
+        name="test_theirs.py",
+    )
+    done = run(*MESHFUSER, "run", "-n", 2, "-m", "pytest", "--only-mpi", cwd=tmp_path, check=False)
+    assert done.returncode != 0 and "rank 1 failed" in done.stdout and "only here" in done.stdout
+
+
 def test_doctor_says_what_will_be_used_and_what_to_install():
     report = run(*MESHFUSER, "doctor", CXX="none").stdout
     assert all(subject in report for subject in ["compiler", "vector ISA", "MPI library", "CUDA", "NVRTC", "NCCL"])

@@ -116,7 +116,7 @@ where = declare("where", 3, rules.selection, "select({0}, {1}, {2})")
 declare("bitwise_and", 2, rules.bitwise, "{0} & {1}", kinds=INTEGRAL)
 declare("bitwise_or", 2, rules.bitwise, "{0} | {1}", kinds=INTEGRAL)
 declare("bitwise_xor", 2, rules.bitwise, "{0} ^ {1}", kinds=INTEGRAL)
-declare("mod", 2, rules.promote, "truncated_remainder({0}, {1})", _dividing(torch.fmod), kinds=INTEGRAL)
+declare("mod", 2, rules.promote, "truncated_remainder({0}, {1})", _dividing(torch.fmod), kinds=REAL)
 declare("bitwise_left_shift", 2, rules.promote, "shifted_left({0}, {1})", kinds=[Kind.INTEGER])
 declare("bitwise_right_shift", 2, rules.promote, "shifted_right({0}, {1})", kinds=[Kind.INTEGER])
 declare(
@@ -164,8 +164,17 @@ declare("real", 1, rules.to_real, "{0}", lambda x: x.real.clone())
 declare("imag", 1, rules.to_real, None, lambda x: x.imag.clone(), kinds=[Kind.COMPLEX])
 declare("complex", 2, rules.to_complex, None)
 
+
+def _lerp(start: torch.Tensor, end: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return (
+        start.lerp(end, weight) if start.is_floating_point() or start.is_complex() else start + weight * (end - start)
+    )
+
+
+_FROM_START = "{0} + {2} * ({1} - {0})"
 # Working from the nearer end makes lerp exact at both.
-declare("lerp", 3, rules.to_float, "select(fabs({2}) < 0.5f, {0} + {2} * ({1} - {0}), {1} - ({1} - {0}) * (1 - {2}))")
+_FROM_NEARER = "select(fabs({2}) < 0.5f, " + _FROM_START + ", {1} - ({1} - {0}) * (1 - {2}))"
+declare("lerp", 3, rules.promote, by_kind(_FROM_NEARER, _FROM_START), _lerp)
 declare("addcmul", 4, rules.promote, "{0} + {3} * {1} * {2}", lambda x, a, b, value: x + value * a * b)
 clamp = declare("clamp", 3, rules.unchanged, "minimum(maximum({0}, {1}), {2})", kinds=REAL, public=False)
 declare(
