@@ -41,6 +41,9 @@ test-full: build
 test-gpu: export PATH := $(subst $(BIN):,,$(PATH))
 test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu
 test-gpu: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
+# GPU containers often run as root, which Open MPI refuses unless it is told twice.
+test-gpu: export OMPI_ALLOW_RUN_AS_ROOT := 1
+test-gpu: export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 test-gpu: LAUNCH = $(if $(shell command -v mpirun),-m meshfuser run -n,$(TORCHRUN) --nproc-per-node)
 test-gpu:
 	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .

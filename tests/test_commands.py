@@ -3,6 +3,7 @@
 import os
 import sys
 
+from meshfuser._launcher import find_mpirun
 from support.processes import MESHFUSER, ROOT, needs_mpirun, run, script
 
 
@@ -21,6 +22,14 @@ def test_run_passes_arguments_and_shares_out_the_cores(tmp_path, monkeypatch):
     lines = sorted(run(*MESHFUSER, "run", "-n", 2, path, "-n", "a b").stdout.splitlines())
     threads = max(1, len(os.sched_getaffinity(0)) // 2)
     assert lines == [f"{rank}/2 {threads} ['-n', 'a b']" for rank in range(2)]
+
+
+@needs_mpirun
+def test_ranks_under_plain_mpirun_share_the_cores_too(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    code = "import torch, meshfuser; meshfuser.Communicator.instance(); print(end=f'{torch.get_num_threads()} ')"
+    threads = run(find_mpirun(), "-n", 2, sys.executable, "-c", code).stdout.split()
+    assert len(threads) == 2 and sum(map(int, threads)) <= max(2, len(os.sched_getaffinity(0)))
 
 
 @needs_mpirun

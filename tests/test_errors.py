@@ -150,3 +150,11 @@ def test_a_dynamic_axis_of_extent_one_does_not_stretch():
 def test_a_definition_with_no_outputs():
     with pytest.raises(NotImplementedError, match="no outputs"):
         FusionDefinition().execute([])
+
+
+def test_a_tensor_with_no_memory_of_its_own():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    with pytest.raises(RuntimeError, match="input 0 .* is a Wrapper with no memory"):
+        define(ops.neg, torch.ones(3)).execute([torch.Tensor._make_wrapper_subclass(Wrapper, [3])])

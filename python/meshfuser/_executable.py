@@ -39,7 +39,9 @@ def _flattened(inputs: Sequence[Any], context: Context) -> tuple[list[Any], Cont
         stated = context.global_shapes or [None] * len(flat)
         shapes = tuple(tuple(flat[i].shape) if i in layouts else shape for i, shape in enumerate(stated))
         context = replace(context, global_shapes=shapes, arrivals=tuple(layouts.items()))
-    return [x.to_local() if i in layouts else x for i, x in enumerate(flat)], context
+    local = [x.to_local() if i in layouts else x for i, x in enumerate(flat)]
+    # The result of one of torch's own collectives has no memory until it is waited for.
+    return [x.wait() if isinstance(x, Tensor) and hasattr(x, "wait") else x for x in local], context
 
 
 class Executable:

@@ -43,6 +43,8 @@ def _check_tensor(title: str, val: Val, given: Any) -> None:
             f"{title} is defined as {TORCH_DTYPE[val.dtype]}, but got {given.dtype}. "
             f"Convert it with .to({TORCH_DTYPE[val.dtype]}), or define it with the other dtype"
         )
+    if given.numel() and not given.is_meta and not given.data_ptr():
+        raise RuntimeError(f"{title} is a {type(given).__name__} with no memory of its own. Pass a plain tensor")
     if given.ndim != val.ndim:
         raise RuntimeError(f"{title} has {val.ndim} axes, but got a tensor of shape {list(given.shape)}")
     for dim, expanded in enumerate(val.broadcast):

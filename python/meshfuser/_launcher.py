@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from meshfuser._runtime.world import available_cores
+
 
 def find_mpirun() -> str | None:
     """The one beside this Python comes first, since mpi4py prefers the library that came with it."""
@@ -19,9 +21,8 @@ def launch(ranks: int, python_arguments: Sequence[str]) -> NoReturn:
     mpirun = find_mpirun()
     if mpirun is None:
         sys.exit("meshfuser: found no mpirun. Load your cluster's MPI, or run `pip install mpich`.")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, cores // ranks)),
+        "OMP_NUM_THREADS": str(max(1, len(available_cores()) // ranks)),
         # Open MPI 4 and 5 would refuse more ranks than cores, and bind all of a rank's threads to one core.
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "OMPI_MCA_hwloc_base_binding_policy": "none",

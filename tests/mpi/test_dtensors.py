@@ -89,3 +89,9 @@ def test_a_square_mesh(multidevice_test, sent, rows):
     (nested,) = execute_with_dtensors(define(ops.relu, x), [placed(x, theirs, Shard(0), Shard(0))])
     assert_placed(nested, x.relu(), theirs, Shard(0), Shard(0))
     assert sent == []
+
+
+def test_an_input_whose_collective_is_still_running(line):
+    x = torch.randn(12, 3)
+    pending = placed(x, line, Shard(0)).redistribute(placements=[Replicate()], async_op=True)
+    assert_placed(*execute_with_dtensors(define(ops.neg, x), [pending]), -x, line, Replicate())

@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from mpi4py import MPI
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from meshfuser._runtime.transport import Counts, Group, Wait, done
 
+T = TypeVar("T")
 _SUMMED = {
     torch.float32: MPI.FLOAT,
     torch.float64: MPI.DOUBLE,
@@ -39,12 +40,12 @@ class Mpi:
         """Only the ranks of `group` take part in making it."""
         return Mpi(self._communicator.Create_group(self._communicator.group.Incl(group)))
 
-    def host_position(self) -> tuple[int, int]:
-        """This rank's number among those on its host, and their count."""
+    def on_this_host(self, value: T) -> tuple[int, list[T]]:
+        """This rank's number among those on its host, and each one's `value`."""
         host = self._communicator.Split_type(MPI.COMM_TYPE_SHARED)
-        position = host.Get_rank(), host.Get_size()
+        found = host.Get_rank(), host.allgather(value)
         host.Free()
-        return position
+        return found
 
     def _collective(self, name: str, later: bool, *arguments: Any) -> Wait:
         if later:

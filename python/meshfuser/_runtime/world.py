@@ -46,6 +46,10 @@ class World:
             self.transport(tuple(range(self.size))).all_reduce(token, torch.empty_like(token))()
 
 
+def available_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def _number(*names: str) -> int | None:
     return next((int(os.environ[name]) for name in names if name in os.environ), None)
 
@@ -66,7 +70,12 @@ def _mpi_world(launched: int | None) -> World:
         )
     if everyone.size > 1:
         mpi.abort_on_uncaught_exception()
-    return World(everyone.rank, everyone.size, *everyone.host_position(), everyone.among)
+    local_rank, cores = everyone.on_this_host(available_cores())
+    # Ranks that are not bound to cores of their own would each start a thread for every one.
+    sharers = sum(bool(theirs & cores[local_rank]) for theirs in cores)
+    if sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(cores[local_rank]) // sharers)))
+    return World(everyone.rank, everyone.size, local_rank, len(cores), everyone.among)
 
 
 def _torchrun_world(rank: int, size: int) -> World:
@@ -85,21 +94,11 @@ def _launched() -> World:
     return World() if alone else _mpi_world(size)
 
 
-def _take_share_of_host(local_rank: int, local_size: int) -> None:
-    # Ranks that are not bound to cores would each start a thread for every core.
-    cores = os.cpu_count() or 1
-    unbound = not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) * local_size > cores
-    if unbound and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // local_size)))
-    # Once CUDA has started, the script has made its own choice.
-    if torch.cuda.is_available() and not torch.cuda.is_initialized():
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())
-
-
 @cache
 def world() -> World:
     """The first call waits for the other ranks. A process with no launcher is a world of one."""
     joined = _launched()
-    if joined.local_size > 1:
-        _take_share_of_host(joined.local_rank, joined.local_size)
+    # Once CUDA has started, the script has made its own choice of GPU.
+    if joined.local_size > 1 and torch.cuda.is_available() and not torch.cuda.is_initialized():
+        torch.cuda.set_device(joined.local_rank % torch.cuda.device_count())
     return joined
