@@ -81,7 +81,7 @@ def test_an_nvfuser_test_suite_runs_through_the_plugin_and_the_aliases(tmp_path)
         """,
         name="test_theirs.py",
     )
-    output = run(*MESHFUSER, "run", "-n", 2, "-m", "pytest", "-q", "--only-mpi", cwd=tmp_path).stdout
+    output = run(*MESHFUSER, "run", "-n", 2, "-m", "pytest", "-q", "--color=no", "--only-mpi", cwd=tmp_path).stdout
     assert output.count("1 passed, 1 skipped, 1 deselected") == 2
 
 

@@ -98,6 +98,7 @@ def test_the_shim_catches_a_planted_fault(use_backend, old, new, fault):
         execute(lambda source: source.replace(old, new))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch loads the real driver first")
 def test_launching_through_the_real_bindings_and_a_mock_driver(tmp_path):
     run(
         "cc",
@@ -112,13 +113,13 @@ def test_launching_through_the_real_bindings_and_a_mock_driver(tmp_path):
     path = script(
         tmp_path,
         """
-        import ctypes, threading, types, pytest, torch, meshfuser
+        import ctypes, threading, pytest, torch, meshfuser
         ctypes.CDLL("./libcuda.so.1", ctypes.RTLD_GLOBAL)
-        from meshfuser import _plan
+        from meshfuser import _plan, _torch
         from meshfuser._runtime import assemble, backend
 
         streams = iter([11, 22, 666])
-        torch.cuda.current_stream = lambda device: types.SimpleNamespace(cuda_stream=next(streams))
+        _torch.current_raw_stream = lambda index: next(streams)
         torch.cuda.get_device_capability = lambda device: (9, 0)
         third_gpu = backend.CudaBackend(torch.device("cuda", 3))
         _plan.backend = assemble.backend = lambda device: third_gpu

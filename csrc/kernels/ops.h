@@ -49,7 +49,7 @@ MF_INLINE V lane_numbers() {
 template <class T, class V>
 MF_INLINE auto from_memory(V stored) {
   if constexpr (kSame<T, bf16>) {
-    return bits<Vec<f32, kWidth<V>>>(convert<u32>(stored) << 16);
+    return bfloat_to_float(stored);
   } else if constexpr (kSame<T, f16>) {
     return half_to_float(stored);
   } else if constexpr (kSame<T, boolean>) {
@@ -96,7 +96,7 @@ MF_INLINE auto scalar(i64 word) {
   }
 }
 
-// These two propagate NaN.
+// These two propagate NaN. A target may overload them.
 template <class V>
 MF_INLINE V maximum(V a, V b) {
   return select(a != a, a, select(a > b, a, b));

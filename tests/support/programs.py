@@ -59,7 +59,8 @@ def moved(x, device):
     """`x` on `device`, with its strides and its offset."""
     if not isinstance(x, torch.Tensor) or x.device.type == device:
         return x
-    return x.new_empty(0, device=device).set_(x.untyped_storage().cuda(), x.storage_offset(), x.shape, x.stride())
+    storage = x.untyped_storage().to(device=torch.device(device))
+    return x.new_empty(0, device=device).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Target:
         return [moved(x, self.device) for x in inputs]
 
     def execute(self, fd, inputs, **options):
-        return [result.cpu() for result in fd.execute(self.inputs(inputs), device=self.device, **options)]
+        return [moved(result, "cpu") for result in fd.execute(self.inputs(inputs), device=self.device, **options)]
 
     def check(self, function, oracle, *inputs, kernels=None, static=False, tolerance=None):
         fd = define(function, *inputs, static=static)

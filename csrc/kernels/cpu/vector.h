@@ -108,6 +108,11 @@ MF_INLINE auto float_to_half(F x) {
   return convert<u16>(h | ((all >> 16) & 0x8000));
 }
 
+template <class V>
+MF_INLINE auto bfloat_to_float(V halves) {
+  return bits<Vec<f32, kWidth<V>>>(convert<u32>(halves) << 16);
+}
+
 template <class F>
 MF_INLINE auto float_to_bfloat(F x) {
   using U = Vec<u32, kWidth<F>>;

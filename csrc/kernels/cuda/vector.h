@@ -152,22 +152,42 @@ MF_INLINE u16 cvt_f16_f32(f32 x) {
 }
 #endif
 
-MF_INLINE u16 cvt_bf16_f32(f32 x) {
-#if __CUDA_ARCH__ >= 800
-  u16 half;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(x));
-  return half;
-#else
-  const u32 all = bits<u32>(x);
-  return x == x ? (all + 0x7fff + ((all >> 16) & 1)) >> 16 : 0x7fff;
-#endif
-}
-
 template <int W>
 MF_INLINE Vec<f32, W> half_to_float(Vec<u16, W> halves) {
   return each<f32, W>([&](int lane) { return cvt_f32_f16(halves[lane]); });
 }
 
+template <int W>
+MF_INLINE Vec<f32, W> bfloat_to_float(Vec<u16, W> halves) {
+  if constexpr (W == 1) {
+    return {bits<f32>(u32(halves[0]) << 16)};
+  } else {
+    const auto pairs = bits<Vec<u32, W / 2>>(halves);
+    return each<f32, W>(
+        [&](int lane) { return bits<f32>(lane % 2 ? pairs[lane / 2] & 0xffff0000 : pairs[lane / 2] << 16); });
+  }
+}
+
+#if __CUDA_ARCH__ >= 800
+// Rounding two floats at once is several times as fast as rounding one.
+#define MF_NARROWING(name, type)                                                                      \
+  template <int W>                                                                                    \
+  MF_INLINE Vec<u16, W> name(Vec<f32, W> x) {                                                         \
+    Vec<u32, (W + 1) / 2> pairs;                                                                      \
+    MF_UNROLL for (int i = 0; i < W; i += 2) {                                                        \
+      asm("cvt.rn." type "x2.f32 %0, %1, %2;" : "=r"(pairs[i / 2]) : "f"(x[(i + 1) % W]), "f"(x[i])); \
+    }                                                                                                 \
+    return bits<Vec<u16, W>>(pairs);                                                                  \
+  }
+MF_NARROWING(float_to_half, "f16")
+MF_NARROWING(float_to_bfloat, "bf16")
+
+template <int W>
+MF_INLINE Vec<f32, W> maximum(Vec<f32, W> a, Vec<f32, W> b) {
+  MF_UNROLL for (int i = 0; i < W; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a[i]) : "f"(b[i]));
+  return a;
+}
+#else
 template <int W>
 MF_INLINE Vec<u16, W> float_to_half(Vec<f32, W> x) {
   return each<u16, W>([&](int lane) { return cvt_f16_f32(x[lane]); });
@@ -175,8 +195,10 @@ MF_INLINE Vec<u16, W> float_to_half(Vec<f32, W> x) {
 
 template <int W>
 MF_INLINE Vec<u16, W> float_to_bfloat(Vec<f32, W> x) {
-  return each<u16, W>([&](int lane) { return cvt_bf16_f32(x[lane]); });
+  const auto all = bits<Vec<u32, W>>(x);
+  return convert<u16>(select(x == x, (all + 0x7fff + ((all >> 16) & 1)) >> 16, splat<Vec<u32, W>>(0x7fff)));
 }
+#endif
 
 template <int Distance, class V>
 MF_INLINE V butterfly(V v) {

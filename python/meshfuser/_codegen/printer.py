@@ -140,7 +140,10 @@ class Printer:
 
     def _store(self, store: Store) -> str:
         access = self._access(store.val, store.index)
-        return f"store<{C_TYPE[store.val.dtype]}, W>({access}, {self._names[store.node]});"
+        node = store.node
+        if node.detail == "{0}" and node.operands[0].dtype is widened(node.dtype):
+            node = node.operands[0]  # the store rounds it
+        return f"store<{C_TYPE[store.val.dtype]}, W>({access}, {self._names[node]});"
 
     def _access(self, val: Val, index: Index) -> str:
         """The address, pattern and live lanes of a load or a store."""

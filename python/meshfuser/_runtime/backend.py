@@ -3,11 +3,12 @@
 import ctypes
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 
+from meshfuser import _torch
 from meshfuser._codegen import cxx, nvrtc
 from meshfuser._codegen.cpu import GRAIN, Cpu
 from meshfuser._codegen.cuda import Cuda
@@ -69,7 +70,7 @@ class CudaBackend:
     def _gpu(self) -> "Gpu":
         from meshfuser._runtime.driver import Gpu  # needs the `cuda` extra
 
-        return Gpu(self._device.index, lambda: torch.cuda.current_stream(self._device).cuda_stream)
+        return Gpu(self._device.index, partial(_torch.current_raw_stream, self._device.index))
 
     def load(self, launches: Sequence[Launch]) -> list[Starter]:
         major, minor = torch.cuda.get_device_capability(self._device)
