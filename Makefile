@@ -15,7 +15,7 @@ build: .venv/built
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q "$(TORCH)" "setuptools>=77" nanobind cmake
-	$(BIN)/python -m pip install -q --no-build-isolation -e ".[mpich,cuda,test,lint]"
+	$(BIN)/python -m pip install -q --no-build-isolation -e ".[mpich,cuda,thunder,test,lint]"
 	touch $@ .venv/built
 
 .venv/built: $(NATIVE) | .venv/installed

@@ -15,8 +15,10 @@ from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, _cor
 from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._frontends.nvfuser.values import apply_many
 from meshfuser._inputs import Context
+from meshfuser._ops import foreign, writing  # noqa: F401 (only the torch frontend imports them)
 from meshfuser._ops.functions import FUNCTIONS
 from meshfuser._ops.op import Integers, Op
+from meshfuser._ops.views import Set
 from support.programs import X, Y, Z, assert_matches, shards, split
 from support.ranks import local_part, run_ranks
 
@@ -27,7 +29,8 @@ BATCH = 16  # cases in one definition, and so in one call of the compiler
 
 def op_classes(base=Op):
     """Those that are not only a base of others."""
-    return list(dict.fromkeys(cls for child in base.__subclasses__() for cls in op_classes(child) or [child]))
+    family = [[child] * (child is Set) + op_classes(child) or [child] for child in base.__subclasses__()]
+    return list(dict.fromkeys(itertools.chain(*family)))
 
 
 @dataclass
@@ -109,13 +112,9 @@ def pytest_generate_tests(metafunc):
 def test_every_op_that_a_definition_can_hold_has_samples():
     sampled = {case.op.name for case in cases(False)}
     concrete = {cls for cls in op_classes() if cls.__module__.startswith("meshfuser._ops")}
-    # These come only from the expansion of others, or give scalars.
-    assert {cls.__name__ for cls in concrete - {type(case.op) for case in cases(False)}} == {
-        "Attention",
-        "AttentionBackward",
-        "Seed",
-        "Size",
-    }
+    # These come only from the expansion of others, give scalars, or have no reference of their own.
+    unsampled = {cls.__name__ for cls in concrete - {type(case.op) for case in cases(False)}}
+    assert unsampled == {"Attention", "AttentionBackward", "Seed", "Size", "Foreign", "Relabel"}
     assert set(FUNCTIONS) <= sampled
 
 

@@ -42,6 +42,9 @@ void bind_data_type(nb::module_& m) {
       .value("Float4_e2m1fn", Float4_e2m1fn)
       .value("Float4_e2m1fn_x2", Float4_e2m1fn_x2)
       .value("UInt64", UInt64)
+      .value("Char", Char)
+      .value("Short", Short)
+      .value("Byte", Byte)
       .value("Index", Index)
       .value("Null", Null);
 }

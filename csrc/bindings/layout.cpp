@@ -69,6 +69,7 @@ void bind_placements(nb::module_& m) {
       .def_ro("periods", &Cut::periods)
       .def_ro("block", &Cut::block)
       .def_ro("cause", &Cut::cause)
+      .def("owned", &Cut::owned, "extent"_a, "parts"_a, "coordinate"_a)
       .def("on", &Cut::on, "dim"_a)
       .def("repeated", &Cut::repeated, "period"_a)
       .def("normalized", &Cut::normalized, "extent"_a)

@@ -26,6 +26,9 @@ enum class DataType {
   Float4_e2m1fn,
   Float4_e2m1fn_x2,
   UInt64,
+  Char,
+  Short,
+  Byte,
   Index,
   Null,
 };

@@ -1,7 +1,11 @@
 """A fusion compiler for sharded tensor programs. docs/api.md lists every public name."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from meshfuser import compat, multidevice, ops, pytorch_utils, schedule
 from meshfuser._core import DataType, ParallelType
+from meshfuser._explicit import ExplicitRedistributionContext
 from meshfuser._frontends.nvfuser.caches import (
     FusionCache,
     LRUCache,
@@ -29,6 +33,22 @@ from meshfuser._frontends.nvfuser.values import (
 from meshfuser._frontends.nvfuser.versions import version
 from meshfuser._profile import FusionProfile, KernelProfile
 
+if TYPE_CHECKING:
+    from meshfuser._frontends.pytorch.compiled import compile
+    from meshfuser._frontends.pytorch.device_mesh import init_device_mesh
+
+# These import torch.distributed.tensor or Thunder, which takes seconds, so they wait for their first use.
+_LAZY = {"compile": "_frontends.pytorch.compiled", "init_device_mesh": "_frontends.pytorch.device_mesh"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "thunder":
+        return importlib.import_module("meshfuser.thunder")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'meshfuser' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"meshfuser.{_LAZY[name]}"), name)
+
+
 Tensor = TensorView
 __version__ = "0.1.0"
 
@@ -38,6 +58,7 @@ __all__ = [
     "CommunicatorBackend",
     "DataType",
     "DeviceMesh",
+    "ExplicitRedistributionContext",
     "Expr",
     "Fusion",
     "FusionCache",
@@ -63,12 +84,14 @@ __all__ = [
     "Vector",
     "clone",
     "compat",
+    "compile",
     "compute_contiguity",
     "compute_tensor_descriptor",
     "disable_automatic_serialization",
     "enable_automatic_serialization",
     "execute_with_dtensors",
     "get_fusion_profile",
+    "init_device_mesh",
     "multidevice",
     "ops",
     "pytorch_utils",

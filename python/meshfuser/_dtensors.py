@@ -1,41 +1,73 @@
 """Between DTensors and layouts. torch.distributed.tensor is slow to import, so that waits until one is seen."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshfuser import _torch
 from meshfuser._core import Cut, DeviceMesh, Layout, Partial, Replicate
 from meshfuser._ops.op import Placement
-from meshfuser._sharding.reshard import chunked_in_turn
+from meshfuser._sharding.dtensor_forms import meant_layout, split_factors
 from meshfuser._strides import dense_strides, memory_order
+
+
+class ForeignPlacement(RuntimeError):
+    """No layout says what a DTensor's placements do."""
 
 
 def is_dtensor(x: Any) -> bool:
     return isinstance(x, Tensor) and hasattr(x, "device_mesh")
 
 
-def layout_of(position: int, x: Any) -> Layout:
+def mesh_of(mesh: Any) -> DeviceMesh:
+    ranks = mesh.mesh
+    return DeviceMesh(ranks.flatten().tolist(), ranks.shape)
+
+
+def layout_for(title: str, shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Any]) -> Layout:
     from torch.distributed import tensor as theirs
 
     def placement(p: Any) -> Placement:
-        if type(p) is theirs.Shard:
-            return Cut(p.dim % x.ndim, cause=f"input {position}, a DTensor")
+        if type(p) in (theirs.Shard, _torch.strided_shard()):
+            if not -len(shape) <= p.dim < len(shape):
+                raise RuntimeError(f"{title} has the shape {list(shape)}, so it cannot be placed as {p!r}")
+            return Cut(p.dim % len(shape), cause=title)
         if type(p) is theirs.Partial and p.reduce_op in ("sum", "avg", "max", "min"):
-            return Partial(p.reduce_op, f"input {position}, a DTensor")
+            return Partial(p.reduce_op, title)
+        if not isinstance(p, theirs.Placement):
+            raise TypeError(f"{title} must be placed as Shard, Replicate or Partial, but got {p!r}")
         if type(p) is not theirs.Replicate:
-            raise RuntimeError(f"input {position} is placed as {p}. Redistribute it to Shard, Replicate or Partial")
+            raise ForeignPlacement(f"{title} is placed as {p!r}. Redistribute it to Shard, Replicate or Partial")
         return Replicate()
 
-    ranks = x.device_mesh.mesh
-    wanted = Layout(DeviceMesh(ranks.flatten().tolist(), ranks.shape), list(map(placement, x.placements)))
-    layout = chunked_in_turn(x.shape, wanted)
-    if [type(p) for p in layout.placements] != [type(p) for p in wanted.placements]:
-        raise RuntimeError(
-            f"input {position} shares one axis of {list(x.shape)} unevenly among three mesh axes, as {x.placements}. "
+    if len(placements) != mesh.ndim:
+        raise RuntimeError(f"{title} needs a placement for each of {mesh.ndim} mesh axes, but got {tuple(placements)}")
+    factors = [int(getattr(p, "split_factor", 1)) for p in placements]
+    layout = meant_layout(shape, Layout(mesh, list(map(placement, placements))), factors)
+    if layout is None:
+        raise ForeignPlacement(
+            f"{title} shares one axis of {list(shape)} unevenly among several mesh axes, as {tuple(placements)}. "
             "Flatten two of those into one"
         )
     return layout
+
+
+def layout_of(title: str, x: Any) -> Layout:
+    return layout_for(title, x.shape, mesh_of(x.device_mesh), x.placements)
+
+
+def placements_of(shape: Sequence[int], layout: Layout) -> tuple[Any, ...]:
+    """`layout` is one that a DTensor can have."""
+    from torch.distributed import tensor as theirs
+
+    def placement(p: Placement, factor: int) -> Any:
+        if isinstance(p, Cut):
+            return theirs.Shard(p.dim) if factor == 1 else _torch.strided_shard()(p.dim, split_factor=factor)
+        return theirs.Partial(p.op) if isinstance(p, Partial) else theirs.Replicate()
+
+    return tuple(map(placement, layout.placements, split_factors(shape, layout) or ()))
 
 
 def wrap(local: Tensor, shape: list[int], layout: Layout, like: Any) -> Tensor:
@@ -43,10 +75,10 @@ def wrap(local: Tensor, shape: list[int], layout: Layout, like: Any) -> Tensor:
     from torch.distributed import tensor as theirs
 
     mesh = like.device_mesh
-    ranks = torch.tensor(layout.mesh.ranks).view(layout.mesh.shape) if layout.mesh else mesh.mesh
-    if ranks.tolist() != mesh.mesh.tolist():
+    if layout.mesh and layout.mesh != mesh_of(mesh):
+        ranks = torch.tensor(layout.mesh.ranks).view(layout.mesh.shape)
         names = mesh.mesh_dim_names if ranks.ndim == mesh.ndim else None
         mesh = theirs.DeviceMesh(mesh.device_type, ranks, mesh_dim_names=names)
-    placements = [theirs.Shard(p.dim) if isinstance(p, Cut) else theirs.Replicate() for p in layout.placements]
     strides = dense_strides(shape, memory_order(local.stride()) if local.ndim == len(shape) else None)
-    return theirs.DTensor.from_local(local, mesh, placements or None, shape=torch.Size(shape), stride=strides)
+    placements = placements_of(shape, layout) or None
+    return theirs.DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)

@@ -31,6 +31,9 @@ TORCH_DTYPE = {
     DataType.Float8_e8m0fnu: torch.float8_e8m0fnu,
     DataType.Float4_e2m1fn_x2: torch.float4_e2m1fn_x2,
     DataType.UInt64: torch.uint64,
+    DataType.Char: torch.int8,
+    DataType.Short: torch.int16,
+    DataType.Byte: torch.uint8,
 }
 DATA_TYPE = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
 PYTHON_DTYPE = {

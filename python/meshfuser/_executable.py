@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _dtensors, _profile
+from meshfuser import _dtensors, _profile, _torch
 from meshfuser._core import Program, signature
+from meshfuser._explicit import Rules, current_rules
 from meshfuser._inputs import Context, check_inputs, needs_resolving, resolved
 from meshfuser._plan import Plan, make_plan
 from meshfuser._runtime import world
@@ -21,11 +22,23 @@ PLAIN = Context()
 
 
 @dataclass(frozen=True)
-class _Compiled:
+class Runnable:
+    """A definition, compiled for one kind of inputs."""
+
     program: Program
     plan: Plan
     device: torch.device
-    seconds: float
+    definition_id: int
+
+    def run(self, inputs: list[Any], rules: Rules | None, compile_seconds: float = 0) -> list[Tensor]:
+        if rules:
+            rules.enforce(self.plan._implicit_moves)
+        if _torch.is_any_autocast_enabled() and torch.is_autocast_enabled(self.device.type):
+            with torch.autocast(self.device.type, enabled=False):  # it would change the dtypes of library calls
+                return self.run(inputs, None, compile_seconds)
+        if _profile.state.depth:
+            return _profile.profiled(self.program, self.plan, self.device, inputs, self.definition_id, compile_seconds)
+        return self.program.run(inputs)
 
 
 def _flattened(inputs: Sequence[Any], context: Context) -> tuple[list[Any], Context]:
@@ -34,7 +47,7 @@ def _flattened(inputs: Sequence[Any], context: Context) -> tuple[list[Any], Cont
     for position, x in enumerate(flat):
         if isinstance(x, Tensor) and (x.layout is not torch.strided or x.is_nested):
             raise RuntimeError(f"input {position} must be a dense tensor, but is {x.layout}. Call .to_dense()")
-    layouts = {i: _dtensors.layout_of(i, x) for i, x in enumerate(flat) if _dtensors.is_dtensor(x)}
+    layouts = {i: _dtensors.layout_of(f"input {i}", x) for i, x in enumerate(flat) if _dtensors.is_dtensor(x)}
     if layouts:
         stated = context.global_shapes or [None] * len(flat)
         shapes = tuple(tuple(flat[i].shape) if i in layouts else shape for i, shape in enumerate(stated))
@@ -50,7 +63,7 @@ class Executable:
         self.last_plan: Plan | None = None
         self._version = -1
         self._shaping: list[int] = []
-        self._programs: dict[Any, _Compiled] = {}
+        self._programs: dict[Any, Runnable] = {}
 
     def _rank(self, context: Context) -> int:
         """A fusion with no mesh never waits for other ranks."""
@@ -70,8 +83,8 @@ class Executable:
             return None  # the inputs are wrong, and checking them will say how
         return key
 
-    def _compile(self, inputs: list[Any], context: Context) -> _Compiled:
-        start = time.perf_counter()
+    def compile(self, inputs: list[Any], context: Context) -> Runnable:
+        """`inputs` are plain tensors and numbers."""
         for val, mesh in self.definition.meshes():
             if max(mesh.ranks) >= (size := world.world().size):
                 raise RuntimeError(
@@ -82,7 +95,7 @@ class Executable:
         plan = make_plan(self.definition, arguments)
         preparations = {position: resolved for position, x in enumerate(inputs) if needs_resolving(x)}
         program = assemble(plan._host, plan._generated, arguments.device, preparations)
-        return _Compiled(program, plan, arguments.device, time.perf_counter() - start)
+        return Runnable(program, plan, arguments.device, self.definition.id)
 
     def is_compiled(self, inputs: Sequence[Any]) -> bool:
         return self._key(*_flattened(inputs, PLAIN)) in self._programs
@@ -96,18 +109,12 @@ class Executable:
             key = self._key(inputs, context)
             compiled = self._programs.pop(key, None)
         if compiled is None:
-            compiled = self._compile(inputs, context)
-            compile_seconds = compiled.seconds
+            start = time.perf_counter()
+            compiled = self.compile(inputs, context)
+            compile_seconds = time.perf_counter() - start
             if len(self._programs) >= MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
         if key is not None:
             self._programs[key] = compiled  # the most recently used is last
         self.last_plan = compiled.plan
-        if torch.is_autocast_enabled(compiled.device.type):  # it would change the dtypes of library calls
-            with torch.autocast(compiled.device.type, enabled=False):
-                return self.run(inputs, context)
-        if _profile.state.depth:
-            return _profile.profiled(
-                compiled.program, compiled.plan, compiled.device, inputs, self.definition.id, compile_seconds
-            )
-        return compiled.program.run(inputs)
+        return compiled.run(inputs, current_rules(), compile_seconds)

@@ -25,6 +25,8 @@ class Context:
     arrivals: tuple[tuple[int, Layout], ...] = ()  # the position and layout of each DTensor
     for_dtensors: bool = False
     fuses: bool = True
+    is_explicit: bool = False
+    sizes_vary: bool = False  # then the kernels for other sizes are compiled as well
 
 
 def _check_scalar(title: str, val: Val, given: Any) -> None:
@@ -117,6 +119,9 @@ def check_inputs(
         )
     shapes = []
     for position, (val, given) in enumerate(zip(vals, inputs, strict=True)):
+        if position in arrivals and global_shapes and rank not in arrivals[position].mesh:
+            shapes.append(list(global_shapes[position] or ()))  # this rank holds a placeholder
+            continue
         (_check_scalar if val.is_scalar else _check_tensor)(definition.title(val), val, given)
         stated = global_shapes[position] if global_shapes else None
         shapes.append(
@@ -138,6 +143,7 @@ def check_inputs(
         arrivals,
         context.for_dtensors,
         context.fuses,
+        context.is_explicit,
         scalars,
         rank,
         device,

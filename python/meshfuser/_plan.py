@@ -1,17 +1,17 @@
 """The one road through the compiler, and the plan that it ends in."""
 
 import gc
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
 from meshfuser._codegen.kernel import Generated, generate, translation_unit
 from meshfuser._codegen.tiling import Buffers, Target
 from meshfuser._core import Expr, Fusion, Layout, Val
-from meshfuser._dtypes import Number, itemsize, widened
+from meshfuser._dtypes import Number
 from meshfuser._lowering.localize import localize
 from meshfuser._lowering.segment import segment
 from meshfuser._lowering.steps import Fused, HostProgram, Library, Step
@@ -19,9 +19,10 @@ from meshfuser._runtime.backend import backend
 from meshfuser._sharding.bind import bind
 from meshfuser._sharding.decompose import decompose
 from meshfuser._sharding.definition import Definition
+from meshfuser._sharding.implicit import ImplicitMove, implicit_moves
 from meshfuser._sharding.overlap import Phase, overlapped, sends
 from meshfuser._sharding.propagate import propagate
-from meshfuser._sharding.reshard import Reshard
+from meshfuser._sharding.reshard import Reshard, size_in_bytes
 from meshfuser._strides import Strides
 
 
@@ -33,6 +34,7 @@ class Arguments:
     arrivals: Mapping[int, Layout]  # by position, the layouts of DTensors
     for_dtensors: bool  # outputs must lie as a DTensor can
     fuses: bool
+    is_explicit: bool
     scalars: Mapping[int, Number]  # by position, those that decide a shape
     rank: int
     device: torch.device
@@ -71,18 +73,18 @@ class Plan:
     def __init__(
         self,
         sharded: Fusion,
+        annotated: Sequence[Val],
         rank: int,
         host: HostProgram,
         generated: Mapping[Fused, Generated],
         target: Target,
     ) -> None:
-        self._sharded, self._rank, self._host, self._generated, self._target = (
-            sharded,
-            rank,
-            host,
-            generated,
-            target,
-        )
+        self._sharded, self._annotated, self._rank = sharded, annotated, rank
+        self._host, self._generated, self._target = host, generated, target
+
+    @cached_property
+    def _implicit_moves(self) -> list[ImplicitMove]:
+        return implicit_moves(self._sharded, self._annotated)
 
     @property
     def collectives(self) -> list[Collective]:
@@ -121,16 +123,9 @@ class Plan:
         return "\n".join("\n  ".join([f"{title}:", *(lines or ["none"])]) for title, lines in sections.items())
 
 
-def _largest_shard(val: Val) -> int:
-    return max(math.prod(val.layout.local_shape(val.shape, rank)) for rank in val.layout.mesh.ranks)
-
-
 def _collective(expr: Expr) -> Collective:
     step: Reshard = expr.call.op
-    (before,), (after,) = expr.inputs, expr.outputs
-    dtype = widened(before.dtype) if step.reduces else before.dtype
-    size = max(_largest_shard(before), _largest_shard(after)) * itemsize(dtype)
-    return Collective(step.kind, str(before), step.axis_names, size, step.cause)
+    return Collective(step.kind, str(expr.inputs[0]), step.axis_names, size_in_bytes(expr), step.cause)
 
 
 @contextmanager
@@ -149,11 +144,11 @@ def _without_garbage_collection() -> Iterator[None]:
 def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     """Generates source, but compiles and runs nothing."""
     device = backend(arguments.device)
-    bound = propagate(bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals))
-    sharded = decompose(bound, arguments.for_dtensors)
+    bound = propagate(bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals, arguments.is_explicit))
+    sharded, annotated = decompose(bound, arguments.for_dtensors)
     host = segment(
         localize(sharded, arguments.rank), arguments.strides, device.kernel_dtypes if arguments.fuses else ()
     )
     buffers = Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
     generated = {s: generate(s.nest, device.target, buffers) for s in host.steps if isinstance(s, Fused)}
-    return Plan(sharded, arguments.rank, host, generated, device.target)
+    return Plan(sharded, annotated, arguments.rank, host, generated, device.target)

@@ -28,7 +28,7 @@ def install() -> None:
     for name, release in releases.items():
         if name in sys.modules:
             continue
-        public = {member: getattr(ours, member) for member in ours.__all__ if member != "compat"}
+        public = {member: getattr(ours, member) for member in ours.__all__ if member not in ("compat", *ours._LAZY)}
         public |= {"__version__": release, "version": lambda release=release: release}
         if name == "nvfuser":
             public["FusionDefinition"] = type("FusionDefinition", (ours.FusionDefinition,), {"_is_class_api": True})

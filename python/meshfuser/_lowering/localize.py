@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from meshfuser._core import Cut, DataType, Expr, Fusion, Layout, Partial, Val
 from meshfuser._ops.assembly import Cat
+from meshfuser._ops.factories import Full
 from meshfuser._ops.factors import Factor, Factors
 from meshfuser._ops.graph import Graph
 from meshfuser._ops.op import Call, Op
 from meshfuser._ops.random import Seed
-from meshfuser._ops.views import Expand, Slice
+from meshfuser._ops.views import Expand, Set, Slice
 from meshfuser._sharding.overlap import Phase, overlapped
 from meshfuser._sharding.reshard import Join, Reshard
 
@@ -89,6 +90,14 @@ def _local_reshard(step: Reshard, before: Val, after: Val, rank: int) -> Op:
     )
 
 
+def _local_piece(graph: Graph, step: Reshard, layout: Layout, whole: Val, rank: int) -> tuple[Op, list[Val]]:
+    """Unlike a division among the ranks, this is exact, and keeps integers."""
+    coordinates = layout.mesh.coordinates(rank)
+    if any(coordinates[axis] and layout.at(axis) == Partial("sum") for axis in step.axes):
+        return Full(tuple(whole.shape), whole.dtype), [graph.constant(0)]
+    return Set(copies=False), [whole]
+
+
 def _local_join(expr: Expr, chunks: list[Val], result: Val, rank: int) -> tuple[Op, list[Val]]:
     """A concatenation, which fuses with its consumers, unless the chunks interleave."""
     whole, window = expr.outputs[0], expr.inputs[0].layout.window
@@ -134,7 +143,9 @@ def localize(sharded: Fusion, rank: int) -> Fusion:
         graph.fusion.add_input(twin(val))
     for expr, phase in overlapped(sharded):
         op, operands, results = expr.call.op, here(expr.inputs), here(expr.outputs)
-        if isinstance(op, Reshard) and (results or (operands and op.sends)):
+        if isinstance(op, Reshard) and op.kind == "to_partial" and results:
+            op, operands = _local_piece(graph, op, expr.outputs[0].layout, operands[0], rank)
+        elif isinstance(op, Reshard) and (results or (operands and op.sends)):
             op = _local_reshard(op, expr.inputs[0], expr.outputs[0], rank)
         elif not results:
             continue

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from meshfuser._core import DataType, Expr, Val
-from meshfuser._dtypes import Kind, kind
+from meshfuser._dtypes import Kind, kind, widened
 from meshfuser._ops.assembly import Cat, one_dtype
 from meshfuser._ops.factories import Full
 from meshfuser._ops.factors import Factor, Factors, match
@@ -102,7 +102,7 @@ class Attention(_Attending):
         )
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
-        return [_float_dtype(operands[:3]), DataType.Float]
+        return [dtype := _float_dtype(operands[:3]), widened(dtype)]
 
     def memory_orders(self, expr: Expr, strides: Mapping[Val, Strides]) -> Sequence[Sequence[int] | None]:
         return [_order_like(expr.inputs[0], strides), None]
@@ -116,20 +116,20 @@ class Attention(_Attending):
             else:
                 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
                 output, logsumexp = flash(*arguments, attn_mask=_four_axes(*bias) if bias else None, scale=self.scale)
-            return output.reshape(query.shape), logsumexp.float().reshape(query.shape[:-1])
+            return output.reshape(query.shape), logsumexp.reshape(query.shape[:-1])
         scores = sum(bias, self._scores(query, key))
         # A row with no allowed key gives zeros, as torch's kernels do.
         logsumexp = scores.logsumexp(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
         output = self._dropped((scores - logsumexp).exp(), operands[-1]) @ _wide(value)
-        return output.to(query.dtype), logsumexp.squeeze(-1).float()
+        return output.to(query.dtype), logsumexp.squeeze(-1)
 
 
 @dataclass(frozen=True)
 class AttentionBackward(_Attending):
-    """The output's gradient, then query, key, value, output and logsumexp, give three gradients."""
+    """The output's gradient, then query, key, value, output, logsumexp and perhaps a bias, give three gradients."""
 
     def factors(self, *operands: Val) -> Factors:
-        roles = ["output", "query", "key", "value", "output", "logsumexp", "scores"]
+        roles = ["output", "query", "key", "value", "output", "logsumexp", "scores", "scores"]
         return _factors(operands, roles[: len(operands)], ["query", "key", "value"])
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
@@ -139,18 +139,19 @@ class AttentionBackward(_Attending):
         return [_order_like(val, strides) for val in expr.inputs[1:4]]
 
     def reference(self, *operands: Any) -> Any:
-        grad, query, key, value, output, logsumexp = operands[:6]
-        if self._is_flash(query, key, value):
-            gradients = self._flash(*map(_four_axes, operands[:5]), _four_axes(logsumexp, 2).contiguous())
+        grad, query, key, value, output, logsumexp, *bias = operands[:-1] if self.dropout_p else operands
+        if self._is_flash(query, key, value) and not (bias and query.is_cuda):
+            tensors = *map(_four_axes, operands[:5]), _four_axes(logsumexp, 2).contiguous()
+            gradients = self._flash(*tensors, bias=_four_axes(*bias) if bias else None)
             return [gradient.reshape(x.shape) for gradient, x in zip(gradients, (query, key, value), strict=True)]
-        weights = (self._scores(query, key) - logsumexp.unsqueeze(-1)).exp()
+        weights = (sum(bias, self._scores(query, key)) - logsumexp.unsqueeze(-1)).exp()
         grad = _wide(grad)
         of_weights = self._dropped(grad @ _wide(value).mT, operands[-1])
         of_scores = weights * (of_weights - (grad * output).sum(-1, keepdim=True)) * self.scale
         gradients = of_scores @ _wide(key), of_scores.mT @ _wide(query), self._dropped(weights, operands[-1]).mT @ grad
         return [gradient.to(query.dtype) for gradient in gradients]
 
-    def _flash(self, *tensors: Tensor) -> Any:
+    def _flash(self, *tensors: Tensor, bias: Tensor | None) -> Any:
         _, query, key, *_, logsumexp = tensors
         if not query.is_cuda:
             backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -159,6 +160,7 @@ class AttentionBackward(_Attending):
                 logsumexp.double() if query.dtype is torch.float64 else logsumexp,
                 0.0,
                 self.is_causal,
+                attn_mask=bias,
                 scale=self.scale,
             )
         state = [query.new_empty(shape, dtype=torch.uint64) for shape in [(2,), ()]]  # read only for dropout
@@ -214,7 +216,7 @@ class SdpfaFwd(_Sdpfa, Drawing):
             if val.dtype is not (wanted := DataType.Bool if name == "mask" else operands[0].dtype):
                 raise RuntimeError(f"the {name} must be {wanted.name}, but is {val}. Cast it")
         state = DataType.Int if self.is_class_api else DataType.UInt64
-        return [*Attention(0, False, 1).dtypes(*operands), state, state]
+        return [_float_dtype(operands[:3]), DataType.Float, state, state]
 
     def expand(self, graph: Graph, *operands: Val) -> Sequence[Val]:
         query, key, _ = tensors = list(operands[:3])
@@ -227,7 +229,11 @@ class SdpfaFwd(_Sdpfa, Drawing):
         seed, stream = operands[-2:] if self.seeded else [graph.constant(0)] * 2
         if self.dropout_p:
             tensors.append(self._kept(graph, query, key, seed, stream))
-        results = graph.apply_many(Attention(*self._settings(query)), *tensors)
+        output, logsumexp = graph.apply_many(Attention(*self._settings(query)), *tensors)
+        results = (
+            output,
+            logsumexp if logsumexp.dtype is DataType.Float else graph.apply(Cast(DataType.Float), logsumexp),
+        )
         if self.is_class_api:
             return [*results, *(graph.apply(Full((), DataType.Int), number) for number in (seed, stream))]
         both = graph.apply(Cat(0), *(graph.apply(Full((1,), DataType.Int), number) for number in (seed, stream)))

@@ -17,6 +17,7 @@ def in_domain(factor: Factor) -> bool:
 class Graph:
     def __init__(self, prefix: str = "tv") -> None:
         self.fusion = Fusion()
+        self.origin = ""  # of the ops that are applied next
         self._prefix = prefix
         self._tensors, self._scalars = itertools.count(), itertools.count()
 
@@ -71,7 +72,7 @@ class Graph:
         else:
             results = [self.tensor(dtype, axes) for dtype, axes in zip(dtypes, factors.results, strict=True)]
         referred = [self.fusion.val(ref.id) for ref in op.refs()]
-        self.fusion.add_expr(Call(op, factors), operands + referred, results)
+        self.fusion.add_expr(Call(op, factors, self.origin), operands + referred, results)
         return results
 
     def apply(self, op: Op, *arguments: Val | Number) -> Val:

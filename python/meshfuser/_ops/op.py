@@ -171,6 +171,7 @@ class Call:
 
     op: Op
     factors: Factors
+    origin: str = ""  # the op and the line that the user wrote, as "linear at model.py:12"
 
     def describe(self, inputs: Sequence[Val]) -> str:
         operands = [val.name if val.value is None else repr(val.value) for val in inputs]

@@ -113,6 +113,8 @@ def converted_operand(x: Any, dtype: DataType, device: torch.device | str = "cpu
 @dataclass(frozen=True)
 class Cast(Op):
     dtype: DataType
+    # It takes an op's result back to the type of its operands, which were widened only to compute it.
+    only_rounds: bool = field(default=False, repr=False)
 
     def factors(self, *operands: Val) -> Factors:
         return einsum("... -> ...", operands)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from meshfuser import _torch
 from meshfuser._runtime.transport import Counts, Group, Transport, Wait, gather_text
 
 
@@ -58,6 +59,13 @@ def launchers_store(rank: int, size: int) -> dist.Store:
         store, _, _ = next(dist.rendezvous("env://", rank, size))
     # A restarted job finds its predecessor's keys in the store.
     return dist.PrefixStore(f"meshfuser/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+
+
+def users_group() -> tuple[int, int, dist.Store] | None:
+    """The rank, size and store of a job that the script put together itself, as with torch.multiprocessing."""
+    if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake":
+        return None
+    return dist.get_rank(), dist.get_world_size(), dist.PrefixStore("meshfuser", _torch.default_store())
 
 
 def gloo(store: dist.Store, rank: int, group: Group) -> Distributed:

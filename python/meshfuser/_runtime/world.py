@@ -31,10 +31,14 @@ class World:
             self._transports[group, device] = self.connect(group) if device == CPU else self._on_gpus(group, device)
         return self._transports[group, device]
 
+    def has_a_gpu_each(self, group: Group, device: torch.device) -> bool:
+        """Whether NCCL can connect them."""
+        cards = gather_text(self.transport(group), len(group), str(torch.cuda.get_device_properties(device).uuid))
+        return len(set(cards)) == len(group) and torch.distributed.is_nccl_available()
+
     def _on_gpus(self, group: Group, device: torch.device) -> Transport:
         host, position, size = self.transport(group), group.index(self.rank), len(group)
-        cards = gather_text(host, size, str(torch.cuda.get_device_properties(device).uuid))
-        if len(set(cards)) < size or not torch.distributed.is_nccl_available():
+        if not self.has_a_gpu_each(group, device):
             return Staged(host)
         direct = distributed.nccl(distributed.shared_store(host, position, size), position, size)
         atexit.register(direct.close)
@@ -78,9 +82,9 @@ def _mpi_world(launched: int | None) -> World:
     return World(everyone.rank, everyone.size, local_rank, len(cores), everyone.among)
 
 
-def _torchrun_world(rank: int, size: int) -> World:
+def _gloo_world(rank: int, size: int, store: torch.distributed.Store) -> World:
     local_rank, local_size = _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE")
-    connect = partial(distributed.gloo, distributed.launchers_store(rank, size), rank)
+    connect = partial(distributed.gloo, store, rank)
     return World(rank, size, rank if local_rank is None else local_rank, local_size or size, connect)
 
 
@@ -88,7 +92,9 @@ def _launched() -> World:
     by_mpirun = None if "TORCHELASTIC_RUN_ID" in os.environ else _number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
     rank, size = _number("RANK"), _number("WORLD_SIZE")
     if by_mpirun is None and rank is not None and size:
-        return _torchrun_world(rank, size) if size > 1 else World()
+        return _gloo_world(rank, size, distributed.launchers_store(rank, size)) if size > 1 else World()
+    if by_mpirun is None and (group := distributed.users_group()):
+        return _gloo_world(*group)
     size = by_mpirun or _number("SLURM_STEP_NUM_TASKS")
     alone = size == 1 or (size is None and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules)
     return World() if alone else _mpi_world(size)

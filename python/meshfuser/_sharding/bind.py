@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from meshfuser._core import Expr, Fusion, Layout, Val, Window
 from meshfuser._dtypes import Number
 from meshfuser._ops.factors import Factor, Factors
+from meshfuser._ops.functions import add
 from meshfuser._ops.graph import Graph, in_domain
 from meshfuser._ops.op import Division, Op, Ref, divide_factor, operands_of
+from meshfuser._ops.placing import Place
+from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Drawing, Seed
 from meshfuser._ops.views import Set
 from meshfuser._sharding.definition import Definition
-from meshfuser._sharding.reshard import resolved
+from meshfuser._sharding.reshard import pending, resolved
 
 
 @dataclass
@@ -23,10 +26,18 @@ class Bound:
     # By mesh axis, the divisions of an op along a factor that it reduces.
     reductions: dict[Expr, dict[int, Division]] = field(default_factory=dict)
     streams: dict[Val, Window] = field(default_factory=dict)
-    # How inputs that were DTensors really lie, which need not be how they are annotated.
+    # How inputs that were DTensors, and the results of Place ops, really lie. That may be Partial.
     arrivals: dict[Val, Layout] = field(default_factory=dict)
     # The memory order that the user gave each output.
     orders: list[tuple[int, ...] | None] = field(default_factory=list)
+    is_from_torch: bool = False
+    is_explicit: bool = False  # nothing moves until an op needs it to
+    keeps_partials: bool = False  # a result may have to be Partial, so reductions stay pending at any cost
+
+
+def wants_partial(expr: Expr) -> bool:
+    op = expr.call.op
+    return isinstance(op, Place) and (op.keeps_partial or (op.layout is not None and bool(pending(op.layout))))
 
 
 class _Expanding(Graph):
@@ -48,10 +59,13 @@ def bind(
     shapes: Sequence[Sequence[int]],
     scalars: Mapping[int, Number],
     arrivals: Mapping[int, Layout],
+    is_explicit: bool = False,
 ) -> Bound:
     """`scalars` holds the values of the inputs that decide a shape. It and `arrivals` go by position."""
     graph = _Expanding(prefix="t")
-    bound = Bound(graph.fusion)
+    exprs, is_explicit = definition.fusion.live_exprs(), is_explicit and definition.is_from_torch
+    bound = Bound(graph.fusion, is_from_torch=definition.is_from_torch, is_explicit=is_explicit)
+    bound.keeps_partials = is_explicit or any(map(wants_partial, exprs))
     vals: dict[Val, Val] = {}
 
     def twin(val: Val) -> Val:
@@ -84,12 +98,17 @@ def bind(
     meshes = [mesh for _, mesh in definition.meshes()] + [layout.mesh for layout in arrivals.values()]
     seed = graph.apply(Seed(tuple(sorted({rank for mesh in set(meshes) for rank in mesh.ranks}))))
 
-    for expr in definition.fusion.live_exprs():
+    for expr in exprs:
+        graph.origin = expr.call.origin
         op, operands = expr.call.op.resolved(value_of), [twin(val) for val in operands_of(expr)]
         if expr in draws and op.needs_seed:
             op, operands = op.with_seed(), [*operands, seed, graph.constant(draws[expr])]
         first_new = graph.fusion.val_count
-        results = graph.apply_many(op, *operands)
+        if bound.keeps_partials and op.addend(len(operands)) is not None:
+            biased = graph.apply(add, graph.apply(op, *operands[:-1]), operands[-1])
+            results: Sequence[Val] = [graph.apply(Cast(operands[0].dtype, only_rounds=True), biased)]
+        else:
+            results = graph.apply_many(op, *operands)
         for position, (val, result) in enumerate(zip(expr.outputs, results, strict=True)):
             if result.id < first_new and not result.is_scalar:  # an expansion handed back an operand
                 result = graph.apply(Set(), result)
@@ -104,6 +123,9 @@ def bind(
             domain = _domain(expr.call.factors, factors, position)
             extents = [factor.extent for factor in domain]
             annotate(val, result, extents)
+            if isinstance(op, Place) and (layout := op.result_layout) is not None:
+                result.layout, bound.arrivals[result] = resolved(layout), layout
+                bound.fixed.add(result)
             for axis, cut in definition.reduction_cuts(val, extents).items():
                 if is_primitive and (division := divide_factor(factors, domain[cut.dim], cut)):
                     bound.reductions.setdefault(producer, {})[axis] = division

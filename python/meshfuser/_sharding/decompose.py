@@ -8,13 +8,15 @@ from meshfuser._ops.factors import Factor
 from meshfuser._ops.functions import add
 from meshfuser._ops.op import Call
 from meshfuser._ops.ordering import COMBINE, Scan
+from meshfuser._ops.placing import Place
 from meshfuser._ops.reductions import Reduction
-from meshfuser._ops.views import Broadcast, Set
+from meshfuser._ops.views import Broadcast, Permute, Set
 from meshfuser._sharding.bind import Bound
+from meshfuser._sharding.dtensor_forms import nearest_form
 from meshfuser._sharding.emitter import Emitter
-from meshfuser._sharding.partials import carry_partials, pending
+from meshfuser._sharding.partials import carry_partials
 from meshfuser._sharding.propagate import cuts, divisions
-from meshfuser._sharding.reshard import Join, chunked_in_turn
+from meshfuser._sharding.reshard import Join, pending
 from meshfuser._sharding.streams import Chunking, chunked_ops
 from meshfuser._sharding.work import Work, adds_bias_later, choose_work, layout_of
 
@@ -24,11 +26,12 @@ class _Decomposer:
         self.bound, self.graph = bound, Emitter()
         self.chunkings = chunked_ops(bound)
         works = {expr: self._choose(expr) for expr in bound.fusion.live_exprs()}
-        self.works = carry_partials(bound, works, excluded=set(self.chunkings))
+        self.works, self.partial = carry_partials(bound, works, excluded=set(self.chunkings))
         # A value of the bound graph as it was computed or passed in; in its own layout; and chunk by chunk.
         self.raw: dict[Val, Val] = {}
         self.twins: dict[Val, Val] = {}
         self.chunks: dict[Val, dict[Window, Val]] = {}
+        self.annotated: list[Val] = []  # those that lie as the user said
         self._gathered: set[Val] = set()
         for val in bound.fusion.inputs:
             self.raw[val] = self.graph.like(val, layout=bound.arrivals.get(val, val.layout))
@@ -55,10 +58,19 @@ class _Decomposer:
             self.twins[val] = self.graph.moved(self.raw[val], val.layout)
         return self.twins[val]
 
+    def unreduced(self, val: Val) -> Val:
+        return self.raw[val] if val in self.partial else self.whole(val)
+
     def operand(self, val: Val, layout: Layout) -> Val:
         window = layout.window
         if pending(layout):
-            return self.graph.moved(self.raw[val], layout)
+            return self.graph.moved(self.unreduced(val), layout)
+        expr = val.definition
+        if self.bound.is_from_torch and expr and isinstance(expr.call.op, Permute) and layout != val.layout:
+            # Moving its source instead lets a tensor and its transpose share one collective.
+            dims = expr.call.op.dims
+            source = layout_of(layout.mesh, {axis: cut.on(dims[cut.dim]) for axis, cut in cuts(layout).items()})
+            return self.graph.emit(expr.call.op, [self.operand(expr.inputs[0], source)], layout, like=val)
         if window is not None and window in self.chunks.get(val, ()) and _reaches(val, layout):
             return self.graph.moved(self.chunks[val][window], layout)
         return self.graph.moved(self.whole(val), layout)
@@ -78,12 +90,12 @@ class _Decomposer:
     def apply(self, expr: Expr, windows: Sequence[Window | None]) -> list[Val]:
         """The results in their own layouts. `windows` go with the operands, then the results."""
         graph, work, call, inputs = self.graph, self.works[expr], expr.call, expr.inputs
-        op, count, dtype = call.op, len(inputs), None
+        op, count, dtype, graph.origin = call.op, len(inputs), None, call.origin
         bias = op.addend(count) if adds_bias_later(expr, work) else None
         ports = [port for port in range(count) if port != bias]
         operands = [self.operand(inputs[port], work.operand(port).within(windows[port])) for port in ports]
         if bias is not None:
-            call = Call(op, op.factors(*operands))
+            call = replace(call, factors=op.factors(*operands))
         if work.reduces and isinstance(op, Reduction) and op.accumulator is not op.dtype:
             # Partial results stay wide: they may overflow a small float although their total does not.
             operands, dtype = [graph.cast(operands[0], op.dtype)], op.accumulator
@@ -100,7 +112,10 @@ class _Decomposer:
             for axis in (axis for axis, division in work.divisions.items() if division.carries):
                 result = self._with_earlier_totals(op, operands[0], raw, axis)
             complete = result if not pending(raw.layout) and val not in self.bound.fixed else None
-            result = graph.cast(graph.moved(result, val.layout.within(raw.layout.window)), val.dtype)
+            moved = graph.moved(result, val.layout.within(raw.layout.window))
+            result = graph.cast(moved, val.dtype)
+            if val in self.bound.fixed:
+                self.annotated.append(moved)
             if bias is not None:
                 result = graph.combined(add, result, self._aligned_bias(expr, bias, result.layout, windows[bias]))
             if complete and complete is not result:
@@ -109,6 +124,18 @@ class _Decomposer:
                 raw.name, result.name = result.name, val.name
             results.append(result)
         return results
+
+    def place(self, expr: Expr) -> None:
+        op, (x,), (val,) = expr.call.op, expr.inputs, expr.outputs
+        self.graph.origin, source = expr.call.origin, self.unreduced(x)
+        layout = op.layout
+        if layout is None:
+            layout = nearest_form(x.shape, source.layout if op.keeps_partial or self.bound.is_explicit else x.layout)
+        source = self.graph.moved(source, layout)
+        self.raw[val] = self.graph.emit(op, [source], op.result_layout or layout, like=val)
+        self.raw[val].name = val.name
+        if op.is_written:
+            self.annotated.append(self.raw[val])
 
     def _aligned_bias(self, expr: Expr, port: int, layout: Layout, window: Window | None) -> Val:
         """A product's bias, ready to be added to a result that lies as `layout`."""
@@ -166,6 +193,8 @@ class _Decomposer:
             if chunking:
                 loop.append(expr)
                 made.update(zip(expr.outputs, chunking.ports[len(expr.inputs) :], strict=True))
+            elif isinstance(expr.call.op, Place):
+                self.place(expr)
             else:
                 self._forget_gathered_inputs(expr)
                 results = self.apply(expr, [None] * (len(expr.inputs) + len(expr.outputs)))
@@ -178,13 +207,11 @@ class _Decomposer:
         aliases = fusion.aliases
         written = {val: self.raw[alias] for val, alias in zip(fusion.outputs, aliases, strict=True) if alias}
         for val, alias, order in zip(fusion.outputs, aliases, self.bound.orders, strict=True):
-            layout = (
-                self.raw[alias].layout
-                if alias
-                else chunked_in_turn(val.shape, val.layout)
-                if for_dtensors
-                else val.layout
-            )
+            if val.definition and isinstance(val.definition.call.op, Place):
+                graph.fusion.add_output(self.raw[val], alias and self.raw[alias])
+                continue
+            own = nearest_form(val.shape, val.layout) if for_dtensors else val.layout
+            layout = self.raw[alias].layout if alias else own
             if pending(layout):
                 raise RuntimeError(f"{val} cannot be written into {alias}, which is Partial. Redistribute that first")
             if not alias and val in written and written[val].layout == layout:
@@ -201,9 +228,22 @@ def _reaches(val: Val, layout: Layout) -> bool:
     return layout.window is None or layout.window.ring is None or layout.within(None) == val.layout
 
 
-def decompose(bound: Bound, for_dtensors: bool = False) -> Fusion:
-    """In the result, layouts differ only across a Reshard or a Join: every other op needs just its rank's shards."""
+def decompose(bound: Bound, for_dtensors: bool = False) -> tuple[Fusion, list[Val]]:
+    """The sharded graph, and those of its values that lie as the user said.
+
+    In it, layouts differ only across a Reshard or a Join: every other op needs just its rank's shards.
+    """
     decomposer = _Decomposer(bound)
     decomposer.run()
     decomposer.add_outputs(for_dtensors)
-    return decomposer.graph.fusion
+    return decomposer.graph.fusion, decomposer.annotated
+
+
+def layouts_by_name(bound: Bound) -> dict[str, Layout]:
+    """How each value would lie as it is computed, pending reductions included."""
+    decomposer = _Decomposer(bound)
+    return {
+        val.name: bound.arrivals.get(val) or (work.result(0) if val in decomposer.partial else val.layout)
+        for expr, work in decomposer.works.items()
+        for val in expr.outputs
+    }

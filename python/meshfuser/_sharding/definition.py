@@ -25,6 +25,7 @@ class Definition(Graph):
         # Rises with each change, so that no plan outlives the definition it was made from.
         self.version = 0
         self.is_class_api = False  # where nvFuser's two APIs differ, which one it was written for
+        self.is_from_torch = False  # then only its inputs and its Place ops say how anything lies
         self.id = next(_ids)
         self.input_positions: dict[Val, int] = {}
         # What a frontend was told of each input, to print it again. Plans go by the tensors that really come.

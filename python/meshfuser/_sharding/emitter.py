@@ -25,10 +25,11 @@ class Emitter(Graph):
         *,
         dtype: DataType | None = None,
         shape: Sequence[int] | None = None,
+        like: Val | None = None,
     ) -> Val:
         """The result is like the first operand, except as given."""
-        result = self.like(operands[0], shape=shape, dtype=dtype, layout=layout, name=self.new_name())
-        self.fusion.add_expr(Call(op.bound(*operands), op.factors(*operands)), operands, [result])
+        result = self.like(like or operands[0], shape=shape, dtype=dtype, layout=layout, name=self.new_name())
+        self.fusion.add_expr(Call(op.bound(*operands), op.factors(*operands), self.origin), operands, [result])
         return result
 
     def cast(self, val: Val, dtype: DataType) -> Val:

@@ -3,18 +3,16 @@
 import math
 from collections import defaultdict
 
-from meshfuser._core import Expr, Layout, Partial, Replicate, Val
+from meshfuser._core import Expr, Layout, Replicate, Val
 from meshfuser._dtypes import Kind, itemsize, kind, widened
-from meshfuser._ops.op import Division
+from meshfuser._ops.op import ADDITIVE, Division
+from meshfuser._ops.placing import Place
+from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.reductions import Reduction
-from meshfuser._sharding.bind import Bound
+from meshfuser._sharding.bind import Bound, wants_partial
 from meshfuser._sharding.propagate import cuts
+from meshfuser._sharding.reshard import pending
 from meshfuser._sharding.work import Work, adds_bias_later
-
-
-def pending(layout: Layout) -> dict[int, Partial]:
-    placements = layout.placements
-    return {axis: p for axis, p in enumerate(placements, -len(placements)) if isinstance(p, Partial)}
 
 
 def _keeps_pieces_exact(before: Val, after: Val) -> bool:
@@ -24,27 +22,36 @@ def _keeps_pieces_exact(before: Val, after: Val) -> bool:
     return kind(before.dtype) is kind(after.dtype) is Kind.FLOAT and itemsize(after.dtype) > itemsize(before.dtype)
 
 
-def _carrying(expr: Expr, work: Work, partial: dict[Val, Layout]) -> Work | None:
-    """`work`, changed so that the operands in `partial` stay as they are."""
+def _carrying(expr: Expr, work: Work, partial: dict[Val, Layout], insists: bool) -> Work | None:
+    """`work`, changed so that the operands in `partial` stay as they are.
+
+    If it `insists`, the pieces are rounded as the op's result is, and a whole addend goes to one of them.
+    """
     operands, op = expr.inputs, expr.call.op
-    flags = [val in partial for val in operands]
-    if not any(flags) or len(expr.outputs) != 1:
+    carried = [val for val in operands if val in partial]
+    if not carried or len(expr.outputs) != 1 or isinstance(op, Place):
         return None
-    axes = pending(partial[operands[flags.index(True)]])
-    for val in operands:
-        if val not in partial:
-            fits = axes.keys().isdisjoint(cuts(val.layout))
-        else:
-            layout = partial[val]
-            fits = (layout.mesh, pending(layout)) == (work.mesh, axes) and _keeps_pieces_exact(val, expr.outputs[0])
-        if not fits:
-            return None
+    exact = (insists and isinstance(op, Cast) and op.only_rounds) or all(
+        _keeps_pieces_exact(val, expr.outputs[0]) for val in carried
+    )
+    if not exact or any(partial[val].mesh != work.mesh for val in carried):
+        return None
+    axes = {axis: p for val in carried for axis, p in pending(partial[val]).items()}
     others = Work(work.mesh, {axis: d for axis, d in work.divisions.items() if axis not in axes})
-    if not all(op.passes_partial(p.op, flags) for p in axes.values()) or any(
-        p.op != "sum" and others.reduces for p in axes.values()
-    ):
+    operators = {p.op for p in axes.values()}
+    if (len(operators) > 1 and not operators.issubset(ADDITIVE)) or (others.reduces and operators != {"sum"}):
         return None
-    through = {axis: Division(tuple(p if flag else Replicate() for flag in flags), (p,)) for axis, p in axes.items()}
+    through = {}
+    for axis, p in axes.items():
+        held = [partial.get(val, val.layout) for val in operands]
+        if any(axis in cuts(layout) or pending(layout).get(axis, p) != p for layout in held):
+            return None
+        flags = [axis in pending(layout) for layout in held]
+        if insists and not op.passes_partial(p.op, flags):
+            flags = [not val.is_scalar for val in operands]
+        if not op.passes_partial(p.op, flags):
+            return None
+        through[axis] = Division(tuple(p if flag else Replicate() for flag in flags), (p,))
     return Work(work.mesh, others.divisions | through)
 
 
@@ -54,20 +61,24 @@ def _gains(expr: Expr, partial: dict[Val, Layout]) -> int:
     return sum(math.prod(val.shape) for val in operands) - math.prod(expr.outputs[0].shape)
 
 
-def carry_partials(bound: Bound, works: dict[Expr, Work], excluded: set[Expr]) -> dict[Expr, Work]:
-    """A value stays pending only if all its consumers take it so, which makes each reduction happen once."""
+def carry_partials(bound: Bound, works: dict[Expr, Work], excluded: set[Expr]) -> tuple[dict[Expr, Work], set[Val]]:
+    """The changed works, and the values that stay pending.
+
+    One does only if all its consumers take it so, which makes each reduction happen once. In explicit mode, each does.
+    """
     consumers: dict[Val, list[Expr]] = defaultdict(list)
     for expr in works:
         for val in expr.inputs:
             consumers[val].append(expr)
-    resolved = {*bound.fusion.outputs, *(val for val in bound.fixed if val.definition)}
+    resolved = {*bound.fusion.outputs, *(val for val in bound.fixed if val.definition and val not in bound.arrivals)}
+    insists = bound.keeps_partials
     while True:
         partial = {val: layout for val, layout in bound.arrivals.items() if pending(layout) and val not in resolved}
         carrying: dict[Expr, Work] = {}
         for expr, work in works.items():
             if expr in excluded:
                 continue
-            if (changed := _carrying(expr, work, partial)) and _gains(expr, partial) >= 0:
+            if (changed := _carrying(expr, work, partial, insists)) and (insists or _gains(expr, partial) >= 0):
                 work = carrying[expr] = changed
             val = expr.outputs[0]
             is_widened = isinstance(expr.call.op, Reduction) and widened(val.dtype) is not val.dtype
@@ -75,12 +86,13 @@ def carry_partials(bound: Bound, works: dict[Expr, Work], excluded: set[Expr]) -
                 partial[val] = work.result(0)
         useful: set[Expr] = set()
         before = len(resolved)
-        for val in reversed(partial):
+        for val in () if bound.is_explicit else reversed(partial):
             for expr in consumers[val]:
                 later = expr.outputs[0]
-                if expr in carrying and (_gains(expr, partial) > 0 or (later in partial and later not in resolved)):
+                goes_on = later in partial and later not in resolved
+                if wants_partial(expr) or (expr in carrying and (goes_on or _gains(expr, partial) > 0)):
                     useful.add(expr)
             if not useful.issuperset(consumers[val]):
                 resolved.add(val)
         if len(resolved) == before:
-            return works | carrying
+            return works | carrying, set(partial)

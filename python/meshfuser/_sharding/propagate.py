@@ -1,8 +1,14 @@
-"""Infers a layout for every tensor that the user did not fix, by nvFuser's rules."""
+"""Infers a layout for every tensor that the user did not fix, by nvFuser's rules.
 
+A torch program has no annotations to put a poor guess right, so three rules differ for it: the largest operand is
+followed, a product is contracted only if no operand must move for that, and a cut goes backward only where it is free.
+"""
+
+import math
 from collections.abc import Iterable, Mapping
 
 from meshfuser._core import Cut, DeviceMesh, Expr, Layout, Replicate, Val
+from meshfuser._ops.matmul import Product
 from meshfuser._ops.op import Division, Placement
 from meshfuser._sharding.bind import Bound
 
@@ -24,8 +30,9 @@ def divisions(expr: Expr, port: int, val: Val) -> dict[int, Division]:
 
 
 def _most_parallel_first(bound: Bound, vals: list[Val]) -> list[int]:
-    def parallelism(val: Val) -> tuple[int, int]:
-        return len(cuts(val.layout)) + (val in bound.streams), val.layout.mesh.ndim
+    def parallelism(val: Val) -> tuple[int, int, int]:
+        size = math.prod(val.shape) if bound.is_from_torch else 0
+        return size, len(cuts(val.layout)) + (val in bound.streams), val.layout.mesh.ndim
 
     return sorted(range(len(vals)), key=lambda i: parallelism(vals[i]), reverse=True)
 
@@ -52,14 +59,24 @@ def _offer(bound: Bound, target: Val, reference: Val, offered: Mapping[int, Plac
     target.layout = layout
 
 
+def _followed(bound: Bound, expr: Expr, port: int, reference: Val) -> dict[int, Division]:
+    options = divisions(expr, port, reference)
+    if not (bound.is_from_torch and isinstance(expr.call.op, Product) and port < 2):
+        return options
+    others = divisions(expr, 1 - port, expr.inputs[1 - port])
+    return {axis: d for axis, d in options.items() if not d.reduces or others.get(axis, d).reduces}
+
+
 def _forward(bound: Bound, exprs: Iterable[Expr]) -> None:
     for expr in exprs:
         results = [(i, val) for i, val in enumerate(expr.outputs) if val not in bound.fixed and not val.is_scalar]
         for port, reference in references(bound, expr) if results else ():
-            mesh, options = reference.layout.mesh, divisions(expr, port, reference)
+            mesh, options = reference.layout.mesh, _followed(bound, expr, port, reference)
             layout = results[0][1].layout
             reductions = bound.reductions.setdefault(expr, {})
-            if all(options.get(axis) == division for axis, division in reductions.items()):
+            if bound.is_from_torch:
+                options = {axis: division for axis, division in options.items() if axis not in reductions}
+            if bound.is_from_torch or all(options.get(axis) == division for axis, division in reductions.items()):
                 for axis, division in options.items():
                     if division.reduces and axis not in cuts(layout) and agree_on(axis, mesh, layout.mesh or mesh):
                         reductions[axis] = division
@@ -71,8 +88,11 @@ def _forward(bound: Bound, exprs: Iterable[Expr]) -> None:
 
 def _backward(bound: Bound, exprs: Iterable[Expr]) -> None:
     inputs = set(bound.fusion.inputs)
+    agreed: dict[Val, dict[int, Placement]] = {}  # the cuts that all consumers would take
     for expr in exprs:
         operands, results = expr.inputs, expr.outputs
+        if len(results) == 1 and results[0] in agreed and not bound.is_explicit:
+            _offer(bound, results[0], results[0], agreed[results[0]])
         position = _most_parallel_first(bound, results)[0]
         if not results[position].layout.mesh:
             continue
@@ -80,7 +100,10 @@ def _backward(bound: Bound, exprs: Iterable[Expr]) -> None:
         for port, operand in enumerate(operands):
             if operand not in bound.fixed and not operand.is_scalar:
                 offered = {} if operand in inputs else {axis: d.operands[port] for axis, d in options.items()}
-                _offer(bound, operand, results[position], offered)
+                if bound.is_from_torch:
+                    earlier = agreed.get(operand, offered)
+                    agreed[operand] = {axis: p for axis, p in offered.items() if earlier.get(axis) == p}
+                _offer(bound, operand, results[position], {} if bound.is_from_torch else offered)
 
 
 def propagate(bound: Bound) -> Bound:

@@ -1,9 +1,12 @@
 """Plans the steps that take a tensor from one layout to another."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
-from meshfuser._core import Cut, Layout, Partial, Replicate, Val, mesh_axis_name
+from meshfuser._core import Cut, Expr, Layout, Partial, Replicate, Val, mesh_axis_name
+from meshfuser._dtypes import itemsize, widened
 from meshfuser._ops.factors import Factors, einsum
 from meshfuser._ops.op import Op, Placement
 
@@ -21,7 +24,8 @@ _KINDS = {
 class Reshard(Op):
     """One step from its operand's layout to its result's, among the ranks along `axes`.
 
-    A "slice" sends nothing. A "send_recv" goes between two meshes, and has no axes.
+    A "slice" sends nothing, and nor does "to_partial", which for a sum leaves the value on the first rank alone.
+    A "send_recv" goes between two meshes, and has no axes.
     """
 
     kind: str = field(repr=False)
@@ -34,7 +38,7 @@ class Reshard(Op):
 
     @property
     def sends(self) -> bool:
-        return self.kind != "slice"
+        return self.kind not in ("slice", "to_partial")
 
     @property
     def reduces(self) -> bool:
@@ -54,6 +58,19 @@ class Join(Op):
 
     def factors(self, *operands: Val) -> Factors:
         return einsum(", ".join(["..."] * len(operands)) + " -> ...", operands)
+
+
+def size_in_bytes(expr: Expr) -> int:
+    """That of the largest buffer that a rank sends or receives in a Reshard."""
+    vals = expr.inputs + expr.outputs
+    shards = (val.layout.local_shape(val.shape, rank) for val in vals for rank in val.layout.mesh.ranks or [0])
+    return max(map(math.prod, shards)) * itemsize(widened(vals[0].dtype) if expr.call.op.reduces else vals[0].dtype)
+
+
+def pending(layout: Layout) -> dict[int, Partial]:
+    """By mesh axis, counted from the end."""
+    placements = layout.placements
+    return {axis: p for axis, p in enumerate(placements, -len(placements)) if isinstance(p, Partial)}
 
 
 def _cause(*placements: Placement) -> str:
@@ -93,6 +110,10 @@ def plan_reshard(shape: Sequence[int], source: Layout, target: Layout) -> list[t
 
     `source` has either `target`'s window or none.
     """
+    held = pending(source) if source.mesh == target.mesh else {}
+    if new := tuple(axis for axis, p in pending(target).items() if held.get(axis) != p and target.mesh.shape[axis] > 1):
+        whole = reduce(lambda layout, axis: layout.placing(axis, Replicate()), new, target)
+        return [*plan_reshard(shape, source, whole), (Reshard("to_partial", new), target)]
     window = target.window
     is_ring = window is not None and window.ring is not None
     if window != source.window and not is_ring:
@@ -104,22 +125,3 @@ def plan_reshard(shape: Sequence[int], source: Layout, target: Layout) -> list[t
     local = all(_holds(whole, target, shape, rank) for rank in target.mesh.ranks)
     move = Reshard("slice" if local else "send_recv", (), _cause(*source.placements, *target.placements))
     return [*_within_mesh(shape, source, whole), (move, target)]
-
-
-def chunked_in_turn(shape: Sequence[int], layout: Layout) -> Layout:
-    """The layout that DTensor means by the same sharded axes: each mesh axis chunks what the earlier ones left.
-
-    Where pieces of unequal length would be cut a third time, which no Cut describes, that axis is replicated.
-    """
-    placements, periods, is_even = layout.placements, [list[int]() for _ in shape], [True] * len(shape)
-    for axis, (cut, parts) in enumerate(zip(layout.placements, layout.mesh.shape, strict=True)):
-        if isinstance(cut, Cut):
-            dim, earlier = cut.dim, periods[cut.dim]
-            if len(earlier) > 1 and not is_even[dim]:
-                placements[axis] = Replicate()
-                continue
-            piece = earlier[-1] if earlier else shape[dim]
-            block, is_even[dim] = max(-(-piece // parts), 1), not earlier or shape[dim] % max(piece, 1) == 0
-            placements[axis] = Cut(dim, earlier, block if is_even[dim] else None, cut.cause).normalized(shape[dim])
-            earlier.append(block)
-    return Layout(layout.mesh, placements)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from meshfuser import _core
+from meshfuser._callers import callers_line
 from meshfuser._core import DataType, IterType, Layout, ParallelType
 from meshfuser._dtypes import Number
 from meshfuser._frontends.nvfuser import arguments
@@ -26,8 +25,6 @@ from meshfuser._ops.views import Permute, Reshape, Slice
 from meshfuser._runtime import world
 from meshfuser._sharding.definition import Definition
 
-_PACKAGE = str(Path(_core.__file__).parent)
-
 
 class _Open(threading.local):
     def __init__(self) -> None:
@@ -35,13 +32,6 @@ class _Open(threading.local):
 
 
 opened = _Open()  # the `with FusionDefinition()` blocks that this thread is in
-
-
-def _callers_line() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
 
 class Statement:
@@ -160,7 +150,7 @@ class IterDomain(Statement):
     def parallelize(self, parallel_type: ParallelType) -> None:
         with self._tensor._scheduling():
             self._axis.parallel_type = arguments.instance(parallel_type, ParallelType, "parallel_type")
-            self._axis.cause = f"{self._tensor._val.name}, annotated at {_callers_line()}"
+            self._axis.cause = f"{self._tensor._val.name}, annotated at {callers_line()}"
 
     def is_reduction(self) -> bool:
         return self._axis.type is IterType.reduction
@@ -339,6 +329,7 @@ def definition_of(*values: Any) -> Definition:
 
 def apply_many(op: Op, *operands: Any) -> tuple[Any, ...]:
     definition = definition_of(*operands)
+    definition.origin = f"{op.name} at {callers_line()}"
     results = definition.apply_many(op, *(usable(definition, operand) for operand in operands))
     return tuple(handle(definition, val) for val in results)
 

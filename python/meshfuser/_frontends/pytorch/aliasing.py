@@ -1,0 +1,71 @@
+"""Writes, and views of what is written, as ops that change nothing."""
+
+from meshfuser._core import Expr, Val
+from meshfuser._frontends.pytorch.builder import Builder
+from meshfuser._frontends.pytorch.values import Traced, Untraceable
+from meshfuser._ops.assembly import Pad
+from meshfuser._ops.placing import Relabel
+from meshfuser._ops.views import Broadcast, Permute, Reshape, Set, Slice, Squeeze
+from meshfuser._ops.writing import IndexCopy
+
+
+def _views(x: Traced) -> list[Expr]:
+    """The ops that lead from its memory to `x`, last first. Each views its first operand."""
+    exprs, val = [], x.val
+    while val is not x.base:
+        assert val.definition is not None
+        exprs.append(val.definition)
+        val = val.definition.inputs[0]
+    return exprs
+
+
+def read(b: Builder, x: Traced) -> Val:
+    if x.base is not x.memory.val:
+        val = x.memory.val
+        for expr in reversed(_views(x)):
+            val = b.apply(expr.call.op, val, *expr.inputs[1:])
+        x.val, x.base = val, x.memory.val
+    return x.val
+
+
+def write(b: Builder, x: Traced, val: Val) -> None:
+    read(b, x)
+    for expr in _views(x):
+        val = _source_after(b, expr, val)
+    x.memory.val = val
+
+
+def with_slice(b: Builder, whole: Val, starts: list[int], part: Val) -> Val:
+    """`whole`, with `part` put in from `starts` on. It stays sharded as it is."""
+    widths, result = [], part
+    for start, extent, length in zip(starts, whole.shape, part.shape, strict=True):
+        widths = [start, extent - start - length, *widths]
+    if any(widths):
+        result = b.apply(Pad(tuple(widths)), part, 0)
+    for dim, (start, length) in enumerate(zip(starts, part.shape, strict=True)):
+        if length != whole.shape[dim]:
+            position = b.positions(whole.shape, dim)
+            result = b.where(b.logical_or(b.lt(position, start), b.ge(position, start + length)), whole, result)
+    return result
+
+
+def _source_after(b: Builder, view: Expr, written: Val) -> Val:
+    """What a view's operand holds once the view has been written."""
+    op, (source, *others) = view.call.op, view.inputs
+    match op:
+        case Relabel():
+            assert op.layout is not None
+            return b.apply(Relabel(layout=op.becomes, shape=tuple(source.shape), becomes=op.layout), written)
+        case Set():
+            return written
+        case Reshape() | Broadcast() | Squeeze():
+            return b.reshape(written, source.shape)
+        case Permute(dims):
+            return b.unpermute(written, dims)
+        case Slice():
+            return with_slice(b, source, list(op.start_indices), written)  # type: ignore[arg-type]
+    if written.dtype is not source.dtype:
+        raise Untraceable(f"{b.origin} writes through a view of another dtype. Write to a clone of it instead")
+    # Any other view is undone by seeing where it takes each element's index.
+    index = b.apply(op, b.numbered(source.shape), *others)
+    return b.reshape(b.apply(IndexCopy(0), b.flatten(source), index, written), source.shape)

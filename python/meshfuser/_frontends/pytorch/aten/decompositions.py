@@ -1,0 +1,35 @@
+"""The ops that torch itself can write in terms of simpler ones, which then shard and fuse."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from meshfuser import _torch
+
+aten = torch.ops.aten
+
+_NAMES = """
+    _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data logsumexp
+    native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
+    _fused_rms_norm _fused_rms_norm_backward native_batch_norm native_batch_norm_backward _native_batch_norm_legit
+    _native_batch_norm_legit_no_training cudnn_batch_norm cudnn_batch_norm_backward
+    gelu gelu_backward silu_backward tanh_backward sigmoid_backward threshold_backward elu elu_backward
+    leaky_relu leaky_relu_backward softplus softplus_backward hardtanh hardtanh_backward hardswish hardswish_backward
+    hardsigmoid hardsigmoid_backward mish mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
+    native_dropout_backward nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
+    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
+    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
+    linalg_vector_norm std std_mean aminmax nansum count_nonzero
+    addcmul addcdiv nan_to_num logical_xor xlogy logaddexp sgn
+    stack roll tril triu slice_backward select_backward
+"""
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    op: _torch.decomposition_table[op]
+    for packet in (getattr(aten, name) for name in _NAMES.split())
+    for op in (getattr(packet, overload) for overload in packet.overloads())
+    if op in _torch.decomposition_table and not _torch.schema(op).is_mutable
+}
+# These two views only set a flag, which no kernel would see.
+DECOMPOSITIONS |= {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}

@@ -1,0 +1,111 @@
+"""Ops that read or write at indices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from meshfuser._core import DataType, Val
+from meshfuser._frontends.pytorch.aten.elementwise import scaled
+from meshfuser._frontends.pytorch.aten.table import Context, rule
+from meshfuser._ops.indexing import Gather, IndexSelect
+from meshfuser._ops.writing import IndexAdd, IndexCopy, InRange
+
+
+def _checked(c: Context, index: Val, extent: int, wraps: bool = False) -> Val:
+    return c.b.apply(InRange(extent, wraps, c.b.origin), index)
+
+
+@rule("embedding")
+def embedding(c: Context, table: Val, index: Val, *options: Any) -> Val:
+    return c.b.apply(IndexSelect(0), table, _checked(c, index, table.shape[0]))
+
+
+@rule("embedding_dense_backward")
+def embedding_backward(c: Context, gradient: Val, index: Val, rows: int, padding: int, by_frequency: bool) -> Val:
+    if by_frequency:
+        return NotImplemented
+    if padding >= 0:
+        gradient = c.b.where(c.b.unsqueeze(c.b.eq(index, padding), [index.ndim]), 0, gradient)
+    return c.b.apply(IndexAdd(0, rows), c.b.wide(gradient), index)
+
+
+@rule("index_select")
+def index_select(c: Context, x: Val, dim: int, index: Val) -> Val:
+    if not x.ndim:
+        return NotImplemented
+    return c.b.apply(IndexSelect(dim % x.ndim), x, _checked(c, c.b.flatten(index), x.shape[dim]))
+
+
+@rule("gather")
+def gather(c: Context, x: Val, dim: int, index: Val, sparse_grad: bool = False) -> Val:
+    if not x.ndim or x.ndim != index.ndim or 0 in index.shape:
+        return NotImplemented
+    return c.b.apply(Gather(dim % x.ndim), x, _checked(c, index, x.shape[dim]))
+
+
+@rule("scatter")
+def scatter(c: Context, x: Val, dim: int, index: Val, source: Any, reduce: str | None = None) -> Val:
+    """One element of each row, as in the gradients of losses, needs no more than a comparison."""
+    one_each = [1 if axis == dim % x.ndim else extent for axis, extent in enumerate(x.shape)]
+    if not x.ndim or reduce == "multiply" or index.shape != one_each or getattr(source, "shape", one_each) != one_each:
+        return NotImplemented
+    chosen = c.b.eq(c.b.positions(x.shape, dim % x.ndim), _checked(c, index, x.shape[dim]))
+    source = source if isinstance(source, Val) else c.b.full([], source, x.dtype)
+    return c.b.where(chosen, c.b.add(x, source) if reduce else source, x)
+
+
+rule("scatter_add")(lambda c, x, dim, index, source: scatter(c, x, dim, index, source, "add"))
+
+
+def _put(c: Context, x: Val, dim: int, index: Val, rows: Val, accumulates: bool) -> Val:
+    rows = c.b.expand(c.b.cast(rows, x.dtype), [*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]])
+    if accumulates:
+        return c.b.add(x, c.b.apply(IndexAdd(dim, x.shape[dim]), c.b.wide(rows), index))
+    return c.b.apply(IndexCopy(dim), x, index, rows)
+
+
+@rule("index_copy")
+def index_copy(c: Context, x: Val, dim: int, index: Val, rows: Val, accumulates: bool = False) -> Val:
+    if not x.ndim or rows.ndim != x.ndim:
+        return NotImplemented
+    return _put(c, x, dim % x.ndim, _checked(c, c.b.flatten(index), x.shape[dim]), rows, accumulates)
+
+
+@rule("index_add")
+def index_add(c: Context, x: Val, dim: int, index: Val, rows: Val, alpha: Any = 1) -> Val:
+    return index_copy(c, x, dim, index, scaled(c, rows, alpha), accumulates=True)
+
+
+def _as_one_axis(c: Context, x: Val, indices: Sequence[Val | None]) -> tuple[list[int], Val, int, Val]:
+    """An order of the axes that has the indexed ones together, `x` with those merged, that axis, and its index."""
+    b, given = c.b, {dim: index for dim, index in enumerate(indices) if index is not None}
+    dims, others = list(given), [dim for dim in range(x.ndim) if dim not in given]
+    at = dims[0] if dims[-1] - dims[0] < len(dims) else 0
+    order, shape = [*others[:at], *dims, *others[at:]], [x.shape[dim] for dim in others]
+    flat = _checked(c, given[dims[0]], x.shape[dims[0]], wraps=True)
+    for dim in dims[1:]:
+        flat = b.add(b.mul(flat, x.shape[dim]), _checked(c, given[dim], x.shape[dim], wraps=True))
+    shape.insert(at, math.prod(x.shape[dim] for dim in dims))
+    return order, b.reshape(b.permute(x, order), shape), at, flat
+
+
+@rule("index _unsafe_index")
+def index(c: Context, x: Val, indices: Sequence[Val | None]) -> Val:
+    _, merged, dim, flat = _as_one_axis(c, x, indices)
+    return c.b.apply(IndexSelect(dim), merged, flat)
+
+
+@rule("index_put _unsafe_index_put")
+def index_put(c: Context, x: Val, indices: Sequence[Val | None], values: Val, accumulate: bool = False) -> Val:
+    b, given = c.b, [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if any(index.dtype in (DataType.Bool, DataType.Byte) for _, index in given):
+        (dim, mask), *more = given
+        if more or math.prod(values.shape) != 1:
+            return NotImplemented
+        mask = b.unsqueeze(b.cast(mask, DataType.Bool), range(mask.ndim, x.ndim - dim))
+        value = b.cast(b.reshape(values, []), x.dtype)
+        return b.where(mask, b.add(x, value) if accumulate else value, x)
+    order, merged, dim, flat = _as_one_axis(c, x, indices)
+    values = b.reshape(values, values.shape[max(values.ndim - (merged.ndim - 1 + flat.ndim), 0) :])
+    written = _put(c, merged, dim, flat, values, accumulate)
+    return b.unpermute(b.reshape(written, [x.shape[axis] for axis in order]), order)

@@ -1,0 +1,104 @@
+"""Matrix products and attention."""
+
+from typing import Any
+
+from meshfuser._core import Val
+from meshfuser._frontends.pytorch.aten.elementwise import scaled
+from meshfuser._frontends.pytorch.aten.table import Context, data_type, rule
+from meshfuser._frontends.pytorch.structures import tensors_in
+from meshfuser._ops.attention import Attention, AttentionBackward, SdpfaBwd, SdpfaFwd
+from meshfuser._ops.matmul import Linear, Matmul
+from meshfuser._ops.reductions import Reduction
+from meshfuser._ops.views import Permute
+
+
+def _transposed(c: Context, x: Val) -> Val:
+    is_transpose = x.definition and x.definition.call.op == Permute((1, 0))
+    return x.definition.inputs[0] if x.definition and is_transpose else c.b.permute(x, [1, 0])
+
+
+@rule("mm bmm mv dot")
+def matmul(c: Context, x: Val, y: Val, out_dtype: Any = None) -> Val:
+    return c.b.apply(Matmul(), c.b.cast(x, c.dtype) if out_dtype else x, c.b.cast(y, c.dtype) if out_dtype else y)
+
+
+@rule("addmm baddbmm addmv")
+def addmm(c: Context, bias: Val, x: Val, y: Val, out_dtype: Any = None, beta: Any = 1, alpha: Any = 1) -> Val:
+    if y.ndim == 2 and bias.shape == y.shape[1:] and (alpha, beta, out_dtype) == (1, 1, None):
+        return c.b.apply(Linear(), x, _transposed(c, y), bias)
+    product = matmul(c, x, y, out_dtype)
+    product = product if alpha == 1 else scaled(c, product, alpha)
+    return product if beta == 0 else c.b.add(product, scaled(c, bias, beta))  # with no weight, even NaN is ignored
+
+
+def _repeated(c: Context, x: Val, heads: int) -> Val:
+    """A key or value for each query head."""
+    batch, have, *rest = x.shape
+    if have == heads:
+        return x
+    return c.b.reshape(c.b.expand(c.b.unsqueeze(x, [2]), [batch, have, heads // have, *rest]), [batch, heads, *rest])
+
+
+def _operands(c: Context, query: Val, key: Val, value: Val) -> list[Val]:
+    return [query, _repeated(c, key, query.shape[1]), _repeated(c, value, query.shape[1])]
+
+
+def _gradients(c: Context, gradients: Any, key: Val) -> list[Val]:
+    (batch, have, *rest), heads = key.shape, gradients[0].shape[1]
+    if have == heads:
+        return gradients
+    grouped = (c.b.reshape(x, [batch, have, heads // have, rest[0], x.shape[-1]]) for x in gradients[1:])
+    return [gradients[0], *(c.b.apply(Reduction("sum", (2,), key.dtype), x) for x in grouped)]
+
+
+def _bias(c: Context, mask: Val | None) -> list[Val]:
+    return [] if mask is None else [c.b.unsqueeze(mask, range(4 - mask.ndim))]
+
+
+def _scale(query: Val, scale: float | None) -> float:
+    return query.shape[-1] ** -0.5 if scale is None else scale
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def attention(
+    c: Context,
+    query: Val,
+    key: Val,
+    value: Val,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    attn_mask: Val | None = None,
+    scale: float | None = None,
+) -> Any:
+    op = Attention(0, is_causal, _scale(query, scale))
+    return c.b.apply_many(op, *_operands(c, query, key, value), *_bias(c, attn_mask))
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+def attention_backward(c: Context, *args: Any, attn_mask: Val | None = None, scale: float | None = None) -> list[Val]:
+    gradient, query, key, value, output, logsumexp, _, is_causal = args
+    op, operands = AttentionBackward(0, is_causal, _scale(query, scale)), _operands(c, query, key, value)
+    return _gradients(c, c.b.apply_many(op, gradient, *operands, output, logsumexp, *_bias(c, attn_mask)), key)
+
+
+@rule("_scaled_dot_product_flash_attention")
+def gpu_attention(
+    c: Context,
+    query: Val,
+    key: Val,
+    value: Val,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    scale: float | None = None,
+) -> list[Val]:
+    output, logsumexp, *state = c.draw(SdpfaFwd(dropout_p, is_causal, scale), *_operands(c, query, key, value))
+    debug = tensors_in(c.out)[-1]
+    return [output, logsumexp, *state, c.b.full(debug.shape, 0, data_type(debug.dtype))]
+
+
+@rule("_scaled_dot_product_flash_attention_backward")
+def gpu_attention_backward(c: Context, *args: Any, scale: float | None = None) -> list[Val]:
+    gradient, query, key, value, output, logsumexp, *_, dropout_p, is_causal, seed, offset = args
+    operands = [gradient, *_operands(c, query, key, value), output, logsumexp, *[seed, offset] * bool(dropout_p)]
+    return _gradients(c, c.b.apply_many(SdpfaBwd(dropout_p, is_causal, scale), *operands), key)

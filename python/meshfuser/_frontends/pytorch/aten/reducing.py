@@ -1,0 +1,103 @@
+"""Reductions and scans."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from meshfuser._core import DataType, Val
+from meshfuser._dtypes import Kind, kind, widened
+from meshfuser._frontends.pytorch.aten.table import Context, rule
+from meshfuser._ops.ordering import Scan
+from meshfuser._ops.reductions import Reduction
+from meshfuser._ops.statistics import ArgExtreme, VarMean
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Val, dims: Dims) -> tuple[int, ...]:
+    chosen = [dims] if isinstance(dims, int) else dims
+    return tuple(sorted(dim % x.ndim for dim in chosen) if chosen and x.ndim else range(x.ndim))
+
+
+def _kept(c: Context, reduced: Val, axes: Sequence[int]) -> Val:
+    return c.b.unsqueeze(reduced, axes) if len(c.shape) > reduced.ndim else reduced
+
+
+def _reduction(operator: str) -> Callable[..., Val]:
+    def reduce(c: Context, x: Val, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Val:
+        x, axes = c.b.cast(x, c.dtype), _axes(x, dims)
+        return _kept(c, c.b.apply(Reduction(operator, axes, widened(c.dtype)), x), axes) if axes else x
+
+    return reduce
+
+
+sum_ = rule("sum")(_reduction("sum"))
+rule("prod")(_reduction("prod"))
+rule("amax")(_reduction("max"))
+rule("amin")(_reduction("min"))
+
+
+@rule("mean")
+def mean(c: Context, x: Val, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Val:
+    return c.b.truediv(sum_(c, x, dims), math.prod(x.shape[dim] for dim in _axes(x, dims)))
+
+
+def _logical(operator: str) -> Callable[..., Val]:
+    def reduce(c: Context, x: Val, dims: Dims = None, keepdim: bool = False) -> Val:
+        x, axes = c.b.cast(x, DataType.Bool), () if dims == [] else _axes(x, dims)
+        return _kept(c, c.b.apply(Reduction(operator, axes, DataType.Bool), x), axes) if axes else x
+
+    return reduce
+
+
+rule("any")(_logical("sum"))
+rule("all")(_logical("prod"))
+
+
+def _position_of(operator: str) -> Callable[..., Val]:
+    def find(c: Context, x: Val, dim: int | None = None, keepdim: bool = False) -> Val:
+        if dim is None or not x.ndim:
+            return c.b.reshape(c.b.apply(ArgExtreme(operator, 0), c.b.flatten(x)), c.shape)
+        return _kept(c, c.b.apply(ArgExtreme(operator, dim % x.ndim), x), [dim % x.ndim])
+
+    return find
+
+
+def _extreme(operator: str) -> Callable[..., Any]:
+    def reduce(c: Context, x: Val, dim: int | None = None, keepdim: bool = False) -> Any:
+        value = _reduction(operator)(c, x, dim)
+        return value if dim is None else [value, _position_of(operator)(c, x, dim)]
+
+    return reduce
+
+
+for _operator in ("max", "min"):
+    rule(f"arg{_operator}")(_position_of(_operator))
+    rule(_operator)(_extreme(_operator))
+
+
+@rule("var_mean")
+def var_mean(c: Context, x: Val, dims: Dims = None, correction: float | None = None, keepdim: bool = False) -> Any:
+    if not (axes := _axes(x, dims)):
+        return NotImplemented
+    results = c.b.apply_many(VarMean(axes, 1 if correction is None else correction), c.b.wide(x))
+    return [_kept(c, result, axes) for result in results]
+
+
+@rule("var")
+def var(c: Context, x: Val, *args: Any, **kwargs: Any) -> Val:
+    return var_mean(c, x, *args, **kwargs)[0] if x.ndim else NotImplemented
+
+
+def _scan(operator: str) -> Callable[..., Val]:
+    def scan(c: Context, x: Val, dim: int, dtype: Any = None) -> Val:
+        x = c.b.cast(x, c.dtype)
+        if kind(c.dtype) is Kind.BOOL:
+            return NotImplemented
+        return c.b.apply(Scan(operator, dim % x.ndim), c.b.wide(x)) if x.ndim else x
+
+    return scan
+
+
+rule("cumsum")(_scan("sum"))
+rule("cumprod")(_scan("prod"))

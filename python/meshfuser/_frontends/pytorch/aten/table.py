@@ -1,0 +1,74 @@
+"""The table of rules, and what a rule is given."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from meshfuser import _torch
+from meshfuser._core import DataType, Val
+from meshfuser._dtypes import DATA_TYPE, Number
+from meshfuser._frontends.pytorch.builder import Builder
+from meshfuser._frontends.pytorch.structures import tensors_in
+from meshfuser._frontends.pytorch.values import Memory, Untraceable, refuse_values
+from meshfuser._ops.op import Op
+
+# A rule takes a Context and then the op's arguments, with values for tensors. It gives a value for each tensor among
+# the results, in any dtype that rounds to the right one; or NotImplemented, which makes the op a library call.
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+RULES: dict[Any, Callable[..., Any]] = {}
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    """For every overload of these ops."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update({getattr(torch.ops.aten, name): function for name in names.split()})
+        return function
+
+    return register
+
+
+def data_type(dtype: torch.dtype) -> DataType:
+    if dtype not in DATA_TYPE:
+        raise Untraceable(f"a compiled function cannot hold a tensor of {dtype}. Convert it outside the function")
+    return DATA_TYPE[dtype]
+
+
+def on_device(op: _torch.OpOverload, kwargs: dict[str, Any], device: torch.device | str) -> dict[str, Any]:
+    if not any(x.name == "device" and x.kwarg_only for x in _torch.schema(op).arguments):
+        return kwargs
+    return {name: value for name, value in kwargs.items() if name != "pin_memory"} | {"device": torch.device(device)}
+
+
+@dataclass
+class Context:
+    b: Builder
+    device: torch.device
+    draws: dict[Hashable, Sequence[Val]]
+    memory: Memory | None  # that of a view's operand
+    out: Any = None  # the results, on the meta device
+    check: Val | None = None  # stands for a library call that has no results
+
+    def infer(self, op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is torch.ops.aten.index.Tensor and any(x.dtype is torch.bool for x in tensors_in(args[1])):
+            refuse_values(f"the shape of {self.b.origin}")
+        self.out = op(*args, **on_device(op, kwargs, "meta"))
+        return self.out
+
+    @property
+    def shape(self) -> list[int]:
+        """That of the first result."""
+        return list(tensors_in(self.out)[0].shape)
+
+    @property
+    def dtype(self) -> DataType:
+        return data_type(tensors_in(self.out)[0].dtype)
+
+    def draw(self, op: Op, *operands: Val | Number) -> Sequence[Val]:
+        """Activation checkpointing rewinds torch's generator to get the same values again, so draws are known by it."""
+        key = op, torch.randint(2**62, (), device="cpu").item()
+        if key not in self.draws:
+            self.draws[key] = self.b.apply_many(op, *operands)
+        return self.draws[key]

@@ -1,0 +1,92 @@
+"""A definition whose sizes are all known, with shorthands for its ops."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from meshfuser._core import DataType, Layout, Val
+from meshfuser._dtypes import Number, widened
+from meshfuser._ops.factories import Full, positions
+from meshfuser._ops.factors import Factor
+from meshfuser._ops.functions import FUNCTIONS
+from meshfuser._ops.op import Op
+from meshfuser._ops.placing import Place
+from meshfuser._ops.pointwise import Cast
+from meshfuser._ops.random import Drawing
+from meshfuser._ops.views import Broadcast, Expand, Permute, Reshape, Slice
+from meshfuser._sharding.definition import Definition
+
+
+class Builder(Definition):
+    """An op is applied to the same operands only once. Each pointwise function is a method, as in `b.add(x, 1)`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_from_torch = True
+        self.applied: dict[Hashable, Sequence[Val]] = {}
+
+    def __getattr__(self, name: str) -> Callable[..., Val]:
+        if name not in FUNCTIONS:
+            raise AttributeError(name)
+        return lambda *operands: self.apply(FUNCTIONS[name], *operands)
+
+    def apply_many(self, op: Op, *arguments: Val | Number) -> Sequence[Val]:
+        if isinstance(op, Drawing):
+            return super().apply_many(op, *arguments)
+        key = op, *(x.id if isinstance(x, Val) else repr(x) for x in arguments)
+        if key not in self.applied:
+            self.applied[key] = super().apply_many(op, *arguments)
+            if isinstance(op, Place) and op.result_layout is not None:
+                self.applied[key][0].layout = Layout(op.result_layout.mesh)
+        return self.applied[key]
+
+    def input(self, dtype: DataType, shape: Sequence[int], name: str | None = None) -> Val:
+        return self.add_input(self.tensor(dtype, [Factor(extent, extent == 1) for extent in shape], name))
+
+    def cast(self, x: Any, dtype: DataType) -> Any:
+        """A Python number stays one."""
+        return x if not isinstance(x, Val) or x.dtype is dtype else self.apply(Cast(dtype), x)
+
+    def wide(self, x: Val) -> Val:
+        return self.cast(x, widened(x.dtype))
+
+    def rounded(self, x: Val, dtype: DataType) -> Val:
+        """An op's result, in the type that torch gives it."""
+        return x if x.dtype is dtype else self.apply(Cast(dtype, only_rounds=x.dtype is widened(dtype)), x)
+
+    def full(self, shape: Sequence[int], value: Number, dtype: DataType) -> Val:
+        return self.apply(Full(tuple(shape), dtype), value)
+
+    def positions(self, shape: Sequence[int], dim: int, step: int = 1) -> Val:
+        return positions(self, shape, dim, step)
+
+    def numbered(self, shape: Sequence[int]) -> Val:
+        """Each element's row-major index."""
+        return self.reshape(self.positions([math.prod(shape)], 0), shape)
+
+    def reshape(self, x: Val, shape: Sequence[int]) -> Val:
+        return x if x.shape == list(shape) else self.apply(Reshape(tuple(shape)), x)
+
+    def flatten(self, x: Val) -> Val:
+        return self.reshape(x, [math.prod(x.shape)])
+
+    def permute(self, x: Val, dims: Sequence[int]) -> Val:
+        return x if list(dims) == sorted(dims) else self.apply(Permute(tuple(dims)), x)
+
+    def unpermute(self, x: Val, dims: Sequence[int]) -> Val:
+        return self.permute(x, [list(dims).index(dim) for dim in range(x.ndim)])
+
+    def unsqueeze(self, x: Val, dims: Sequence[int]) -> Val:
+        """`dims` are positions in the result."""
+        return self.apply(Broadcast(tuple(dim in dims for dim in range(x.ndim + len(dims)))), x) if dims else x
+
+    def expand(self, x: Val, shape: Sequence[int]) -> Val:
+        x = self.unsqueeze(x, range(len(shape) - x.ndim))
+        return x if x.shape == list(shape) else self.apply(Expand(tuple(shape)), x)
+
+    def narrow(self, x: Val, dim: int, start: int, length: int) -> Val:
+        if length == x.shape[dim]:
+            return x
+        starts, ends = [0] * x.ndim, x.shape
+        starts[dim], ends[dim] = start, start + length
+        return self.apply(Slice(tuple(starts), tuple(ends)), x)

@@ -1,0 +1,184 @@
+"""A trace, compiled for one kind of arguments: unwraps DTensors, runs, wraps the results, and joins autograd."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from meshfuser import _dtensors, _torch
+from meshfuser._core import Layout, Val, signature
+from meshfuser._executable import Executable, Runnable
+from meshfuser._explicit import ForwardThread, Rules
+from meshfuser._frontends.pytorch.structures import rebuild
+from meshfuser._frontends.pytorch.trace import Result, Trace
+from meshfuser._inputs import Context
+from meshfuser._plan import Plan
+from meshfuser._sharding.definition import Definition
+
+
+def unwrapped(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Hashable]:
+    """Their shards, and all that a trace and its program assume of them."""
+    shards = [_torch.local_tensor(x) for x in tensors]
+    wrappers = [
+        (_torch.dtensor_spec(x) if isinstance(x, DTensor) else None, x.requires_grad, x.is_leaf) for x in tensors
+    ]
+    return shards, (signature(shards, Tensor, []), tuple(wrappers))
+
+
+def with_known_placements(x: Tensor, rules: Rules | None) -> Tensor:
+    """DTensor itself resolves what only it understands, such as the pending norm that its own ops leave."""
+    if isinstance(x, DTensor):
+        try:
+            _dtensors.layout_of("an argument", x)
+        except _dtensors.ForeignPlacement:
+            if rules:
+                raise
+            return x.redistribute(placements=[Replicate()] * x.device_mesh.ndim)
+    return x
+
+
+def _wrappers(
+    trace: Trace, plan: Plan, device: torch.device, results: Sequence[Result]
+) -> list[Callable[[Tensor], Tensor]]:
+    def wrapper(result: Result, val: Val) -> Callable[[Tensor], Tensor]:
+        if result.is_dtensor:
+            layout = val.layout if val.layout.mesh else Layout(next(iter(trace.meshes)))
+            return _torch.dtensor_maker(
+                trace.meshes[layout.mesh], _dtensors.placements_of(val.shape, layout), result.meta
+            )
+        return (lambda x: x) if result.device == device else (lambda x: x.to(result.device))
+
+    return list(map(wrapper, results, plan._returned()))
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    reach = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True)) + 1
+    return x.data_ptr(), x.data_ptr() + reach * x.itemsize
+
+
+class Call:
+    def __init__(self, trace: Trace, is_explicit: bool, sizes_vary: bool) -> None:
+        self.trace, self._sizes_vary = trace, sizes_vary
+        real = [x.traced for x in trace.inputs if not x.is_literal]
+        devices = [x.device for x in real if x.ndim or x.device.type != "cpu"] + [x.device for x in trace.results]
+        self._device = next(iter(devices), torch.device("cpu"))
+        self._captured = [
+            x.captured.to(self._device) if x.is_literal else x.captured for x in trace.inputs if x.captured is not None
+        ]
+        _, self._captured_key = unwrapped(self._captured)
+        self._context = self._context_for(trace.definition, [x.layout for x in trace.inputs], is_explicit)
+        self._backwards: dict[Hashable, tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]] = {}
+        self._written = trace.copied_back + trace.overwritten
+        self._is_differentiable = trace.is_differentiable
+
+    def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> Context:
+        shapes = tuple(tuple(val.shape) for val in definition.fusion.inputs)
+        arrivals = tuple((i, layout) for i, layout in enumerate(layouts) if layout is not None and layout.mesh)
+        return Context(shapes, self._device, arrivals, is_explicit=is_explicit, sizes_vary=self._sizes_vary)
+
+    def captured_shards(self) -> list[Tensor] | None:
+        """None if anything that the trace read from outside has changed."""
+        if not self.trace.guards.hold():
+            return None
+        if not self._captured:
+            return []
+        shards, key = unwrapped(self._captured)
+        return shards if key == self._captured_key else None
+
+    def plan(self, shards: list[Tensor]) -> Plan:
+        return Executable(self.trace.definition).plan(shards, self._context)
+
+    def compile(self, shards: list[Tensor]) -> None:
+        self._runnable = Executable(self.trace.definition).compile(shards, self._context)
+        self._wrappers = _wrappers(self.trace, self._runnable.plan, self._device, self.trace.results)
+
+    _runnable: Runnable | None = None
+
+    def __call__(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Any:
+        if self._runnable is None:
+            self.compile(shards)
+        trace, inputs = self.trace, [*tensors, *self._captured]
+        if self._written:
+            self._refuse_overlap(shards)
+        if self._is_differentiable:
+            results = _Differentiated.apply(self, (shards, rules), *inputs)
+        else:
+            results, _ = self.forward(shards, rules)
+        if self._written:
+            torch.autograd.graph.increment_version([inputs[i] for i in trace.overwritten])
+            for position, result in zip(trace.copied_back, results, strict=False):
+                inputs[position].copy_(result)
+        values = [*results, *inputs]
+        return rebuild(trace.structure, map(values.__getitem__, trace.returned))
+
+    def _refuse_overlap(self, shards: list[Tensor]) -> None:
+        owners: dict[int, list[int]] = {}
+        for position, x in enumerate(shards):
+            owners.setdefault(x.untyped_storage().data_ptr(), []).append(position)
+        for a, b in ((a, b) for a in self._written for b in owners[shards[a].untyped_storage().data_ptr()] if a != b):
+            (start, end), (other_start, other_end) = _span(shards[a]), _span(shards[b])
+            if shards[a].numel() and shards[b].numel() and start < other_end and other_start < end:
+                written, other = (self.trace.inputs[i].val for i in (a, b))
+                raise RuntimeError(
+                    f"the function writes to {written}, which shares memory with {other}. Clone one of them"
+                )
+
+    def forward(self, shards: list[Tensor], rules: Rules | None) -> tuple[list[Tensor], list[Tensor]]:
+        """The results, and the other outputs: first those that backward needs."""
+        assert self._runnable is not None
+        outputs = self._runnable.run(shards, rules)
+        return [wrap(x) for wrap, x in zip(self._wrappers, outputs, strict=False)], outputs[len(self._wrappers) :]
+
+    def to_save(self, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> list[Any]:
+        positions, remaining = self.trace.saved_inputs, iter(outputs)
+        return [inputs[positions[val]] if val in positions else next(remaining) for val in self.trace.saved]
+
+    def backward(
+        self, saved: Sequence[Tensor], tangents: Sequence[Tensor | None], thread: ForwardThread
+    ) -> dict[int, Tensor]:
+        """By position, the gradients of the inputs."""
+        assert self._runnable is not None
+        trace, rules = self.trace, thread.rules(self._device)
+        present = tuple(x is not None and r.requires_grad for x, r in zip(tangents, trace.results, strict=True))
+        given = list(itertools.compress(tangents, present))
+        shards, key = unwrapped([*saved, *given])  # type: ignore[list-item]
+        key = key, present, rules is None
+        if not given:
+            return {}
+        if key not in self._backwards:
+            known = [x if x is None else with_known_placements(x, rules) for x in tangents]
+            if any(x is not y for x, y in zip(known, tangents, strict=True)):
+                return self.backward(saved, known, thread)
+            backward, kept = trace.backward(present), self._runnable.plan._returned()[len(trace.results) :]
+            layouts = self.to_save([x.layout for x in trace.inputs], [val.layout for val in kept])  # type: ignore[misc]
+            layouts += [_dtensors.layout_of("a gradient", x) if isinstance(x, DTensor) else None for x in given]
+            context = self._context_for(backward.definition, layouts, rules is not None)
+            runnable = Executable(backward.definition).compile(shards, context)
+            wrappers = _wrappers(trace, runnable.plan, self._device, list(backward.results.values()))
+            self._backwards[key] = runnable, dict(zip(backward.results, wrappers, strict=True))
+        runnable, by_position = self._backwards[key]
+        return {i: wrap(x) for (i, wrap), x in zip(by_position.items(), runnable.run(shards, rules), strict=False)}
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: Call, arguments: tuple[list[Tensor], Rules | None], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        results, others = call.forward(*arguments)
+        ctx.call, ctx.thread = call, ForwardThread()
+        ctx.save_for_backward(*call.to_save(inputs, others))
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(x for x, r in zip(results, call.trace.results, strict=True) if not r.requires_grad)
+        )
+        return tuple(results)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients = ctx.call.backward(ctx.saved_tensors, tangents, ctx.thread)
+        return None, None, *map(gradients.get, range(len(ctx.call.trace.inputs)))

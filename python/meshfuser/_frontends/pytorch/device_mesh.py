@@ -1,0 +1,51 @@
+"""A torch DeviceMesh under any launcher."""
+
+import atexit
+import math
+import os
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh
+
+from meshfuser._runtime import distributed
+from meshfuser._runtime.world import World, world
+
+
+def _start_default_group(job: World, device: str) -> None:
+    """DTensor's own collectives need it. Ours do not use it."""
+    everyone = tuple(range(job.size))
+    store = dist.HashStore() if job.size == 1 else distributed.shared_store(job.transport(everyone), job.rank, job.size)
+    if job.local_size == job.size:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    uses_nccl = device == "cuda" and (job.size == 1 or job.has_a_gpu_each(everyone, torch.device("cuda")))
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if uses_nccl else "gloo", store=store, rank=job.rank, world_size=job.size
+    )
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def init_device_mesh(
+    mesh_shape: Sequence[int], *, device: str = "cpu", mesh_dim_names: Sequence[str] | None = None
+) -> device_mesh.DeviceMesh:
+    """A mesh of all the job's ranks; one extent may be -1. It starts torch's default process group if there is none."""
+    if not isinstance(mesh_shape, list | tuple) or not all(isinstance(extent, int) for extent in mesh_shape):
+        raise TypeError(
+            f'init_device_mesh takes a shape first, as in init_device_mesh((2,), device="cuda"), but got {mesh_shape!r}'
+        )
+    device = torch.device(device).type
+    if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
+        raise RuntimeError(f"there is no {device} device here. `meshfuser doctor` says what was found")
+    job, known = world(), math.prod(extent for extent in mesh_shape if extent != -1)
+    shape = tuple(job.size // max(known, 1) if extent == -1 else extent for extent in mesh_shape)
+    if min(shape, default=0) < 1 or math.prod(shape) != job.size:
+        raise RuntimeError(
+            f"a mesh of shape {tuple(mesh_shape)} does not fit this job's {job.size} rank{'s' * (job.size > 1)}. "
+            f"Launch it with `meshfuser run -n {abs(known)}`, or give -1 for one extent"
+        )
+    if device == "cuda":
+        torch.cuda.init()  # or torch would choose the GPU again
+    if not dist.is_initialized():
+        _start_default_group(job, device)
+    return device_mesh.init_device_mesh(device, shape, mesh_dim_names=tuple(mesh_dim_names) if mesh_dim_names else None)

@@ -1,0 +1,73 @@
+"""The back end behind `torch.compile(backend="meshfuser")`."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from meshfuser import _dtensors
+from meshfuser._frontends.pytorch import dtensor_methods
+from meshfuser._frontends.pytorch.compiled import Compiled
+from meshfuser._frontends.pytorch.trace import KEEP_PARTIAL, Outputs
+from meshfuser._frontends.pytorch.values import Untraceable
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+class _Replay(Interpreter):
+    """Code after `to_local` was traced at the local shapes of DTensor's placements, so those must be the ones taken."""
+
+    def run_node(self, node: Node) -> Any:
+        name = str(getattr(node.target, "__name__", node.target))
+        if any(method in name for method in ("to_local", "redistribute", "full_tensor")):
+            x, example = self.env[node.all_input_nodes[0]], _example(node.all_input_nodes[0])
+            assert dtensor_methods.active.methods is not None
+            with suppress(*[_dtensors.ForeignPlacement] * ("to_local" not in name)):
+                dtensor_methods.active.methods.assume(x, example.placements)
+        if name == "item" and isinstance(number := self.env[node.all_input_nodes[0]], float):
+            return number
+        return super().run_node(node)
+
+
+def _traced_placements(example: Any) -> Any:
+    if not isinstance(example, DTensor):
+        return None
+    return KEEP_PARTIAL if any(p.is_partial() for p in example.placements) else example.placements
+
+
+def _is_boxed_float(node: Node) -> bool:
+    """Once a float has been seen to change, it arrives as a tensor."""
+    return bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)) and all(
+        user.target == "item" for user in node.users
+    )
+
+
+def backend(graph: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    (output,) = graph.graph.find_nodes(op="output")
+    examples = [x for x in map(_example, output.args[0]) if isinstance(x, torch.Tensor)]
+    placements = list(map(_traced_placements, examples))
+    boxed = [_is_boxed_float(node) for node in graph.graph.find_nodes(op="placeholder")]
+    compiled = Compiled(lambda *args: _Replay(graph).run(*args), Outputs(lambda _: placements, wraps_plain=False))
+    is_traceable = True
+
+    def run(*args: Any) -> Any:
+        nonlocal is_traceable
+        if is_traceable:
+            try:
+                call, *arguments = compiled.prepare(
+                    [x.item() if box else x for x, box in zip(args, boxed, strict=True)], {}
+                )
+            except (Untraceable, _dtensors.ForeignPlacement, NotImplementedError) as error:
+                warnings.warn(f"meshfuser runs a graph as it was traced: {str(error).splitlines()[0]}", stacklevel=1)
+                is_traceable = False
+            else:
+                return call(*arguments)  # type: ignore[arg-type]
+        return graph(*args)
+
+    return run

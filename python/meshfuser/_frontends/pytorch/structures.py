@@ -1,0 +1,98 @@
+"""Nested arguments and results, as a flat list and a hashable description of the rest."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from meshfuser import _torch
+
+_BY_REPR = (bool, int, float, complex, slice, numpy.generic)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
+
+
+@dataclass(frozen=True)
+class Constant:
+    key: Hashable
+    value: Any = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Node:
+    key: Hashable
+    children: tuple["Structure", ...]
+    build: Callable[[list[Any]], Any] = field(compare=False)
+
+
+Structure = Node | Constant | None  # None stands for a tensor
+
+
+def _constant(x: Any) -> Constant:
+    if isinstance(x, numpy.ndarray):
+        raise TypeError("a compiled function cannot take or return a NumPy array. Convert it with torch.from_numpy")
+    return Constant((type(x), repr(x) if isinstance(x, _BY_REPR) else x if isinstance(x, Hashable) else id(x)), x)
+
+
+def _with_attributes(empty: Any, names: Sequence[str], values: list[Any]) -> Any:
+    result = copy.copy(empty)
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(result, name, value)
+    return result
+
+
+def flatten(x: Any, tensors: list[Tensor]) -> Structure:
+    """Appends the tensors within `x`."""
+    if isinstance(x, Tensor):
+        tensors.append(x)
+        return None
+    kind = type(x)
+    build: Callable[[list[Any]], Any]
+    if kind in (tuple, list, torch.Size):
+        children, key, build = x, None, kind
+    elif node := _torch.PYTREE_NODES.get(kind):
+        children, context = node.flatten_fn(x)
+        key, build = repr(context), lambda children: node.unflatten_fn(children, context)
+    elif isinstance(x, tuple) and hasattr(kind, "_make"):
+        children, key, build = x, None, kind._make
+    elif kind is SimpleNamespace or (dataclasses.is_dataclass(x) and not isinstance(x, type)):
+        names = tuple(vars(x) if hasattr(x, "__dict__") else (f.name for f in dataclasses.fields(x)))
+        children, key = [getattr(x, name) for name in names], repr(names)
+        build = partial(_with_attributes, _with_attributes(x, names, [None] * len(names)), names)
+    else:
+        return _constant(x)
+    return Node((kind, key), tuple(flatten(child, tensors) for child in children), build)
+
+
+def rebuild(structure: Structure, tensors: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(tensors)
+    if isinstance(structure, Constant):
+        return structure.value
+    return structure.build([rebuild(child, tensors) for child in structure.children])
+
+
+def constants(structure: Structure) -> list[Any]:
+    if isinstance(structure, Node):
+        return [value for child in structure.children for value in constants(child)]
+    return [] if structure is None else [structure.value]
+
+
+def mapped(function: Callable[[Tensor], Any], x: Any) -> Any:
+    """For the arguments and results of ATen ops, which nest only in lists, tuples and dicts."""
+    if isinstance(x, Tensor):
+        return function(x)
+    if isinstance(x, dict):
+        return {name: mapped(function, value) for name, value in x.items()}
+    return [mapped(function, item) for item in x] if isinstance(x, list | tuple) else x
+
+
+def tensors_in(x: Any) -> list[Any]:
+    found: list[Tensor] = []
+    mapped(found.append, x)
+    return found

@@ -1,0 +1,51 @@
+"""Ops that say how a tensor lies."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from meshfuser._core import DataType, Expr, Layout, Val
+from meshfuser._loops.nest import Index
+from meshfuser._loops.tracer import Point, Tracer
+from meshfuser._ops.factories import new_axes
+from meshfuser._ops.factors import Factors, own_factors
+from meshfuser._ops.op import Sample
+from meshfuser._ops.views import Set
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place(Set):
+    """The same values, lying as `layout`. With none, they lie in the nearest form that a DTensor can have."""
+
+    copies: bool = field(default=False, repr=False)
+    layout: Layout | None = field(default=None, repr=False)
+    is_written: bool = field(default=False, repr=False)  # the user asked for the move
+    keeps_partial: bool = field(default=False, repr=False)  # without a layout, it leaves a reduction pending
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return ()
+
+    @property
+    def result_layout(self) -> Layout | None:
+        return self.layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relabel(Place):
+    """Each rank's shard, taken as its shard of another tensor: DTensor's `to_local` and `from_local`.
+
+    A local tensor passes for a replicated one, although the ranks' values differ.
+    """
+
+    shape: tuple[int, ...] = field(repr=False)
+    becomes: Layout = field(repr=False)
+
+    @property
+    def result_layout(self) -> Layout:
+        return self.becomes
+
+    def factors(self, *operands: Val) -> Factors:
+        return Factors([own_factors(operands[0], whole=range(len(self.shape)))], [new_axes(self.shape, whole=True)])
+
+    def source(self, tracer: Tracer, expr: Expr, point: Point) -> Sequence[Index]:
+        return point

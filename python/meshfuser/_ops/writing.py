@@ -1,0 +1,107 @@
+"""Ops that write or add rows at given indices, and the check of such indices."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from meshfuser import _torch
+from meshfuser._core import Cut, DataType, Expr, Val
+from meshfuser._ops.factors import Factor, Factors, einsum, match, resized
+from meshfuser._ops.op import ADDITIVE, Division, Integers, Op, Sample
+
+
+@dataclass(frozen=True)
+class InRange(Op):
+    """Its indices, once they are known to be below `extent`. If it `wraps`, negative ones count from the end."""
+
+    extent: int
+    wraps: bool
+    title: str = field(default="", repr=False, compare=False)
+
+    def factors(self, *operands: Val) -> Factors:
+        return einsum("... -> ...", operands)
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return [DataType.Int]
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(7, True), [torch.tensor([[-7, 0, 6], [3, -1, 2]])])]
+
+    def reference(self, *operands: Any) -> Any:
+        index, lowest = operands[0].long(), -self.extent * self.wraps
+        if index.is_cuda:  # raising would need a wait for the GPU
+            _torch.assert_async(((index >= lowest) & (index < self.extent)).all(), f"{self.title}: index out of range")
+        else:
+            for end in map(int, index.aminmax()):
+                if not lowest <= end < self.extent:
+                    raise IndexError(f"{self.title}: index {end} is out of range for an axis of {self.extent}")
+        return index.remainder(self.extent)
+
+
+def _around(dim: int, count: int, middle: Sequence[Any]) -> list[Any]:
+    return [*range(dim), *middle, *range(dim + 1, count)]
+
+
+@dataclass(frozen=True)
+class IndexCopy(Op):
+    """Its first operand, with the rows that the second names along `dim` replaced by those of the third."""
+
+    dim: int
+
+    def factors(self, *operands: Val) -> Factors:
+        x, index, _ = operands
+        chosen, rows = [("index", dim) for dim in range(index.ndim)], resized(x.shape[self.dim])
+        labels = [_around(self.dim, x.ndim, ["rows"]), chosen, _around(self.dim, x.ndim, chosen)]
+        return match(operands, labels, [_around(self.dim, x.ndim, [rows])], whole=["rows", *chosen])
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(1), [(3, 7, 4), torch.tensor([[5, 0], [2, 6]]), (3, 2, 2, 4)])]
+
+    def reference(self, *operands: Any) -> Any:
+        x, index, source = operands
+        result = x.clone(memory_format=torch.contiguous_format)
+        result[(*[slice(None)] * self.dim, index)] = source
+        return result
+
+
+@dataclass(frozen=True)
+class IndexAdd(Op):
+    """The inverse of IndexSelect: row i along `dim` is the sum of the first operand's rows whose index is i."""
+
+    dim: int
+    rows: int
+    first: int = field(default=0, repr=False)  # the global index of a shard's first row
+
+    def factors(self, *operands: Val) -> Factors:
+        source, index = operands
+        chosen, count = [("index", dim) for dim in range(index.ndim)], source.ndim - index.ndim + 1
+        result = _around(self.dim, count, [Factor(self.rows, self.rows == 1), *chosen])
+        return match(operands, [_around(self.dim, count, chosen), chosen], [result], dict.fromkeys(chosen, "sum"))
+
+    def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
+        return operator in ADDITIVE and not partial[1]
+
+    def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
+        return None if port == 2 and cut.dim == self.dim and cut.periods else super().divide(expr, port, cut)
+
+    def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
+        (result,) = expr.outputs
+        runs = result.layout.region(result.shape, rank)[self.dim]
+        return replace(self, rows=shapes[0][self.dim], first=runs[0][0] if runs else 0)
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(1, 5), [(3, 2, 4, 2), Integers((2, 4), 5)])]
+
+    def reference(self, *operands: Any) -> Any:
+        source, index = operands
+        before, after = source.shape[: self.dim], source.shape[self.dim + index.ndim :]
+        local = index.flatten().long() - self.first
+        is_mine = (local >= 0) & (local < self.rows)
+        rows = source.reshape((*before, len(local), *after))
+        rows = torch.where(is_mine.view(-1, *[1] * len(after)), rows, rows.new_zeros(()))
+        return source.new_zeros((*before, self.rows, *after)).index_add_(self.dim, local * is_mine, rows)
