@@ -22,8 +22,9 @@ def is_dtensor(x: Any) -> bool:
 
 
 def mesh_of(mesh: Any) -> DeviceMesh:
-    ranks = mesh.mesh
-    return DeviceMesh(ranks.flatten().tolist(), ranks.shape)
+    with _torch.without_modes():
+        ranks = mesh.mesh
+        return DeviceMesh(ranks.flatten().tolist(), ranks.shape)
 
 
 def layout_for(title: str, shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Any]) -> Layout:

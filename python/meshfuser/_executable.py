@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from meshfuser import _dtensors, _profile, _torch
+from meshfuser._codegen.spares import spare_launches
 from meshfuser._core import Program, signature
 from meshfuser._explicit import Rules, current_rules
 from meshfuser._inputs import Context, check_inputs, needs_resolving, resolved
@@ -94,7 +95,8 @@ class Executable:
         arguments = check_inputs(self.definition, inputs, context, self._rank(context))
         plan = make_plan(self.definition, arguments)
         preparations = {position: resolved for position, x in enumerate(inputs) if needs_resolving(x)}
-        program = assemble(plan._host, plan._generated, arguments.device, preparations)
+        spares = spare_launches(plan._generated, plan._target, plan._buffers) if context.sizes_vary else []
+        program = assemble(plan._host, plan._generated, arguments.device, preparations, spares)
         return Runnable(program, plan, arguments.device, self.definition.id)
 
     def is_compiled(self, inputs: Sequence[Any]) -> bool:

@@ -78,9 +78,10 @@ class Plan:
         host: HostProgram,
         generated: Mapping[Fused, Generated],
         target: Target,
+        buffers: Buffers,
     ) -> None:
         self._sharded, self._annotated, self._rank = sharded, annotated, rank
-        self._host, self._generated, self._target = host, generated, target
+        self._host, self._generated, self._target, self._buffers = host, generated, target, buffers
 
     @cached_property
     def _implicit_moves(self) -> list[ImplicitMove]:
@@ -151,4 +152,4 @@ def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     )
     buffers = Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
     generated = {s: generate(s.nest, device.target, buffers) for s in host.steps if isinstance(s, Fused)}
-    return Plan(sharded, annotated, arguments.rank, host, generated, device.target)
+    return Plan(sharded, annotated, arguments.rank, host, generated, device.target, buffers)

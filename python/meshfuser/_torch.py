@@ -92,6 +92,13 @@ def strided_shard() -> Any:
     return _StridedShard
 
 
+def from_local_function() -> Any:
+    """The autograd function that `DTensor.from_local` ends in, under whichever name that was called."""
+    from torch.distributed.tensor._api import _FromTorchTensor
+
+    return _FromTorchTensor
+
+
 def local_tensor(x: Any) -> Tensor:
     """Outside autograd, and with any collective that makes it finished."""
     local = getattr(x, "_local_tensor", x)

@@ -2,11 +2,25 @@ import pytest
 
 from meshfuser import DeviceMesh
 from meshfuser._runtime.world import World
+from support.dtensors import torch_mesh
 
 
 @pytest.fixture
 def mesh(multidevice_test):
     return DeviceMesh(range(multidevice_test.size))
+
+
+@pytest.fixture
+def line(multidevice_test, device):
+    """A torch mesh of all the ranks."""
+    return torch_mesh((multidevice_test.size,), device.device)
+
+
+@pytest.fixture
+def grid(multidevice_test, device):
+    if multidevice_test.size != 4:
+        pytest.skip("needs 4 ranks")
+    return torch_mesh((2, 2), device.device)
 
 
 @pytest.fixture

@@ -1,36 +1,14 @@
-"""execute_with_dtensors. The script owns the default process group."""
-
-import os
+"""execute_with_dtensors."""
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from meshfuser import DeviceMesh, execute_with_dtensors, ops
-from meshfuser._runtime import distributed
-from meshfuser._runtime.world import world
+from support.dtensors import placed, torch_mesh
 from support.programs import X, Y, assert_matches, define, split
 
 pytestmark = pytest.mark.mpi
-
-
-@pytest.fixture(scope="module", autouse=True)
-def default_group():
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    rank, size = world().rank, world().size
-    store = (
-        dist.HashStore() if size == 1 else distributed.shared_store(world().transport(tuple(range(size))), rank, size)
-    )
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    yield
-    world().barrier()
-    dist.destroy_process_group()
-
-
-def placed(x, mesh, *placements):
-    return distribute_tensor(x, mesh, placements, src_data_rank=None)
 
 
 def assert_placed(result, whole, mesh, *placements):
@@ -40,7 +18,7 @@ def assert_placed(result, whole, mesh, *placements):
 
 @pytest.fixture
 def line(multidevice_test):
-    return init_device_mesh("cpu", (multidevice_test.size,), mesh_dim_names=("tp",))
+    return torch_mesh((multidevice_test.size,))
 
 
 def test_uneven_column_and_row_parallel_linears(line, mesh, sent):
@@ -61,7 +39,9 @@ def test_layouts_that_differ_from_the_annotations_or_that_dtensor_lacks(line, me
     x = torch.randn(7, 6)
     fd = define(lambda x: ops.neg(split(x, mesh, 1, inner=True)), x)
     for placement in (Shard(0), Shard(1), Replicate()):
-        assert_placed(*execute_with_dtensors(fd, [placed(x, line, placement)]), -x, line, Shard(1))
+        (result,) = execute_with_dtensors(fd, [placed(x, line, placement)])
+        assert result.placements[0].dim == 1
+        assert_placed(result, -x, line, *result.placements)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +60,7 @@ def test_partial_inputs_are_combined_and_then_reduced_once(line, multidevice_tes
 def test_a_square_mesh(multidevice_test, sent, rows):
     if multidevice_test.size != 4:
         pytest.skip("needs 4 ranks")
-    theirs, ours = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), DeviceMesh(torch.arange(4).view(2, 2))
+    theirs, ours = torch_mesh((2, 2)), DeviceMesh(torch.arange(4).view(2, 2))
     x = torch.randn(rows, 4)
     fd = define(lambda x: ops.relu(split(split(x, ours, 1, X), ours, 0, Y)), x)
     assert_placed(

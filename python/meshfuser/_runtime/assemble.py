@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser._codegen.kernel import Generated
+from meshfuser._codegen.kernel import Generated, Launch
 from meshfuser._core import Expr, Patch, Program, Val
 from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._loops.tracer import ON_HOST
@@ -84,10 +84,11 @@ def assemble(
     kernels: Mapping[Fused, Generated],
     device: torch.device,
     preparations: Mapping[int, Callable[[Tensor], Tensor]],
+    spares: Sequence[Launch] = (),
 ) -> Program:
-    """`preparations` are applied to the inputs at those positions first."""
+    """`preparations` are applied to the inputs at those positions first. `spares` are compiled, but not run."""
     launches = [launch for kernel in kernels.values() for launch in kernel.launches]
-    starters = iter(backend(device).load(launches) if launches else ())
+    starters = iter(backend(device).load([*launches, *spares]) if launches else ())
     workspaces = [val for kernel in kernels.values() for val in kernel.workspaces]
     vals = [*host.inputs, *(val for step in host.steps for val in (*step.reads, *step.writes)), *workspaces]
     slot = {val: number for number, val in enumerate(dict.fromkeys(vals))}

@@ -1,9 +1,12 @@
 """Writes, and views of what is written, as ops that change nothing."""
 
-from meshfuser._core import Expr, Val
+from dataclasses import replace
+
+from meshfuser._core import DataType, Expr, Val
 from meshfuser._frontends.pytorch.builder import Builder
 from meshfuser._frontends.pytorch.values import Traced, Untraceable
 from meshfuser._ops.assembly import Pad
+from meshfuser._ops.foreign import Foreign
 from meshfuser._ops.placing import Relabel
 from meshfuser._ops.views import Broadcast, Permute, Reshape, Set, Slice, Squeeze
 from meshfuser._ops.writing import IndexCopy
@@ -37,7 +40,7 @@ def write(b: Builder, x: Traced, val: Val) -> None:
 
 def with_slice(b: Builder, whole: Val, starts: list[int], part: Val) -> Val:
     """`whole`, with `part` put in from `starts` on. It stays sharded as it is."""
-    widths, result = [], part
+    widths, result = list[int](), part
     for start, extent, length in zip(starts, whole.shape, part.shape, strict=True):
         widths = [start, extent - start - length, *widths]
     if any(widths):
@@ -67,5 +70,7 @@ def _source_after(b: Builder, view: Expr, written: Val) -> Val:
     if written.dtype is not source.dtype:
         raise Untraceable(f"{b.origin} writes through a view of another dtype. Write to a clone of it instead")
     # Any other view is undone by seeing where it takes each element's index.
+    if isinstance(op, Foreign):
+        op = replace(op, results=((DataType.Int, tuple(written.shape)),))
     index = b.apply(op, b.numbered(source.shape), *others)
     return b.reshape(b.apply(IndexCopy(0), b.flatten(source), index, written), source.shape)

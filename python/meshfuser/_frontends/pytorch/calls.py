@@ -12,8 +12,9 @@ from meshfuser import _dtensors, _torch
 from meshfuser._core import Layout, Val, signature
 from meshfuser._executable import Executable, Runnable
 from meshfuser._explicit import ForwardThread, Rules
+from meshfuser._frontends.pytorch.results import Result
 from meshfuser._frontends.pytorch.structures import rebuild
-from meshfuser._frontends.pytorch.trace import Result, Trace
+from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._inputs import Context
 from meshfuser._plan import Plan
 from meshfuser._sharding.definition import Definition
@@ -72,7 +73,8 @@ class Call:
         self._context = self._context_for(trace.definition, [x.layout for x in trace.inputs], is_explicit)
         self._backwards: dict[Hashable, tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]] = {}
         self._written = trace.copied_back + trace.overwritten
-        self._is_differentiable = trace.is_differentiable
+        self._is_differentiable = any(result.requires_grad for result in trace.results)
+        self._runnable: Runnable | None = None
 
     def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> Context:
         shapes = tuple(tuple(val.shape) for val in definition.fusion.inputs)
@@ -94,8 +96,6 @@ class Call:
     def compile(self, shards: list[Tensor]) -> None:
         self._runnable = Executable(self.trace.definition).compile(shards, self._context)
         self._wrappers = _wrappers(self.trace, self._runnable.plan, self._device, self.trace.results)
-
-    _runnable: Runnable | None = None
 
     def __call__(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Any:
         if self._runnable is None:
@@ -134,7 +134,7 @@ class Call:
 
     def to_save(self, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> list[Any]:
         positions, remaining = self.trace.saved_inputs, iter(outputs)
-        return [inputs[positions[val]] if val in positions else next(remaining) for val in self.trace.saved]
+        return [inputs[positions[val]] if val in positions else next(remaining) for val in self.trace.backward.saved]
 
     def backward(
         self, saved: Sequence[Tensor], tangents: Sequence[Tensor | None], thread: ForwardThread
@@ -152,13 +152,14 @@ class Call:
             known = [x if x is None else with_known_placements(x, rules) for x in tangents]
             if any(x is not y for x, y in zip(known, tangents, strict=True)):
                 return self.backward(saved, known, thread)
-            backward, kept = trace.backward(present), self._runnable.plan._returned()[len(trace.results) :]
+            definition, results = trace.backward.definition(present)
+            kept = self._runnable.plan._returned()[len(trace.results) :]
             layouts = self.to_save([x.layout for x in trace.inputs], [val.layout for val in kept])  # type: ignore[misc]
             layouts += [_dtensors.layout_of("a gradient", x) if isinstance(x, DTensor) else None for x in given]
-            context = self._context_for(backward.definition, layouts, rules is not None)
-            runnable = Executable(backward.definition).compile(shards, context)
-            wrappers = _wrappers(trace, runnable.plan, self._device, list(backward.results.values()))
-            self._backwards[key] = runnable, dict(zip(backward.results, wrappers, strict=True))
+            context = self._context_for(definition, layouts, rules is not None)
+            runnable = Executable(definition).compile(shards, context)
+            wrappers = _wrappers(trace, runnable.plan, self._device, list(results.values()))
+            self._backwards[key] = runnable, dict(zip(results, wrappers, strict=True))
         runnable, by_position = self._backwards[key]
         return {i: wrap(x) for (i, wrap), x in zip(by_position.items(), runnable.run(shards, rules), strict=False)}
 

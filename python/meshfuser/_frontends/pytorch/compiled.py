@@ -21,11 +21,11 @@ MAX_SIGNATURES = 64
 MAX_STATES = 4  # of what a function reads besides its arguments, such as a module's `training`
 
 
-def _settings() -> Hashable:
-    autocast = _torch.is_any_autocast_enabled() and [
+def _settings() -> tuple[object, ...]:
+    autocast = _torch.is_any_autocast_enabled() and tuple(
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
-    ]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast and tuple(autocast)
+    )
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
 
 
 def _names(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, str]:

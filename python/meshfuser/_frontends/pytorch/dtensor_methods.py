@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -125,17 +126,15 @@ class Methods:
     def from_local(
         self,
         local_tensor: Tensor,
-        device_mesh: Any = None,
-        placements: Sequence[Any] | None = None,
-        *,
-        run_check: bool = False,
+        device_mesh: Any,
+        placements: Sequence[Any],
+        run_check: bool,
         shape: Sequence[int] | None = None,
         stride: Sequence[int] | None = None,
         grad_placements: Sequence[Any] | None = None,
     ) -> Tensor:
-        if run_check or device_mesh is None or isinstance(local_tensor, DTensor):
-            raise Untraceable("in a compiled function, from_local needs a plain tensor, a mesh, and run_check=False")
-        placements = placements or [Replicate()] * device_mesh.ndim
+        if run_check:
+            raise Untraceable("from_local cannot check other ranks within a compiled function. Pass run_check=False")
         if shape is None:
             shape = list(local_tensor.shape)
             local = self._layout_for("from_local", shape, device_mesh, placements)
@@ -170,13 +169,9 @@ def _diverted(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def diverted_to(recorder: Recorder) -> Iterator[None]:
     """These are Python functions that no dispatch mode sees, so they are replaced. Other threads get the originals."""
-    originals = {name: vars(DTensor)[name] for name in ("redistribute", "to_local", "full_tensor", "from_local")}
-    active.methods = Methods(recorder)
-    for name, original in originals.items():
-        setattr(DTensor, name, _diverted(name, original))
-    try:
+    targets = [(DTensor, name, name) for name in ("redistribute", "to_local", "full_tensor")]
+    with ExitStack() as stack:
+        for owner, attribute, name in [*targets, (_torch.from_local_function(), "apply", "from_local")]:
+            stack.enter_context(mock.patch.object(owner, attribute, _diverted(name, getattr(owner, attribute))))
+        stack.enter_context(mock.patch.object(active, "methods", Methods(recorder)))
         yield
-    finally:
-        active.methods = None
-        for name, original in originals.items():
-            setattr(DTensor, name, original)

@@ -3,10 +3,11 @@
 import operator
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,11 +42,12 @@ def _is_filled(cell: Any) -> bool:
 
 
 def _is_users(x: Any) -> bool:
-    path = getattr(sys.modules.get(getattr(x, "__module__", None) or ""), "__file__", None) or ""
-    return not path.startswith(_LIBRARY_FOLDERS) and not str(getattr(x, "__module__", "")).startswith("meshfuser")
+    module = x.__module__ or ""
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return not path.startswith(_LIBRARY_FOLDERS) and module.partition(".")[0] not in ("meshfuser", "builtins")
 
 
-def _parts(x: Any) -> tuple[list[_Slot], list[Any]]:
+def _parts(x: Any, is_thorough: bool) -> tuple[list[_Slot], list[Any]]:
     """The slots of `x`, and what else it leads to."""
     if isinstance(x, dict | list):
         return _items(x, x if isinstance(x, dict) else range(len(x))) if len(x) <= _MAX_ITEMS else [], []
@@ -66,29 +68,27 @@ def _parts(x: Any) -> tuple[list[_Slot], list[Any]]:
             if _is_filled(cell)
         ]
         return cells + _items(x.__globals__, _global_names(x.__code__) & x.__globals__.keys()), []
-    if isinstance(x, Tensor | ModuleType | type | FunctionType) or not hasattr(x, "__dict__"):
-        return [], [getattr(x, "__wrapped__", None)] if isinstance(x, FunctionType) else []
-    return [], [
-        vars(x)
-        if _is_users(type(x)) or type(x).__module__ in ("types", "argparse")
-        else getattr(x, "__wrapped__", None)
-    ]
+    if isinstance(x, Tensor | ModuleType | type) or not hasattr(x, "__dict__"):
+        return [], []
+    # Any other object of a library's is taken to be constant, unless it is one that holds settings.
+    holds_settings = isinstance(x, SimpleNamespace | Namespace | torch.optim.Optimizer) or _is_users(type(x))
+    return [], [vars(x) if is_thorough or holds_settings else vars(x).get("__wrapped__")]
 
 
-def _walk(roots: Iterable[Any]) -> Iterator[tuple[Any, list[_Slot]]]:
+def _walk(roots: Iterable[Any], is_thorough: bool = False) -> Iterator[tuple[Any, list[_Slot]]]:
     seen, stack = {}, list(roots)
     while stack:
         x = stack.pop()
         if id(x) not in seen:
             seen[id(x)] = x
-            slots, others = _parts(x)
+            slots, others = _parts(x, is_thorough)
             stack += [*others, *(slot.get() for slot in slots)]
             yield x, slots
 
 
-def holds_traced(roots: Iterable[Any]) -> bool:
-    attributes = [vars(x) for x in roots if hasattr(x, "__dict__") and not isinstance(x, type | ModuleType)]
-    return any(isinstance(x, Traced) for x, _ in _walk(attributes))
+def holds_traced(root: Any) -> bool:
+    has_attributes = hasattr(root, "__dict__") and not isinstance(root, type | ModuleType)
+    return has_attributes and any(isinstance(x, Traced) for x, _ in _walk([vars(root)], is_thorough=True))
 
 
 class Guards:
@@ -126,6 +126,13 @@ class Guards:
         self._containers = [x for x in self._containers if id(x) not in resized]
         self._slots = kept
         self._take_note()
+
+    def watch_gradients(self, captured: Sequence[Tensor]) -> None:
+        """Those that the function read, as an optimizer does."""
+        read = set(map(id, captured))
+        owners = [x for x in captured if x.is_leaf and id(x.grad) in read]
+        self._getters += [partial(getattr, x, "grad") for x in owners]
+        self._values += [x.grad for x in owners]
 
     def hold(self) -> bool:
         try:

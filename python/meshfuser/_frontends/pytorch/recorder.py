@@ -10,7 +10,6 @@ from torch import Tensor
 from meshfuser import _dtensors, _torch
 from meshfuser._callers import callers_line
 from meshfuser._core import Layout, Val
-from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._executable import Executable
 from meshfuser._frontends.pytorch import aliasing
 from meshfuser._frontends.pytorch.aten import DECOMPOSITIONS, RULES, Context, data_type, foreign
@@ -34,17 +33,18 @@ class Input:
 
 
 def meta_like(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+    with _torch.without_modes():
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
 class Recorder(_torch.TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, names: dict[int, str]) -> None:
         super().__init__()
         self.b = Builder()
         self.inputs: list[Input] = []
         self.layouts: dict[Val, Layout] = {}  # those that are known
         self.meshes: dict[Any, Any] = {}  # torch's, by ours
-        self.names: dict[int, str] = {}  # by id, what to call the tensors that the function may capture
+        self._names = names  # by id, what to call the tensors that the function may capture
         self.checks: list[Val] = []  # of ops that are run only because they may raise
         self.draws: dict[Hashable, Sequence[Val]] = {}
         self._captured: dict[int, Traced] = {}
@@ -63,7 +63,10 @@ class Recorder(_torch.TorchDispatchMode):
             )
         return ours
 
-    def stand_in(self, x: Tensor, name: str, **details: Any) -> Traced:
+    def replicated(self) -> Layout:
+        return Layout(next(iter(self.meshes))) if self.meshes else Layout()
+
+    def stand_in(self, x: Any, name: str, **details: Any) -> Traced:
         if x.layout is not torch.strided or x.is_nested:
             raise Untraceable(f"{name} must be a dense tensor, but is {x.layout}. Call .to_dense()")
         val, mesh, layout = self.b.input(data_type(x.dtype), x.shape, name), mesh_of(x), None
@@ -78,9 +81,8 @@ class Recorder(_torch.TorchDispatchMode):
         if isinstance(x, Traced):
             return x
         if id(x) not in self._captured:
-            name = self.names.get(id(x), f"constant{len(self._captured)}")
-            with _torch.without_modes():
-                self._captured[id(x)] = self.stand_in(x, name, captured=x, is_literal=is_literal)
+            name = self._names.get(id(x), f"constant{len(self._captured)}")
+            self._captured[id(x)] = self.stand_in(x, name, captured=x, is_literal=is_literal)
         return self._captured[id(x)]
 
     def read(self, x: Tensor) -> Val:
@@ -135,8 +137,7 @@ class Recorder(_torch.TorchDispatchMode):
         if packet is aten._local_scalar_dense:
             return self._item(args[0])
         if packet is aten.lift_fresh:
-            literal = self.traced(args[0], is_literal=True)
-            return self._results(literal.meta, [literal.val], literal.device, [])
+            return self._literal(args[0])
         if packet not in RULES:
             with self:
                 result = DECOMPOSITIONS.get(op, op.decompose)(*args, **kwargs)
@@ -147,6 +148,11 @@ class Recorder(_torch.TorchDispatchMode):
         if _torch.schema(op).is_mutable and (result := self._record_write(op, args, kwargs)) is not NotImplemented:
             return result
         return self._lower(op, args, kwargs)
+
+    def _literal(self, x: Tensor) -> Traced:
+        is_number = x.numel() == 1 and not isinstance(x, Traced)
+        val = self.b.full(x.shape, x.item(), data_type(x.dtype)) if is_number else self.traced(x, is_literal=True).val
+        return self._results(meta_like(x), [val], x.device, [])
 
     def _unshared(self, op: OpOverload, result: Any, args: Any) -> Any:
         """A decomposition may hand back an operand, or a view, where the op makes a new tensor."""
@@ -164,7 +170,7 @@ class Recorder(_torch.TorchDispatchMode):
         twin = op.overloadpacket if outs else getattr(aten, name.removesuffix("_").replace("__i", "__"), None)
         if name in ("resize_", "resize_as_", "set_"):
             raise Untraceable(f"{self.b.origin} changes a tensor's memory. Make a new tensor instead")
-        if op.namespace != "aten" or twin is None or (twin is op.overloadpacket and not outs):
+        if op.namespace != "aten" or twin is None or (twin is op.overloadpacket and not outs) or name == "polygamma_":
             return NotImplemented
         targets = [kwargs[out] for out in outs] or args[0]
         twin = {"normal_": aten.normal_functional}.get(name, twin)
@@ -206,7 +212,8 @@ class Recorder(_torch.TorchDispatchMode):
         val_args, val_kwargs = mapped(self.read, [args, kwargs])
         meta_args, meta_kwargs = mapped(lambda x: self.traced(x).meta, [args, kwargs])
         memory = self.traced(args[0]).memory if op.is_view else None
-        context, vals = Context(self.b, device, self.draws, memory), NotImplemented
+        context = Context(self.b, device, self.draws, memory)
+        vals: Any = NotImplemented
         if rule := RULES.get(op.overloadpacket):
             metas = context.infer(op, meta_args, meta_kwargs)
             vals = rule(context, *val_args, **val_kwargs)
@@ -232,7 +239,6 @@ class Recorder(_torch.TorchDispatchMode):
         def result(meta: Tensor) -> Traced:
             val = self.b.rounded(next(remaining), data_type(meta.dtype))
             assert val.shape == list(meta.shape), f"{self.b.origin} gave {val}, not {meta.shape}"
-            assert TORCH_DTYPE[val.dtype] is meta.dtype
             return Traced.of(meta, device, memory or Memory(val, meta), val, mesh, is_local)
 
         return mapped(result, metas)

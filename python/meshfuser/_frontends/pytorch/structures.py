@@ -19,13 +19,13 @@ _BY_REPR = (bool, int, float, complex, slice, numpy.generic)  # 1, 1.0 and True 
 
 @dataclass(frozen=True)
 class Constant:
-    key: Hashable
+    key: object
     value: Any = field(compare=False)
 
 
 @dataclass(frozen=True)
 class Node:
-    key: Hashable
+    key: object
     children: tuple["Structure", ...]
     build: Callable[[list[Any]], Any] = field(compare=False)
 

@@ -55,6 +55,10 @@ class Traced(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced({self.val.type})"
 
+    @property
+    def grad(self) -> NoReturn:  # type: ignore[override]
+        raise Untraceable("a compiled function cannot read an argument's .grad. Pass that as an argument too")
+
     def tolist(self) -> NoReturn:
         refuse_values("tolist()")
 
@@ -62,7 +66,7 @@ class Traced(Tensor):
         refuse_values("numpy()")
 
 
-class TracedDTensor(Traced, DTensor):  # type: ignore[misc]
+class TracedDTensor(Traced, DTensor):
     """A DTensor to `isinstance`. Its placements are not decided by DTensor's rules, but by the compiler's."""
 
     @property

@@ -19,16 +19,19 @@ _PREDICATES = "eq ge gt le lt ne isnan isinf isposinf isneginf logical_and logic
 
 
 def _in_result_type(name: str) -> Callable[..., Val]:
-    return lambda c, *operands: c.b.apply(FUNCTIONS[name], *(c.b.cast(x, c.dtype) for x in operands))
+    def compute(c: Context, *operands: Any) -> Val:
+        if kind(c.dtype) not in FUNCTIONS[name].function.kinds:
+            return NotImplemented
+        return c.b.apply(FUNCTIONS[name], *(c.b.cast(x, c.dtype) for x in operands))
+
+    return compute
 
 
 def _in_common_type(name: str) -> Callable[..., Val]:
     def compare(c: Context, *operands: Any) -> Val:
-        vals = [x if isinstance(x, Val) else c.b.constant(x) for x in operands]
-        dtype = common(vals)
-        return c.b.apply(
-            FUNCTIONS[name], *(c.b.constant(x.value, dtype) if x.is_scalar else c.b.cast(x, dtype) for x in vals)
-        )  # type: ignore[arg-type]
+        dtype = common([x if isinstance(x, Val) else c.b.constant(x) for x in operands])
+        vals = (c.b.cast(x, dtype) if isinstance(x, Val) else c.b.constant(x, dtype) for x in operands)
+        return c.b.apply(FUNCTIONS[name], *vals)
 
     return compare
 
