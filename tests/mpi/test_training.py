@@ -22,9 +22,9 @@ def test_meshfuser_compile(multidevice_test, device):
 
 
 def test_torch_compile(grid):
-    # Dynamo first runs each op by DTensor's own rules, which lack the CPU's attention and a sharded table used twice.
+    # Dynamo first runs each op by DTensor's own rules, which cannot trace attention over sharded heads here.
     with sdpa_kernel(SDPBackend.MATH), implicit_replication():
-        assert_trains(through_dynamo, grid, training.SHARDED | {"words": 1})
+        assert_trains(through_dynamo, grid, {"up": 0, "down": 1})
 
 
 def test_thunder(grid):
