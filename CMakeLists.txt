@@ -18,7 +18,7 @@ endforeach()
 file(CONFIGURE OUTPUT kernel_headers.inc CONTENT "@embedded@" @ONLY)
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/ir/*.cpp csrc/runtime/*.cpp csrc/bindings/*.cpp)
-nanobind_add_module(_core ${sources})
+nanobind_add_module(_core NOMINSIZE ${sources})
 target_include_directories(_core PRIVATE csrc ${PROJECT_BINARY_DIR})
 target_compile_options(_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)

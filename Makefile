@@ -54,7 +54,14 @@ test-gpu:
 	$(PYTHON) $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi tests/mpi
 	$(PYTHON) benchmarks/gpu.py
 
+# JAX is a peer if it is installed. Both kernel caches start empty, so that first calls can be compared.
+bench: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/bench/kernels
+bench: export TORCHINDUCTOR_CACHE_DIR := $(CURDIR)/build/bench/inductor
 bench: build
+	$(BIN)/python -m pip install -q matplotlib
+	rm -rf build/bench
+	$(BIN)/meshfuser run -n 2 benchmarks/peers.py build/bench
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/meshfuser run -n 2 benchmarks/cpu.py
 	$(BIN)/python benchmarks/planning.py
 

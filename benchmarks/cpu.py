@@ -29,7 +29,7 @@ def report(line: str) -> None:
 
 
 def compare(name: str, ours, eager, note: str = "") -> None:
-    rounds = paired_rounds({"meshfuser": ours, "eager": eager}, settle=COMMUNICATOR.barrier)
+    rounds = paired_rounds({"meshfuser": ours, "eager": eager}, start=COMMUNICATOR.barrier)
     times = ", ".join(f"{who} {median_time(rounds, who) * 1e3:7.2f} ms" for who in ("meshfuser", "eager"))
     report(f"{name:30} {times}: {speedup(rounds, 'meshfuser', 'eager'):.2f}x{note}")
 

@@ -12,16 +12,22 @@ def paired_rounds(
     rounds: int = 31,
     seconds: float = 0.05,
     settle: Callable[[], object] = lambda: None,
+    start: Callable[[], object] = lambda: None,
+    agree: Callable[[float], float] = float,
 ) -> Rounds:
-    """Seconds per call of each contender, in each round. `settle` waits for other ranks or for a GPU."""
+    """Seconds per call of each contender, in each round. `settle` waits for a GPU.
+
+    `start` waits for other ranks, and `agree` gives them all one time.
+    """
 
     def timed(call: Callable[[], object], repeats: int) -> float:
         settle()
-        start = time.perf_counter()
+        start()
+        began = time.perf_counter()
         for _ in range(repeats):
             call()
         settle()
-        return (time.perf_counter() - start) / repeats
+        return agree(time.perf_counter() - began) / repeats
 
     for call in contenders.values():
         timed(call, 2)

@@ -1,4 +1,5 @@
 import os
+import platform
 import tempfile
 
 import pytest
@@ -6,7 +7,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from meshfuser import _plan
-from meshfuser._codegen import nvrtc
+from meshfuser._codegen import cxx, nvrtc
+from meshfuser._codegen.cpu import Cpu
 from meshfuser._runtime import assemble, backend
 from support.cuda_shim import ShimBackend
 from support.programs import Target
@@ -76,6 +78,16 @@ def target(request, use_backend):
     if request.param == "cuda-shim":
         use_backend(ShimBackend())
     return Target(request.param, "cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(params=[16, 32, 64])
+def vector_bytes(request, use_backend, monkeypatch):
+    """CPU kernels of each vector width. The compiler splits vectors that are wider than the machine's."""
+    chosen = backend.CpuBackend()
+    chosen.target = Cpu(request.param)
+    use_backend(chosen)
+    if platform.machine() == "x86_64" and request.param < Cpu.here().vector_bytes:
+        monkeypatch.setattr(cxx, "FLAGS", [*cxx.FLAGS, {16: "-march=x86-64", 32: "-march=haswell"}[request.param]])
 
 
 @pytest.fixture(params=["cpu", GPU])

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import meshfuser
-from meshfuser._codegen import spares
 from support.dtensors import check, through_dynamo, through_thunder
 from support.programs import assert_matches
 from support.torch_programs import PROGRAMS
@@ -227,7 +226,7 @@ def test_bad_values_raise_as_in_eager_mode():
 
 def test_sizes_that_vary_compile_no_new_kernels(device, tmp_path, monkeypatch):
     def function(x, gain):
-        return F.layer_norm(x.tanh(), (64,), gain).square().mean()
+        return F.layer_norm(F.linear(x, gain.expand(64, 64) / 9).tanh(), (64,), gain).square().mean()
 
     def kernels_after(*sizes):
         for rows in sizes:
@@ -236,7 +235,6 @@ def test_sizes_that_vary_compile_no_new_kernels(device, tmp_path, monkeypatch):
         return set(tmp_path.glob("*/kernel_*"))
 
     monkeypatch.setenv("MESHFUSER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(spares, "_covered", set())
     compiled = meshfuser.compile(function)
     assert kernels_after(40, 24) == kernels_after(3, 8, 77, 1000, 9001) != set()
 

@@ -111,4 +111,4 @@ def test_with_no_compiler_it_says_so_once_and_runs_op_by_op(tmp_path):
 def test_the_signature_never_reads_past_the_inputs():
     """A vector's entries come as one list, so there can be fewer inputs than positions."""
     with pytest.raises(RuntimeError, match="no input 2"):
-        _core.signature([1, [2, 3]], torch.Tensor, [2])
+        _core.Signer(torch.Tensor).sign([1, [2, 3]], [2])

@@ -1,16 +1,12 @@
 """Error bounds of the CPU's vectorized functions, and the small floats' conversions, at every vector width."""
 
 import math
-import platform
 
 import mpmath
 import pytest
 import torch
 
 from meshfuser import DataType, ops
-from meshfuser._codegen import cxx
-from meshfuser._codegen.cpu import Cpu
-from meshfuser._runtime.backend import CpuBackend
 from support.programs import assert_matches, define
 
 # In units in the last place. docs/ops.md states these.
@@ -33,16 +29,7 @@ SPECIAL = [
     -745,
     1e30,
 ]
-OLDER_CPUS = {16: "-march=x86-64", 32: "-march=haswell"} if platform.machine() == "x86_64" else {}
-
-
-@pytest.fixture(params=[size for size in (16, 32, 64) if size <= Cpu.here().vector_bytes], autouse=True)
-def vector_bytes(request, use_backend, monkeypatch):
-    narrower = CpuBackend()
-    narrower.target = Cpu(request.param)
-    use_backend(narrower)
-    if request.param in OLDER_CPUS:
-        monkeypatch.setattr(cxx, "FLAGS", [*cxx.FLAGS, OLDER_CPUS[request.param]])
+pytestmark = pytest.mark.usefixtures("vector_bytes")
 
 
 def all_functions(x):

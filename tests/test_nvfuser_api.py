@@ -263,7 +263,7 @@ def test_the_profiler_counts_one_collective_for_a_reduce_scattered_linear(ranks)
 
     for profile in run_ranks(ranks, on_rank):
         schedulers = [kernel.scheduler for kernel in profile.kernel_profiles]
-        assert schedulers == (["expr_eval", "communication", "pointwise"] if ranks > 1 else ["expr_eval"])
+        assert schedulers == (["matmul", "communication", "pointwise"] if ranks > 1 else ["matmul"])
         assert profile.fusion_id >= 0 and profile.segments == len(schedulers) and profile.output_bytes == 80 // ranks
         assert all(kernel.name and kernel.time_ms > 0 for kernel in profile.kernel_profiles)
 

@@ -134,7 +134,8 @@ def test_on_each_target(target, batch):
 
 
 def test_repr_defines_the_op_again(op_by_op, batch):
-    for case in (case for case in batch if case.op.name != "philox"):  # which users cannot write
+    unwritable = ("philox", "in_range", "index_copy", "index_add")  # in a FusionDefinition
+    for case in (case for case in batch if case.op.name not in unwritable):
         operands = case.operands()
         with FusionDefinition() as fd:
             case.define(fd, operands)

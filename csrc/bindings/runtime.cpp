@@ -1,10 +1,12 @@
 #include "bindings/bindings.h"
 #include "runtime/program.h"
+#include "runtime/signature.h"
 
 namespace meshfuser {
 
 void bind_runtime(nb::module_& m) {
   nb::enum_<PatchKind>(m, "PatchKind")
+      .value("scratch", PatchKind::scratch)
       .value("address", PatchKind::address)
       .value("integer", PatchKind::integer)
       .value("float32", PatchKind::float32)
@@ -16,15 +18,25 @@ void bind_runtime(nb::module_& m) {
       .def(nb::init<uintptr_t, uintptr_t, int64_t, int64_t>(), "address"_a, "parallel_for"_a, "tasks"_a,
            "grain"_a);
 
+  nb::class_<LibraryFunction>(m, "LibraryFunction")
+      .def(nb::init<uintptr_t, std::string>(), "address"_a, "name"_a);
+
   nb::class_<Program>(m, "Program")
-      .def(nb::init<size_t, size_t, std::vector<size_t>>(), "slots"_a, "inputs"_a, "outputs"_a)
+      .def(nb::init<size_t, size_t, std::vector<size_t>, size_t>(), "slots"_a, "inputs"_a, "outputs"_a,
+           "scratch_bytes"_a)
       .def("add_call", &Program::add_call, "function"_a, "inputs"_a, "outputs"_a)
       .def("add_kernel", &Program::add_kernel, "target"_a, "words"_a, "patches"_a)
       .def("add_free", &Program::add_free, "slot"_a)
       .def("add_mark", &Program::add_mark)
       .def("run", &Program::run, "inputs"_a, "observer"_a = nb::none());
 
-  m.def("signature", &signature, "inputs"_a, "tensor_type"_a, "by_value"_a);
+  m.def("unchanged", &unchanged, "getters"_a, "values"_a, "containers"_a, "lengths"_a);
+
+  nb::class_<Signer>(m, "Signer")
+      .def(nb::init<nb::handle, nb::handle, nb::str, nb::str>(), "tensor_type"_a,
+           "wrapper_type"_a.none() = nb::none(), "shard"_a = "", "description"_a = "")
+      .def("sign", &Signer::sign, "inputs"_a, "by_value"_a)
+      .def("unwrap", &Signer::unwrap, nb::sig("def unwrap(self, inputs: Sequence[object], /) -> typing.Any"));
 }
 
 }  // namespace meshfuser

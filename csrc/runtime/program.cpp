@@ -1,28 +1,12 @@
 #include "runtime/program.h"
 
 #include <bit>
+#include <memory>
 
 #include "ir/base.h"
 
 namespace meshfuser {
 namespace {
-
-// Interned once and never released, so that a lookup neither builds nor hashes a string.
-nb::handle name(const char* text) { return PyUnicode_InternFromString(text); }
-
-nb::object checked(PyObject* result) {
-  if (!result) throw nb::python_error();
-  return nb::steal(result);
-}
-
-nb::object call_method(nb::handle object, nb::handle method) {
-  return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
-}
-
-int64_t address_of(nb::handle tensor) {
-  static const nb::handle data_ptr = name("data_ptr");
-  return nb::cast<int64_t>(call_method(tensor, data_ptr));
-}
 
 const nb::object& filled(const std::vector<nb::object>& slots, size_t slot) {
   require(slots.at(slot).is_valid(), "the host program reads slot ", slot, ", which is empty");
@@ -31,8 +15,8 @@ const nb::object& filled(const std::vector<nb::object>& slots, size_t slot) {
 
 }  // namespace
 
-Program::Program(size_t slots, size_t inputs, std::vector<size_t> outputs)
-    : slots_(slots), inputs_(inputs), outputs_(std::move(outputs)) {
+Program::Program(size_t slots, size_t inputs, std::vector<size_t> outputs, size_t scratch_bytes)
+    : slots_(slots), inputs_(inputs), scratch_bytes_(scratch_bytes), outputs_(std::move(outputs)) {
   require(inputs <= slots, "a program needs a slot for each input");
 }
 
@@ -40,8 +24,7 @@ void Program::add_call(nb::callable function, std::vector<size_t> inputs, std::v
   instructions_.emplace_back(Call{std::move(function), std::move(inputs), std::move(outputs)});
 }
 
-void Program::add_kernel(std::variant<HostFunction, nb::callable> target, std::vector<int64_t> words,
-                         std::vector<Patch> patches) {
+void Program::add_kernel(Target target, std::vector<int64_t> words, std::vector<Patch> patches) {
   instructions_.emplace_back(Kernel{std::move(target), std::move(words), std::move(patches)});
 }
 
@@ -63,10 +46,14 @@ void Program::Call::run(Slots& slots) const {
 }
 
 void Program::Kernel::run(Slots& slots) const {
-  std::vector<int64_t> arguments = words;
+  std::vector<int64_t>& arguments = slots.words = words;
   for (const Patch& patch : patches) {
-    const nb::object& source = filled(slots, patch.slot);
     int64_t& word = arguments.at(patch.word);
+    if (patch.kind == PatchKind::scratch) {
+      word += slots.scratch;
+      continue;
+    }
+    const nb::object& source = filled(slots, patch.slot);
     if (patch.kind == PatchKind::address) {
       word = address_of(source);
     } else if (patch.kind == PatchKind::integer) {
@@ -78,6 +65,14 @@ void Program::Kernel::run(Slots& slots) const {
     }
   }
 
+  if (const auto* library = std::get_if<LibraryFunction>(&target)) {
+    using Function = int (*)(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t);
+    arguments.resize(6);
+    const int64_t* a = arguments.data();
+    nb::gil_scoped_release unlocked;
+    const int status = reinterpret_cast<Function>(library->address)(a[0], a[1], a[2], a[3], a[4], a[5]);
+    return require(status == 0, library->name, " failed with the code ", status);
+  }
   const auto* host = std::get_if<HostFunction>(&target);
   if (!host) {
     std::get<nb::callable>(target)(reinterpret_cast<uintptr_t>(arguments.data()));
@@ -96,7 +91,11 @@ void Program::Kernel::run(Slots& slots) const {
 nb::list Program::run(nb::list inputs, nb::handle observer) const {
   require(inputs.size() == inputs_, "the program takes ", inputs_, " inputs, but got ", inputs.size());
   Slots slots(slots_);
+  constexpr uintptr_t line = 64;
+  const auto scratch = std::make_unique_for_overwrite<char[]>(scratch_bytes_ + line);
+  slots.scratch = (reinterpret_cast<uintptr_t>(scratch.get()) + line) / line * line;
   for (size_t i = 0; i < inputs_; ++i) slots[i] = inputs[i];
+  inputs.clear();
   for (const auto& instruction : instructions_) {
     std::visit([&](const auto& step) { step.run(slots); }, instruction);
     if (!observer.is_none() && std::holds_alternative<Mark>(instruction)) observer();
@@ -104,25 +103,6 @@ nb::list Program::run(nb::list inputs, nb::handle observer) const {
   nb::list results;
   for (size_t slot : outputs_) results.append(filled(slots, slot));
   return results;
-}
-
-nb::tuple signature(nb::list inputs, nb::handle tensor_type, const std::vector<size_t>& by_value) {
-  static const nb::handle attributes[] = {name("dtype"), name("device"), name("shape"),
-                                          name("requires_grad")};
-  static const nb::handle methods[] = {name("stride"), name("is_neg"), name("is_conj")};
-  nb::list key;
-  for (nb::handle input : inputs) {
-    key.append(input.type());
-    if (!nb::isinstance(input, tensor_type)) continue;
-    for (nb::handle attribute : attributes) key.append(nb::getattr(input, attribute));
-    for (nb::handle method : methods) key.append(call_method(input, method));
-    key.append(address_of(input) % 16);
-  }
-  for (size_t position : by_value) {
-    require(position < inputs.size(), "there is no input ", position);
-    key.append(inputs[position]);
-  }
-  return nb::tuple(key);
 }
 
 }  // namespace meshfuser

@@ -1,19 +1,18 @@
 // The executor of host programs: straight-line code over numbered slots that hold Python objects.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <cstdint>
+#include <string>
 #include <variant>
 #include <vector>
 
+#include "runtime/python.h"
+
 namespace meshfuser {
 
-namespace nb = nanobind;
-
 // A kernel takes an array of 8-byte words. Most are known when the program is built; a patch fills
-// in one that is not, from the tensor or number in a slot.
-enum class PatchKind { address, integer, float32, float64 };
+// in one that is not, from the tensor or number in a slot, or by adding the start of the run's scratch.
+enum class PatchKind { scratch, address, integer, float32, float64 };
 
 struct Patch {
   size_t word, slot;
@@ -26,26 +25,38 @@ struct HostFunction {
   int64_t tasks, grain;
 };
 
+// A C function of up to six integers or pointers that returns zero if it succeeds, such as MPI_Allreduce.
+struct LibraryFunction {
+  uintptr_t address;
+  std::string name;
+};
+
+using Target = std::variant<HostFunction, LibraryFunction, nb::callable>;
+
 class Program {
  public:
   // The inputs arrive in the first slots.
-  Program(size_t slots, size_t inputs, std::vector<size_t> outputs);
+  Program(size_t slots, size_t inputs, std::vector<size_t> outputs, size_t scratch_bytes);
 
   // Allocation, views, library calls and collectives. With several outputs, `function` returns a sequence.
   void add_call(nb::callable function, std::vector<size_t> inputs, std::vector<size_t> outputs);
   // A callable target gets the address of the words, and launches a kernel on a device.
-  void add_kernel(std::variant<HostFunction, nb::callable> target, std::vector<int64_t> words,
-                  std::vector<Patch> patches);
+  void add_kernel(Target target, std::vector<int64_t> words, std::vector<Patch> patches);
   void add_free(size_t slot);
 
   // Ends a step.
   void add_mark();
 
-  // `observer`, unless it is None, is called at each mark.
+  // `observer`, unless it is None, is called at each mark. It empties `inputs`, so that one which nobody else
+  // holds is freed at its last use.
   nb::list run(nb::list inputs, nb::handle observer) const;
 
  private:
-  using Slots = std::vector<nb::object>;
+  struct Slots : std::vector<nb::object> {
+    using vector::vector;
+    uintptr_t scratch = 0;
+    std::vector<int64_t> words;
+  };
 
   struct Call {
     nb::callable function;
@@ -53,7 +64,7 @@ class Program {
     void run(Slots& slots) const;
   };
   struct Kernel {
-    std::variant<HostFunction, nb::callable> target;
+    Target target;
     std::vector<int64_t> words;
     std::vector<Patch> patches;
     void run(Slots& slots) const;
@@ -67,13 +78,9 @@ class Program {
     void run(Slots&) const {}
   };
 
-  size_t slots_, inputs_;
+  size_t slots_, inputs_, scratch_bytes_;
   std::vector<size_t> outputs_;
   std::vector<std::variant<Call, Kernel, Free, Mark>> instructions_;
 };
-
-// A hashable summary of all that a program assumes of its inputs. `by_value` lists the scalars that
-// decide a shape.
-nb::tuple signature(nb::list inputs, nb::handle tensor_type, const std::vector<size_t>& by_value);
 
 }  // namespace meshfuser

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from meshfuser import _dtensors, _profile, _torch
-from meshfuser._codegen.spares import spare_launches
-from meshfuser._core import Program, signature
+from meshfuser._core import Program, Signer
 from meshfuser._explicit import Rules, current_rules
 from meshfuser._inputs import Context, check_inputs, needs_resolving, resolved
 from meshfuser._plan import Plan, make_plan
@@ -20,6 +19,7 @@ from meshfuser._sharding.definition import Definition
 
 MAX_PROGRAMS = 256
 PLAIN = Context()
+_sign = Signer(Tensor).sign
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Executable:
         if self._version != self.definition.version:
             self._version, self._shaping, self._programs = self.definition.version, self.definition.shaping_inputs(), {}
         try:
-            key = signature(inputs, Tensor, self._shaping), None if context is PLAIN else context
+            key = _sign(inputs, self._shaping), None if context is PLAIN else context
             hash(key)
         except (RuntimeError, IndexError, TypeError):
             return None  # the inputs are wrong, and checking them will say how
@@ -95,8 +95,7 @@ class Executable:
         arguments = check_inputs(self.definition, inputs, context, self._rank(context))
         plan = make_plan(self.definition, arguments)
         preparations = {position: resolved for position, x in enumerate(inputs) if needs_resolving(x)}
-        spares = spare_launches(plan._generated, plan._target, plan._buffers) if context.sizes_vary else []
-        program = assemble(plan._host, plan._generated, arguments.device, preparations, spares)
+        program = assemble(plan._host, plan._generated, arguments.device, preparations, plan._spares)
         return Runnable(program, plan, arguments.device, self.definition.id)
 
     def is_compiled(self, inputs: Sequence[Any]) -> bool:

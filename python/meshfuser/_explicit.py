@@ -67,7 +67,8 @@ def _rules_of(context: Any) -> Rules | None:
 
 
 def current_rules() -> Rules | None:
-    return _rules_of(_torch.active_explicit_context())
+    context = _torch.active_explicit_context()
+    return context and _rules_of(context)
 
 
 class ForwardThread:

@@ -144,6 +144,7 @@ def check_inputs(
         context.for_dtensors,
         context.fuses,
         context.is_explicit,
+        context.sizes_vary,
         scalars,
         rank,
         device,

@@ -3,16 +3,18 @@
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
-from meshfuser._codegen.kernel import Generated, generate, translation_unit
+from meshfuser._codegen.kernel import Generated, Launch, generate, translation_unit
+from meshfuser._codegen.spares import spare_launches
 from meshfuser._codegen.tiling import Buffers, Target
 from meshfuser._core import Expr, Fusion, Layout, Val
 from meshfuser._dtypes import Number
 from meshfuser._lowering.localize import localize
+from meshfuser._lowering.products import Chooser
 from meshfuser._lowering.segment import segment
 from meshfuser._lowering.steps import Fused, HostProgram, Library, Step
 from meshfuser._runtime.backend import backend
@@ -35,6 +37,7 @@ class Arguments:
     for_dtensors: bool  # outputs must lie as a DTensor can
     fuses: bool
     is_explicit: bool
+    sizes_vary: bool
     scalars: Mapping[int, Number]  # by position, those that decide a shape
     rank: int
     device: torch.device
@@ -78,10 +81,10 @@ class Plan:
         host: HostProgram,
         generated: Mapping[Fused, Generated],
         target: Target,
-        buffers: Buffers,
+        spares: Sequence[Launch],
     ) -> None:
         self._sharded, self._annotated, self._rank = sharded, annotated, rank
-        self._host, self._generated, self._target, self._buffers = host, generated, target, buffers
+        self._host, self._generated, self._target, self._spares = host, generated, target, spares
 
     @cached_property
     def _implicit_moves(self) -> list[ImplicitMove]:
@@ -147,9 +150,16 @@ def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     device = backend(arguments.device)
     bound = propagate(bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals, arguments.is_explicit))
     sharded, annotated = decompose(bound, arguments.for_dtensors)
-    host = segment(
-        localize(sharded, arguments.rank), arguments.strides, device.kernel_dtypes if arguments.fuses else ()
-    )
-    buffers = Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
-    generated = {s: generate(s.nest, device.target, buffers) for s in host.steps if isinstance(s, Fused)}
-    return Plan(sharded, annotated, arguments.rank, host, generated, device.target, buffers)
+    local, target = localize(sharded, arguments.rank), device.target
+
+    def lowered(is_ours: Chooser) -> tuple[HostProgram, Buffers]:
+        host = segment(local, arguments.strides, device.kernel_dtypes if arguments.fuses else (), is_ours)
+        return host, Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
+
+    host, buffers = lowered(target.multiplies)
+    generated = {s: generate(s.nest, target, buffers) for s in host.steps if isinstance(s, Fused)}
+    # Other sizes may move a product between the library and a kernel, and with it what is fused.
+    choosers = [lambda p, rows=rows: target.multiplies(replace(p, rows=rows)) for rows in (2, 2**30)]
+    others = map(lowered, choosers if arguments.sizes_vary else ())
+    spares = spare_launches(((s.nest, b) for other, b in others for s in other.steps if isinstance(s, Fused)), target)
+    return Plan(sharded, annotated, arguments.rank, host, generated, target, spares)

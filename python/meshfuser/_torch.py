@@ -68,6 +68,11 @@ def autograd_sequence_number(node: Any = None) -> int:
     return node._sequence_nr() if node else torch.autograd._get_sequence_nr() - 1
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
 def gradient_hooks(x: Tensor) -> dict[int, Any]:
     return x._backward_hooks or {}
 
@@ -85,6 +90,8 @@ def compiling() -> Iterator[None]:
 
 # DTensor
 
+DTENSOR_ATTRIBUTES = "_local_tensor", "_spec"  # its shard; its mesh, placements, shape, strides and dtype
+
 
 def strided_shard() -> Any:
     from torch.distributed.tensor.placement_types import _StridedShard
@@ -99,24 +106,14 @@ def from_local_function() -> Any:
     return _FromTorchTensor
 
 
-def local_tensor(x: Any) -> Tensor:
-    """Outside autograd, and with any collective that makes it finished."""
-    local = getattr(x, "_local_tensor", x)
-    return local.wait() if hasattr(local, "wait") else local
-
-
 def dtensor_maker(mesh: Any, placements: Sequence[Any], like: Tensor) -> Callable[[Tensor], Tensor]:
     """Wraps a shard of a tensor that has `like`'s shape, strides and dtype, several times as fast as `from_local`."""
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     spec = DTensorSpec(mesh, tuple(placements), TensorMeta(like.shape, like.stride(), like.dtype))
-    return lambda local: DTensor.__new__(DTensor, local, spec, requires_grad=False)
-
-
-def dtensor_spec(x: Any) -> Any:
-    """Hashable: its mesh, placements, shape, strides and dtype."""
-    return x._spec
+    make = DTensor.__new__
+    return lambda local: make(DTensor, local, spec, requires_grad=False)
 
 
 def is_submesh(mesh: Any) -> bool:
@@ -131,7 +128,7 @@ def explicit_context(enable: bool, strict: bool, mode: str) -> Any:
 
 def active_explicit_context() -> Any:
     module = sys.modules.get("torch.distributed.tensor._utils")
-    return module and getattr(module.ExplicitRedistributionContext._local, "_active", None)
+    return module and module.ExplicitRedistributionContext._local.__dict__.get("_active")
 
 
 def explicit_settings(context: Any) -> tuple[bool, bool, bool]:

@@ -97,7 +97,7 @@ def test_a_pending_norm_of_dtensors_own_is_resolved(line):
 
 
 def mlp(x, up, down):
-    out = F.linear(F.gelu(F.linear(x, up)), down)
+    out = F.linear(F.gelu(F.linear(F.layer_norm(x, [3]), up)), down)
     return x + (out.redistribute(placements=x.placements) if isinstance(out, DTensor) else out)
 
 

@@ -30,6 +30,9 @@ class Mailboxes:
     def all_reduce(self, source, result, later=False):
         return self.deliver(result, torch.stack(self.trade([source] * len(self.group), later)).sum(0))
 
+    def native_all_reduce(self, count, dtype):
+        return None
+
     def reduce_scatter(self, source, result, counts, later=False):
         return self.deliver(result, torch.stack(self.trade(source.split(counts), later)).sum(0))
 

@@ -3,6 +3,7 @@
 #define MF_INLINE static inline __attribute__((always_inline))
 #define MF_METHOD inline __attribute__((always_inline))
 #define MF_UNROLL
+#define MF_FULLY _Pragma("GCC unroll 16")  // so that an array of vectors stays in registers
 
 namespace mf {
 
@@ -65,6 +66,15 @@ MF_INLINE V product(V a, V b) {
   return result;
 }
 
+// Keeps the compiler from loading a value again for each use.
+template <class V>
+MF_INLINE V in_register(V v) {
+#if defined(__AVX__)
+  if constexpr (sizeof(V) <= __BIGGEST_ALIGNMENT__) asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 template <class V, class T>
 MF_INLINE V read_vector(const T* address) {
   V v;
@@ -88,6 +98,13 @@ MF_INLINE void write_vector(T* address, V v) {
 template <class V>
 MF_INLINE auto half_to_float(V halves) {
   using F = Vec<f32, kWidth<V>>;
+#if defined(__F16C__)
+  if constexpr (kWidth<V> == 8) return F(__builtin_ia32_vcvtph2ps256(bits<Vec<short, 8>>(halves)));
+#endif
+#if defined(__AVX512F__)
+  if constexpr (kWidth<V> == 16)
+    return F(__builtin_ia32_vcvtph2ps512_mask(bits<Vec<short, 16>>(halves), F{}, -1, 4));
+#endif
   const auto h = convert<i32>(halves), magnitude = h & 0x7fff;
   const auto normal =
       (magnitude << 13) + select(magnitude >= 0x7c00, h * 0 + (224 << 23), h * 0 + (112 << 23));
@@ -110,7 +127,9 @@ MF_INLINE auto float_to_half(F x) {
 
 template <class V>
 MF_INLINE auto bfloat_to_float(V halves) {
-  return bits<Vec<f32, kWidth<V>>>(convert<u32>(halves) << 16);
+  Vec<u32, kWidth<V>> wide;  // GCC makes one instruction of this loop, and four of `convert`
+  MF_FULLY for (int lane = 0; lane < kWidth<V>; ++lane) wide[lane] = halves[lane];
+  return bits<Vec<f32, kWidth<V>>>(wide << 16);
 }
 
 template <class F>

@@ -6,14 +6,23 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from meshfuser._codegen.tiling import Buffers, Tiling, most_kept, register_bytes, sweeps
-from meshfuser._core import Val
+from meshfuser._codegen.tiling import C_TYPE, Buffers, Tiling, most_kept, register_bytes, sweeps
+from meshfuser._core import DataType, Val
 from meshfuser._loops.nest import Axis, Index, Nest, points
+from meshfuser._loops.products import Multiplication, product_of
 
 SLOTS = 1024  # at most 64 KiB of stack for each value that a normalization keeps
 MAX_KEPT = 8
 # The least work, in points, that is worth waking a thread for.
 GRAIN = 1 << 15
+TASK_COLUMNS = 48
+FEW_ROWS = 32  # with more, the library's float32 product pays for its packing
+MEMORY_BOUND_ROWS = 4  # with so few, no instruction makes a product faster
+# With one of these, the library multiplies 16-bit floats as they are, which beats converting them.
+HALF_INSTRUCTIONS = {
+    DataType.BFloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    DataType.Half: ("avx512_fp16", "amx_fp16", "asimdhp"),
+}
 
 
 @cache
@@ -29,7 +38,15 @@ def cpu_features() -> frozenset[str]:
 @dataclass(frozen=True)
 class Cpu:
     vector_bytes: int
-    headers: Sequence[str] = ("types.h", "cpu/vector.h", "cpu/math.h", "ops.h", "memory.h", "cpu/team.h")
+    headers: Sequence[str] = (
+        "types.h",
+        "cpu/vector.h",
+        "cpu/math.h",
+        "ops.h",
+        "memory.h",
+        "cpu/team.h",
+        "cpu/product.h",
+    )
 
     @staticmethod
     def here() -> "Cpu":
@@ -38,9 +55,18 @@ class Cpu:
     def tile(self, nest: Nest, vector: Axis, buffers: Buffers) -> Tiling:
         # The widest type fills one register: compilers take comparisons of larger vectors lane by lane.
         width = self.vector_bytes // register_bytes(nest)
+        if product_of(nest):
+            return Tiling(vector, width, task_columns=TASK_COLUMNS)
         fits = Tiling(vector, width).iterations(nest.reduced) <= SLOTS and not nest.chunk
         keeps = fits and 0 < most_kept(sweeps(nest, keeps=True, keeps_loads=False)) <= MAX_KEPT
         return Tiling(vector, width, slots=SLOTS if keeps else 0)
+
+    def multiplies(self, product: Multiplication) -> bool:
+        if product.dtype not in (DataType.Float, *HALF_INSTRUCTIONS):
+            return False
+        if product.dtype is DataType.Float:
+            return product.rows <= FEW_ROWS
+        return product.rows <= MEMORY_BOUND_ROWS or cpu_features().isdisjoint(HALF_INSTRUCTIONS[product.dtype])
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
         """This follows from the shape alone, so that the thread count never changes a result."""
@@ -54,4 +80,10 @@ class Cpu:
         return True
 
     def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
-        return []
+        product = product_of(nest)
+        if product is None:
+            return []
+        group, along_depth = 1 if product.detail.rows == 1 else 4, str(product.detail.right.strides[0] == 1).lower()
+        return [
+            f"using Multiplier = Products<{C_TYPE[product.detail.dtype]}, {self.vector_bytes // 4}, {group}, {along_depth}>;"
+        ]

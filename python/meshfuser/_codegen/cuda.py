@@ -10,6 +10,7 @@ from meshfuser._codegen.tiling import Buffers, Tiling, most_kept, register_bytes
 from meshfuser._core import Val
 from meshfuser._dtypes import itemsize
 from meshfuser._loops.nest import Axis, Index, Nest, points
+from meshfuser._loops.products import Multiplication
 
 WARP = 32
 BLOCK = 256
@@ -60,6 +61,9 @@ class Cuda:
         kept = most_kept(sweeps(nest, keeps=True, keeps_loads=True)) * tiling.width * register_bytes(nest) // 4
         in_registers = not nest.chunk and slots <= MAX_SLOTS and 0 < kept * slots <= KEPT_REGISTERS
         return replace(tiling, members=members, teams=max(1, BLOCK // members), slots=slots if in_registers else 0)
+
+    def multiplies(self, product: Multiplication) -> bool:
+        return False
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
         if tiling.slots:

@@ -63,8 +63,9 @@ def load(target: Cpu, launches: Sequence[Launch]) -> dict[str, int]:
         translation_unit(target, []),
     ]
     paths = binaries(launches, str(toolchain), ".so", partial(_build, command, target))
-    return {name: address(ctypes.CDLL(str(path)), name) for name, path in paths.items()}
+    return {name: address(str(path), name) for name, path in paths.items()}
 
 
-def address(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+@cache
+def address(library: str, name: str) -> int:
+    return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0

@@ -10,6 +10,7 @@ from meshfuser._codegen.tiling import Buffers, Target, Tiling, arranged
 from meshfuser._core import DataType, Val, kernel_header
 from meshfuser._loops.chunks import chunked
 from meshfuser._loops.nest import Form, Nest, coalesced, points
+from meshfuser._loops.products import product_of
 from meshfuser._ops.factors import Factor
 from meshfuser._ops.graph import Graph
 
@@ -66,11 +67,16 @@ def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
         "}",
         "}\n",
     ]
-    return Launch(name, "\n".join(lines), printer.words, tiling, tiling.iterations(nest.parallel), points(nest.axes))
+    tasks, work = tiling.iterations(nest.parallel), points(nest.axes)
+    if product := product_of(nest):
+        tasks, work = -(-vector.extent // tiling.task_columns), work * -(-product.detail.depth // 4)
+    return Launch(name, "\n".join(lines), printer.words, tiling, tasks, work)
 
 
 def _kind(nest: Nest, is_inner: bool) -> str:
     """In the words of nvFuser's SchedulerType."""
+    if product_of(nest):
+        return "matmul"
     passes = nest.passes()
     if not any(node.form is Form.REDUCE for node in passes):
         return "pointwise"
@@ -88,7 +94,7 @@ def generate(nest: Nest, target: Target, buffers: Buffers) -> Generated:
 
     ordered, vector = arranged(nest)
     kind = _kind(nest, vector in nest.reduced)
-    chunks = 1 if kind == "pointwise" else target.chunks(ordered, target.tile(ordered, vector, buffers))
+    chunks = 1 if kind in ("pointwise", "matmul") else target.chunks(ordered, target.tile(ordered, vector, buffers))
     nests = (
         [part if part.reduced else coalesced(part) for part in chunked(nest, chunks, workspace)]
         if chunks > 1

@@ -11,6 +11,7 @@ from meshfuser._codegen.tiling import C_TYPE, Sweep, Tiling, sweeps
 from meshfuser._core import DataType, PatchKind, Val
 from meshfuser._dtypes import widened
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store
+from meshfuser._loops.products import Multiplication, product_of
 
 # An argument: a number, or what to take from a value at run time.
 Word = int | tuple[Val, PatchKind]
@@ -33,7 +34,8 @@ class Printer:
         """The statements of the kernel. Fills `words`."""
         nest = self._nest
         self._define([node for node in nest.nodes if not self._dependence[node]])
-        self._line("MF_TEAM;")
+        product = product_of(nest)
+        self._line(self._multiplier(product.detail) if product else "MF_TEAM;")
         tasks = self._number("tasks", self._tiling.iterations(nest.parallel))
         with self._loop("tasks", f"Index(0), {tasks}", nest.parallel):
             plan = sweeps(nest, self._tiling.slots > 0, self._tiling.keeps_loads)
@@ -47,6 +49,14 @@ class Printer:
         return "\n".join([f"  {line}" for line in self._preamble] + self._lines)
 
     # Structure
+
+    def _multiplier(self, product: Multiplication) -> str:
+        matrices = [
+            f"{{{self._pointer(x.val)} + {self._word(x.offset)}, {', '.join(map(self._word, x.strides))}}}"
+            for x in (product.left, product.right)
+        ]
+        sizes = map(self._word, (product.rows, product.depth))
+        return f"Multiplier team{{{', '.join(['first_task', 'last_task', *matrices, *sizes])}}};"
 
     def _is_per_point(self, axes: Sequence[Axis] | frozenset[Axis]) -> bool:
         return any(axis in axes for axis in self._nest.reduced)
@@ -134,6 +144,8 @@ class Printer:
                 return f"load<{c_type}, W>({', '.join([self._access(node.detail, node.index), *operands])})"
             case Form.APPLY:
                 return f"to<{c_type}>({node.detail.format(*operands)})"
+            case Form.PRODUCT:
+                return "team.template product<W>()"
             case Form.REDUCE:
                 across_lanes = str(self._tiling.vector in self._nest.reduced).lower()
                 return f"team.template total<{across_lanes}>(sum_{self._names[node]})"
@@ -164,7 +176,7 @@ class Printer:
     def _start(self, index: Index) -> str:
         """The part of `index` that is the same in every lane, taken at the first."""
         terms = [self._number((index, None), index.offset)] if index.offset else []
-        for atom, step in index.terms:
+        for atom, step in sorted(index.terms, key=lambda term: self._names[term[0]]):
             if isinstance(atom, Axis) or not self._varies(atom):
                 name = self._names[atom] if isinstance(atom, Axis) else f"Index({self._names[atom]}[0])"
                 terms.append(name if step == 1 else f"{name} * {self._step(index, atom)}")

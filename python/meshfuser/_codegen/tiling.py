@@ -7,6 +7,7 @@ from typing import Protocol
 from meshfuser._core import DataType, Val
 from meshfuser._dtypes import itemsize
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, points, reachable
+from meshfuser._loops.products import Multiplication, product_axes, product_of
 from meshfuser._strides import Strides, dense_strides
 
 C_TYPE = {
@@ -46,6 +47,7 @@ class Tiling:
     # A GPU block is `teams` tasks, each shared by `members` threads.
     members: int = 1
     teams: int = 1
+    task_columns: int = 0  # around a matrix product, a task is this many columns of every row
 
     @property
     def threads(self) -> int:
@@ -64,6 +66,9 @@ class Target(Protocol):
 
     def tile(self, nest: Nest, vector: Axis, buffers: Buffers) -> Tiling: ...
 
+    def multiplies(self, product: Multiplication) -> bool:
+        """Whether it has a kernel for this product that beats the library."""
+
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
         """Into how many pieces each row's reduction is cut."""
 
@@ -76,6 +81,8 @@ class Target(Protocol):
 
 def arranged(nest: Nest) -> tuple[Nest, Axis]:
     """Orders the loops as memory is ordered, and picks the axis along which most of it is contiguous."""
+    if (product := product_of(nest)) and (axes := product_axes(nest, product)):
+        return replace(nest, parallel=axes), axes[-1]
     accesses = [(index, itemsize(val.dtype) * points(index.axes)) for val, index in nest.accesses()]
     candidates = [axis for axis in nest.axes if axis is not nest.chunk] or [Axis(1)]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Nodes, coalesced, points, rewritten
+from meshfuser._loops.products import product_axes, product_of
 
 # Bounds compile time, registers and the size of a kernel's arguments.
 MAX_NODES = 200
@@ -74,8 +75,9 @@ def fuse(first: Nest, second: Nest) -> Nest | None:
         return store.node if store and store.index == node.index else None
 
     fused = Nest(parallel, reduced, (*earlier.values(), *rewritten(second.stores, meanings, nodes, forward)))
-    if any(load.detail in earlier for load in fused.loads()):
+    if not earlier.keys().isdisjoint(fused.reads()):
         return None
     if any(set(store.index.axes) not in (set(parallel), set(axes)) for store in fused.stores):
         return None
-    return coalesced(fused)
+    fused = coalesced(fused)
+    return None if (product := product_of(fused)) and not product_axes(fused, product) else fused

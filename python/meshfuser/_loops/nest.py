@@ -86,6 +86,7 @@ class Form(Enum):
     POSITION = auto()  # the value of `index`
     LOAD = auto()  # `detail` is a tensor Val, read at `index`; an operand, if any, guards the read
     APPLY = auto()  # `detail` is a C expression of the operands
+    PRODUCT = auto()  # `detail` is a Multiplication; the operands are the positions of a row and a column of it
     REDUCE = auto()  # `detail` is an operator, which reduces the operand over the nest's reduced axes
 
 
@@ -168,7 +169,8 @@ class Nest:
         return [node for node in self.nodes if node.form is Form.LOAD]
 
     def reads(self) -> list[Val]:
-        return list(dict.fromkeys(n.detail for n in self.nodes if n.form in (Form.LOAD, Form.ARGUMENT)))
+        factors = [val for node in self.nodes if node.form is Form.PRODUCT for val in node.detail.vals]
+        return list(dict.fromkeys([*factors, *(n.detail for n in self.nodes if n.form in (Form.LOAD, Form.ARGUMENT))]))
 
     def accesses(self) -> Iterator[tuple[Val, Index]]:
         yield from ((store.val, store.index) for store in self.stores)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from meshfuser._core import DataType, Val
 from meshfuser._dtypes import Kind, Number, converted, kind
 from meshfuser._loops.nest import Axis, Form, Index, Node, Nodes, address, index_of
+from meshfuser._loops.products import Multiplication
 from meshfuser._strides import Strides
 
 Point = tuple[Index, ...]
@@ -86,6 +87,9 @@ class Tracer:
 
     def reduce(self, operator: str, node: Node) -> Node:
         return self._nodes.make(Form.REDUCE, node.dtype, operator, [node])
+
+    def product(self, multiplication: Multiplication, row: Index, column: Index) -> Node:
+        return self._nodes.make(Form.PRODUCT, DataType.Float, multiplication, map(self.position, (row, column)))
 
     def position(self, index: Index) -> Node:
         bounds = index.bounds

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from meshfuser._core import Cut, DataType, Expr, Fusion, Layout, Partial, Val
+from meshfuser._dtypes import widened
 from meshfuser._ops.assembly import Cat
 from meshfuser._ops.factories import Full
 from meshfuser._ops.factors import Factor, Factors
 from meshfuser._ops.graph import Graph
 from meshfuser._ops.op import Call, Op
+from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import Expand, Set, Slice
 from meshfuser._sharding.overlap import Phase, overlapped
@@ -82,7 +84,7 @@ def _local_reshard(step: Reshard, before: Val, after: Val, rank: int) -> Op:
     return Exchange(
         step.kind,
         tuple(group),
-        before.dtype,
+        widened(before.dtype) if step.reduces else before.dtype,
         (shapes[0], shapes[1] if rank in target.mesh else [0]),
         [source.overlap(shape, rank, target, peer) if peer in receivers else None for peer in group],
         [target.overlap(shape, rank, source, peer) if peer in senders else None for peer in group],
@@ -154,12 +156,20 @@ def localize(sharded: Fusion, rank: int) -> Fusion:
         else:
             operands = _stretched(graph, expr, operands, results)
             op = op.localized(expr, [val.shape for val in results], rank)
+        # Small floats are summed wide. As ops of their own, the two casts fuse with their neighbours.
+        narrow = results[0] if isinstance(op, Exchange) and results and op.dtype is not results[0].dtype else None
+        if narrow and phase is not Phase.FINISH:
+            operands = [graph.apply(Cast(widened(narrow.dtype)), *operands)]
+        if narrow:
+            results = [graph.like(narrow, dtype=widened(narrow.dtype), name=graph.new_name())]
         if phase is Phase.START:
             requests[expr] = graph.scalar(DataType.Int, f"request{len(requests)}")
             op, results = replace(op, phase=phase), [requests[expr]]
         elif phase is Phase.FINISH:
             op, operands = replace(op, phase=phase), [requests[expr]]
         graph.fusion.add_expr(Call(op, expr.call.factors), operands, results, has_effect=involves_others(op))
+        if narrow and phase is not Phase.START:
+            graph.fusion.add_expr(Call(Cast(narrow.dtype), expr.call.factors), results, [narrow])
     for val, alias in zip(sharded.outputs, sharded.aliases, strict=True):
         if here([val]):
             graph.fusion.add_output(twin(val), alias and twin(alias))

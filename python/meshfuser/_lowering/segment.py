@@ -12,7 +12,9 @@ from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, address,
 from meshfuser._loops.tracer import Memory, Point, Tracer, trace
 from meshfuser._lowering.localize import involves_others
 from meshfuser._lowering.materialize import materialized
+from meshfuser._lowering.products import Chooser, product_nest
 from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
+from meshfuser._ops.matmul import Product
 from meshfuser._ops.reductions import Reduction, identity
 from meshfuser._ops.views import Set, View
 from meshfuser._strides import Strides, dense_strides, same_strides
@@ -136,8 +138,13 @@ def _may_alias(alias: Alias, local: Fusion, outputs: Collection[Val], strides: S
     return not (copied and shared)
 
 
-def segment(local: Fusion, input_strides: Sequence[Strides], kernel_dtypes: Collection[DataType]) -> HostProgram:
-    """An op on any type outside `kernel_dtypes` becomes a library call, as does arithmetic on scalars."""
+def segment(
+    local: Fusion, input_strides: Sequence[Strides], kernel_dtypes: Collection[DataType], is_ours: Chooser
+) -> HostProgram:
+    """An op on any type outside `kernel_dtypes` becomes a library call, as does arithmetic on scalars.
+
+    So does a matrix product, unless it `is_ours`.
+    """
 
     def fusible(expr: Expr) -> bool:
         vals = expr.inputs + expr.outputs
@@ -159,6 +166,9 @@ def segment(local: Fusion, input_strides: Sequence[Strides], kernel_dtypes: Coll
             ((val, strides),) = layouts.items()
             if 0 in val.shape:
                 step = Alias(val, None, strides)
+            elif isinstance(op, Product):
+                nest = product_nest(expr, memory, strides, is_ours) if val.dtype in kernel_dtypes else None
+                step = Fused(nest) if nest else step
             elif fusible(expr) and isinstance(op, Reduction):
                 step = Fused(coalesced(_reduction_nest(expr, memory, strides)))
             elif fusible(expr) or isinstance(op, View):

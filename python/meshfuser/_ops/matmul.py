@@ -1,4 +1,4 @@
-"""Matrix products. They run in PyTorch's libraries."""
+"""Matrix products. They run in PyTorch's libraries, unless the target has a better kernel."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -66,6 +66,7 @@ class Matmul(Product):
             [(5,), (2, 5, 3)],
             [(4, 5), (5,)],
             [(4, 1), (1, 3)],
+            [(6, 19), (19, 53)],
         ]
         return [(cls(), operands) for operands in shapes]
 
@@ -107,7 +108,7 @@ class Linear(Product):
 
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
-        return [(cls(), [(2, 4, 5), (3, 5), (3,)]), (cls(), [(5,), (3, 5)])]
+        return [(cls(), [(2, 4, 5), (3, 5), (3,)]), (cls(), [(5,), (3, 5)]), (cls(), [(6, 19), (53, 19), (53,)])]
 
 
 @dataclass(frozen=True)

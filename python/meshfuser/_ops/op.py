@@ -149,9 +149,14 @@ class Op:
 
     def resolved(self, value_of: Callable[[Ref], Number]) -> Self:
         def resolve(x: Any) -> Any:
-            return tuple(map(resolve, x)) if isinstance(x, tuple) else value_of(x) if isinstance(x, Ref) else x
+            return value_of(x) if isinstance(x, Ref) else x
 
-        return replace(self, **{name: resolve(value) for name, value in self.attributes().items()})
+        if not self.refs():
+            return self
+        attributes = self.attributes().items()
+        return replace(
+            self, **{k: tuple(map(resolve, x)) if isinstance(x, tuple) else resolve(x) for k, x in attributes}
+        )
 
 
 def divide_factor(factors: Factors, factor: Factor | None, cut: Cut) -> Division | None:

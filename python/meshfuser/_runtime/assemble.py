@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfuser._codegen.kernel import Generated, Launch
-from meshfuser._core import Expr, Patch, Program, Val
+from meshfuser._codegen.printer import Word
+from meshfuser._core import Expr, LibraryFunction, Patch, PatchKind, Program, Val
 from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._loops.tracer import ON_HOST
 from meshfuser._lowering.localize import Exchange
@@ -16,13 +18,15 @@ from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import View
 from meshfuser._runtime.backend import backend
-from meshfuser._runtime.collectives import exchange, shared_seed
+from meshfuser._runtime.collectives import exchange, native_sum, shared_seed
+from meshfuser._runtime.memory import allocator
+from meshfuser._runtime.scratch import scratch_offsets
 from meshfuser._sharding.overlap import Phase
-from meshfuser._strides import Strides, same_strides
+from meshfuser._strides import Strides, dense_strides, same_strides
 
 
 def _allocator(val: Val, strides: Strides, device: torch.device) -> Callable[[], Tensor]:
-    return partial(torch.empty_strided, tuple(val.shape), strides, dtype=TORCH_DTYPE[val.dtype], device=device)
+    return allocator(val.shape, strides, TORCH_DTYPE[val.dtype], device)
 
 
 def _without_repeats(tensor: Tensor, strides: Sequence[int]) -> Tensor:
@@ -79,6 +83,17 @@ def _write_back(destination: Tensor, source: Tensor) -> None:
     _without_repeats(destination, strides).copy_(_without_repeats(source, strides))
 
 
+def _native_sums(host: HostProgram, device: torch.device) -> dict[Step, tuple[LibraryFunction, list[Word]]]:
+    found: dict[Step, tuple[LibraryFunction, list[Word]]] = {}
+    for step in host.steps:
+        if isinstance(step, Library) and isinstance(op := step.expr.call.op, Exchange):
+            vals = [val for val in (*step.reads, *step.writes) if not val.is_scalar]
+            is_dense = all(same_strides(val.shape, host.strides[val], dense_strides(val.shape)) for val in vals)
+            if is_dense and (call := native_sum(op, device)):
+                found[step] = call[0], [*((val, PatchKind.address) for val in vals), *call[1]]
+    return found
+
+
 def assemble(
     host: HostProgram,
     kernels: Mapping[Fused, Generated],
@@ -88,34 +103,40 @@ def assemble(
 ) -> Program:
     """`preparations` are applied to the inputs at those positions first. `spares` are compiled, but not run."""
     launches = [launch for kernel in kernels.values() for launch in kernel.launches]
-    starters = iter(backend(device).load([*launches, *spares]) if launches else ())
-    workspaces = [val for kernel in kernels.values() for val in kernel.workspaces]
-    vals = [*host.inputs, *(val for step in host.steps for val in (*step.reads, *step.writes)), *workspaces]
-    slot = {val: number for number, val in enumerate(dict.fromkeys(vals))}
-    program = Program(len(slot), len(host.inputs), [slot[val] for val in host.outputs])
+    starters = iter(backend(device).load([*launches, *spares]) if launches or spares else ())
+    natives: dict[Step, list[tuple[Any, Sequence[Word]]]] = {
+        step: [call] for step, call in _native_sums(host, device).items()
+    }
+    natives |= {step: [(next(starters), x.words) for x in kernel.launches] for step, kernel in kernels.items()}
+    workspaces: dict[Step, Sequence[Val]] = {step: kernel.workspaces for step, kernel in kernels.items()}
+    uses = {step: [*step.reads, *step.writes, *workspaces.get(step, ())] for step in host.steps}
+    slot = {val: number for number, val in enumerate(dict.fromkeys(chain(host.inputs, *uses.values())))}
+    kept = [*host.outputs, *chain(*host.write_backs)]
+    tensors = {*host.inputs, *kept, *chain(*(vals for step, vals in uses.items() if step not in natives))}
+    offsets, scratch_bytes = scratch_offsets(list(uses.values()) if device.type == "cpu" else [], tensors)
+    program = Program(len(slot), len(host.inputs), [slot[val] for val in host.outputs], scratch_bytes)
 
     def call(function: Callable[..., Any], inputs: Sequence[Val], outputs: Sequence[Val]) -> None:
         program.add_call(function, [slot[val] for val in inputs], [slot[val] for val in outputs])
 
-    def run_kernel(step: Fused) -> None:
-        kernel = kernels[step]
-        for val in (*step.writes, *kernel.workspaces):
-            call(_allocator(val, host.strides.get(val, (1,)), device), [], [val])
-        for launch in kernel.launches:
-            words = [word if isinstance(word, int) else 0 for word in launch.words]
-            patches = [Patch(i, slot[w[0]], w[1]) for i, w in enumerate(launch.words) if not isinstance(w, int)]
-            program.add_kernel(next(starters), words, patches)
-        for val in kernel.workspaces:
-            program.add_free(slot[val])
+    def run_natively(step: Step) -> None:
+        for val in uses[step][len(step.reads) :]:
+            if val not in offsets:
+                call(_allocator(val, host.strides.get(val, (1,)), device), [], [val])
+        for target, arguments in natives[step]:
+            words = [word if isinstance(word, int) else offsets.get(word[0], 0) for word in arguments]
+            sources = [(position, *word) for position, word in enumerate(arguments) if not isinstance(word, int)]
+            patches = [Patch(i, slot[val], PatchKind.scratch if val in offsets else how) for i, val, how in sources]
+            program.add_kernel(target, words, patches)
 
     for position, prepare in preparations.items():
         call(prepare, [host.inputs[position]], [host.inputs[position]])
-    last_use: dict[Val, Step | None] = {val: step for step in host.steps for val in (*step.reads, *step.writes)}
-    last_use |= dict.fromkeys([*host.outputs, *(val for pair in host.write_backs for val in pair)])
+    last_use: dict[Val, Step | None] = {val: step for step, vals in uses.items() for val in vals}
+    last_use |= dict.fromkeys([*kept, *offsets])
     for step in host.steps:
         match step:
-            case Fused():
-                run_kernel(step)
+            case _ if step in natives:
+                run_natively(step)
             case Library(expr):
                 for val in expr.inputs:
                     if val.value is not None:
@@ -123,7 +144,7 @@ def assemble(
                 call(_library_call(expr, host.strides, device), step.reads, step.writes)
             case Alias(val, base, strides):
                 call(_view(step) if base else _allocator(val, strides, device), step.reads, step.writes)
-        for val in {*step.reads, *step.writes}:
+        for val in set(uses[step]):
             if last_use[val] is step:
                 program.add_free(slot[val])
         program.add_mark()

@@ -1,6 +1,5 @@
 """What differs between devices at run time: which kernels can be made, and how one is started."""
 
-import ctypes
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property, partial
@@ -50,7 +49,7 @@ class CpuBackend:
     def load(self, launches: Sequence[Launch]) -> list[Starter]:
         addresses = cxx.load(self.target, launches)
         # Kernels share torch's threads. A second pool would fight the first for the rank's cores.
-        parallel_for = cxx.address(ctypes.CDLL(torch._C.__file__), "torch_parallel_for")
+        parallel_for = cxx.address(torch._C.__file__, "torch_parallel_for")
         return [
             HostFunction(addresses[launch.name], parallel_for, launch.tasks, -(-GRAIN * launch.tasks // launch.points))
             for launch in launches

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser._dtypes import TORCH_DTYPE, widened
+from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._lowering.localize import Exchange
 from meshfuser._ops.random import Seed
 from meshfuser._ops.reductions import REDUCE
 from meshfuser._runtime import world
+from meshfuser._runtime.memory import allocator
 from meshfuser._runtime.packing import Pieces
+from meshfuser._runtime.transport import NativeCall
 from meshfuser._sharding.overlap import Phase
 
 Finish = Callable[[], Tensor]
@@ -22,13 +24,21 @@ def _summable(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
+def native_sum(op: Exchange, device: torch.device) -> NativeCall | None:
+    """An all-reduce that the executor can make itself. For one token, Python's part would be most of a layer's time."""
+    is_plain = (op.kind, op.operator, op.phase) == ("all_reduce", "sum", Phase.WHOLE) and device.type == "cpu"
+    if not is_plain or not 0 < math.prod(op.shapes[1]) < 2**31:
+        return None
+    return world.world().transport(op.group, device).native_all_reduce(math.prod(op.shapes[1]), TORCH_DTYPE[op.dtype])
+
+
 def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
     if op.phase is Phase.FINISH:
         return lambda finish: finish()
-    dtype, wide, shape = TORCH_DTYPE[op.dtype], TORCH_DTYPE[widened(op.dtype)], op.shapes[1]
+    dtype, shape = TORCH_DTYPE[op.dtype], op.shapes[1]
     sent, received = Pieces(op.sends, op.shapes[0], device), Pieces(op.receives, shape, device)
     if op.kind == "slice":
-        return lambda x: sent.pack(x, dtype).view(shape)
+        return lambda x: sent.pack(x).view(shape)
     if op.kind == "join":
         return lambda *chunks: received.unpack(torch.cat([chunk.reshape(-1) for chunk in chunks]))
 
@@ -36,18 +46,18 @@ def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
     # MPI's max and min may drop a NaN on some ranks and not on others, so only sums are left to a transport.
     sums = op.operator in ("sum", "avg") and dtype is not torch.bool
     sends_whole = op.kind in ("all_reduce", "all_gather")
-    wire, count = (wide, math.prod(shape)) if sums else (dtype, sum(received.counts))
+    allocate = allocator([math.prod(shape) if sums else sum(received.counts)], [1], dtype, device)
     summed_counts = [n * (1 + dtype.is_complex) for n in sent.counts]
 
     def unpacked(flat: Tensor) -> Tensor:
         if not op.operator:
             return received.unpack(flat)
-        total = flat.view(shape) if sums else REDUCE[op.operator](flat.view(len(op.group), *shape).to(wide), [0])
+        total = flat.view(shape) if sums else REDUCE[op.operator](flat.view(len(op.group), *shape), [0])
         return (total / len(op.group) if op.operator == "avg" else total).to(dtype)
 
     def start(x: Tensor | None = None) -> Finish:
-        result = torch.empty(count, dtype=wire, device=device)
-        source = result[:0] if x is None else x.to(wire).contiguous().view(-1) if sends_whole else sent.pack(x, wire)
+        result = allocate()
+        source = result[:0] if x is None else x.contiguous().view(-1) if sends_whole else sent.pack(x)
         if sums and sends_whole:
             wait = transport.all_reduce(_summable(source), _summable(result), later=later)
         elif sums:

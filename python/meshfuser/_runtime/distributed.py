@@ -27,6 +27,9 @@ class Distributed:
     def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait:
         return self._backend.allreduce([result.copy_(source)]).wait
 
+    def native_all_reduce(self, count: int, dtype: torch.dtype) -> None:
+        return None
+
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
         if len(set(counts)) == 1 and counts[0]:
             return self._backend._reduce_scatter_base(result, source).wait

@@ -1,7 +1,9 @@
 """The MPI transport. Importing this module starts MPI."""
 
+import ctypes
 import itertools
 import sys
+import time
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, TypeVar
@@ -10,7 +12,9 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from meshfuser._runtime.transport import Counts, Group, Wait, done
+from meshfuser._codegen.cxx import address
+from meshfuser._core import LibraryFunction
+from meshfuser._runtime.transport import Counts, Group, NativeCall, Wait, done
 
 T = TypeVar("T")
 _SUMMED = {
@@ -58,6 +62,12 @@ class Mpi:
     def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait:
         return self._collective("Allreduce", later, _message(source), _message(result))
 
+    def native_all_reduce(self, count: int, dtype: torch.dtype) -> NativeCall | None:
+        if dtype not in _SUMMED:
+            return None
+        handles = (ctypes.c_int64(x.handle).value for x in (_SUMMED[dtype], MPI.SUM, self._communicator))
+        return LibraryFunction(address(MPI.__file__, "MPI_Allreduce"), "MPI_Allreduce"), [count, *handles]
+
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
         return self._collective("Reduce_scatter", later, _message(source), _message(result), counts)
 
@@ -75,9 +85,11 @@ def abort_on_uncaught_exception() -> None:
     report = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        sys.stderr = sys.__stderr__  # a hook around this one, as torch.distributed's is, may be holding the text back
         report(kind, error, traceback)
         sys.stdout.flush()
-        sys.stderr.flush()
+        print(end="", file=sys.stderr, flush=True)
+        time.sleep(0.2)  # or the launcher may end the job before it has passed the traceback on
         MPI.COMM_WORLD.Abort(1)
 
     sys.excepthook = hook

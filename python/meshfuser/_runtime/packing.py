@@ -29,10 +29,10 @@ class Pieces:
     def _with_parts(self, flat: Tensor) -> list[tuple[Any, Tensor]]:
         return [(at, flat[start : start + math.prod(shape)].view(shape)) for at, shape, start in self._pieces]
 
-    def pack(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    def pack(self, tensor: Tensor) -> Tensor:
         if self._in_order:
-            return tensor.to(dtype).contiguous().view(-1)
-        flat = tensor.new_empty(sum(self.counts), dtype=dtype)
+            return tensor.contiguous().view(-1)
+        flat = tensor.new_empty(sum(self.counts))
         for selection, part in self._with_parts(flat):
             part.copy_(tensor[selection])
         return flat

@@ -7,8 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from meshfuser._core import LibraryFunction
+
 Group = tuple[int, ...]  # ranks, rising
 Counts = Sequence[int]
+# A function, and its arguments after the addresses of the source and the result.
+NativeCall = tuple[LibraryFunction, list[int]]
 
 
 # Returns once the result is there. On a GPU it may instead order the current stream after it.
@@ -28,6 +32,9 @@ class Transport(Protocol):
     """
 
     def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait: ...
+
+    def native_all_reduce(self, count: int, dtype: torch.dtype) -> NativeCall | None:
+        """The same as a C function, if there is one."""
 
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait: ...
 

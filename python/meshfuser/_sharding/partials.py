@@ -64,7 +64,7 @@ def _gains(expr: Expr, partial: dict[Val, Layout]) -> int:
 def carry_partials(bound: Bound, works: dict[Expr, Work], excluded: set[Expr]) -> tuple[dict[Expr, Work], set[Val]]:
     """The changed works, and the values that stay pending.
 
-    One does only if all its consumers take it so, which makes each reduction happen once. In explicit mode, each does.
+    One does only if all its consumers take it so and lead to one reduction. In explicit mode, each does.
     """
     consumers: dict[Val, list[Expr]] = defaultdict(list)
     for expr in works:
@@ -85,6 +85,7 @@ def carry_partials(bound: Bound, works: dict[Expr, Work], excluded: set[Expr]) -
             if work.reduces and val not in resolved and not is_widened and not adds_bias_later(expr, work):
                 partial[val] = work.result(0)
         useful: set[Expr] = set()
+        ends: dict[Val, set[Val]] = {}  # the values at which each one's reduction would be made
         before = len(resolved)
         for val in () if bound.is_explicit else reversed(partial):
             for expr in consumers[val]:
@@ -92,7 +93,9 @@ def carry_partials(bound: Bound, works: dict[Expr, Work], excluded: set[Expr]) -
                 goes_on = later in partial and later not in resolved
                 if wants_partial(expr) or (expr in carrying and (goes_on or _gains(expr, partial) > 0)):
                     useful.add(expr)
-            if not useful.issuperset(consumers[val]):
+            ends[val] = set().union(*(ends.get(expr.outputs[0], expr.outputs[:1]) for expr in consumers[val]))
+            if not useful.issuperset(consumers[val]) or (len(ends[val]) > 1 and not insists):
                 resolved.add(val)
+                del ends[val]
         if len(resolved) == before:
             return works | carrying, set(partial)

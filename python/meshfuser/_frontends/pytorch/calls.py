@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from meshfuser import _dtensors, _torch
-from meshfuser._core import Layout, Val, signature
+from meshfuser._core import Layout, Signer, Val
 from meshfuser._executable import Executable, Runnable
 from meshfuser._explicit import ForwardThread, Rules
 from meshfuser._frontends.pytorch.results import Result
@@ -19,14 +19,8 @@ from meshfuser._inputs import Context
 from meshfuser._plan import Plan
 from meshfuser._sharding.definition import Definition
 
-
-def unwrapped(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Hashable]:
-    """Their shards, and all that a trace and its program assume of them."""
-    shards = [_torch.local_tensor(x) for x in tensors]
-    wrappers = [
-        (_torch.dtensor_spec(x) if isinstance(x, DTensor) else None, x.requires_grad, x.is_leaf) for x in tensors
-    ]
-    return shards, (signature(shards, Tensor, []), tuple(wrappers))
+# Gives the shards of tensors and all that a trace and its program assume of them, or None if one is no tensor.
+unwrapped = Signer(Tensor, DTensor, *_torch.DTENSOR_ATTRIBUTES).unwrap
 
 
 def with_known_placements(x: Tensor, rules: Rules | None) -> Tensor:
@@ -74,6 +68,10 @@ class Call:
         self._backwards: dict[Hashable, tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]] = {}
         self._written = trace.copied_back + trace.overwritten
         self._is_differentiable = any(result.requires_grad for result in trace.results)
+        # One new tensor and no more, which spares a small call several microseconds.
+        self._is_simple = (
+            trace.structure is None and len(trace.results) == 1 and not (self._written or self._is_differentiable)
+        )
         self._runnable: Runnable | None = None
 
     def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> Context:
@@ -100,6 +98,8 @@ class Call:
     def __call__(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Any:
         if self._runnable is None:
             self.compile(shards)
+        if self._is_simple:
+            return self._wrappers[0](self._runnable.run(shards, rules)[0])  # type: ignore[union-attr]
         trace, inputs = self.trace, [*tensors, *self._captured]
         if self._written:
             self._refuse_overlap(shards)
@@ -137,14 +137,14 @@ class Call:
         return [inputs[positions[val]] if val in positions else next(remaining) for val in self.trace.backward.saved]
 
     def backward(
-        self, saved: Sequence[Tensor], tangents: Sequence[Tensor | None], thread: ForwardThread
+        self, saved: list[Tensor], tangents: Sequence[Tensor | None], thread: ForwardThread
     ) -> dict[int, Tensor]:
-        """By position, the gradients of the inputs."""
+        """By position, the gradients of the inputs. It empties `saved`, so that each is freed at its last use."""
         assert self._runnable is not None
         trace, rules = self.trace, thread.rules(self._device)
         present = tuple(x is not None and r.requires_grad for x, r in zip(tangents, trace.results, strict=True))
         given = list(itertools.compress(tangents, present))
-        shards, key = unwrapped([*saved, *given])  # type: ignore[list-item]
+        shards, key = unwrapped([*saved, *given])
         key = key, present, rules is None
         if not given:
             return {}
@@ -161,6 +161,7 @@ class Call:
             wrappers = _wrappers(trace, runnable.plan, self._device, list(results.values()))
             self._backwards[key] = runnable, dict(zip(results, wrappers, strict=True))
         runnable, by_position = self._backwards[key]
+        saved.clear()
         return {i: wrap(x) for (i, wrap), x in zip(by_position.items(), runnable.run(shards, rules), strict=False)}
 
 
@@ -181,5 +182,7 @@ class _Differentiated(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = ctx.call.backward(ctx.saved_tensors, tangents, ctx.thread)
+        saved = list(ctx.saved_tensors)
+        _torch.release_saved_tensors(ctx)
+        gradients = ctx.call.backward(saved, tangents, ctx.thread)
         return None, None, *map(gradients.get, range(len(ctx.call.trace.inputs)))

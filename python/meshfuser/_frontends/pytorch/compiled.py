@@ -48,20 +48,26 @@ class Compiled:
         _torch.warn_if_untested()
         self._function, self._outputs = function, outputs
         self._calls: dict[Hashable, list[Call]] = {}
-        self._shapes: set[Hashable] = set()
+        self._latest: tuple[object, list[Call]] = None, []
+        self._shapes: dict[Hashable, set[Hashable]] = {}
 
     def prepare(
         self, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Call, list[Tensor], list[Tensor], Rules | None]:
         """Traces, if no earlier trace fits. Then come the call's own arguments."""
-        tensors: list[Tensor] = []
-        structure, rules = flatten((args, kwargs), tensors), current_rules()
-        shards, key = unwrapped(tensors)
+        tensors, structure, rules = list(args), None, current_rules()
+        if kwargs or not (found := unwrapped(args)):  # the usual call has tensors alone, and needs no flattening
+            structure = flatten((args, kwargs), tensors := [])
+            found = unwrapped(tensors)
+        shards, key = found
         key = key, structure, rules is None, _settings()
-        calls = self._calls.get(key, ())
+        latest_key, calls = self._latest
+        if key != latest_key:  # comparing is several times as fast as hashing
+            self._latest = key, (calls := self._calls.get(key, []))
         for call in calls:
             if (captured := call.captured_shards()) is not None:
                 return call, tensors, shards + captured, rules
+        structure = structure or flatten((args, kwargs), [])
         known = [with_known_placements(x, rules) for x in tensors]
         if any(x is not y for x, y in zip(known, tensors, strict=True)):
             return self.prepare(*rebuild(structure, iter(known)))
@@ -69,15 +75,18 @@ class Compiled:
         if len(self._calls) >= MAX_SIGNATURES:
             self._calls.pop(next(iter(self._calls)), None)
         self._calls[key] = [call, *calls][:MAX_STATES]
+        self._latest = key, self._calls[key]
         captured = call.captured_shards()
         assert captured is not None
         return call, tensors, shards + captured, rules
 
     def _trace(self, structure: Structure, tensors: list[Tensor], names: dict[int, str], rules: Rules | None) -> Call:
         trace = Trace(self._function, structure, tensors, names, self._outputs)
-        if len(self._shapes) < 2:
-            self._shapes.add(tuple(x.shape for x in tensors))
-        return Call(trace, is_explicit=rules is not None, sizes_vary=len(self._shapes) > 1)
+        seen = self._shapes.setdefault((tuple(x.dtype for x in tensors), _settings()), set())
+        starts_to_vary = len(seen) == 1 and tuple(x.shape for x in tensors) not in seen
+        if len(seen) < 2:
+            seen.add(tuple(x.shape for x in tensors))
+        return Call(trace, is_explicit=rules is not None, sizes_vary=starts_to_vary)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if dtensor_methods.active.methods:  # within another trace, it is part of that one

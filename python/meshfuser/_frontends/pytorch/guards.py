@@ -1,6 +1,5 @@
 """The Python state that a trace may have read: closures, globals, and the attributes of modules and other objects."""
 
-import operator
 import sys
 import sysconfig
 from argparse import Namespace
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuser._core import unchanged
 from meshfuser._frontends.pytorch.values import Traced, Untraceable
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -136,8 +136,6 @@ class Guards:
 
     def hold(self) -> bool:
         try:
-            return list(map(len, self._containers)) == self._lengths and all(
-                map(operator.is_, map(operator.call, self._getters), self._values)
-            )
+            return unchanged(self._getters, self._values, self._containers, self._lengths)
         except (IndexError, ValueError):  # a list has shrunk, or a cell is empty
             return False

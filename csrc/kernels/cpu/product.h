@@ -1,0 +1,225 @@
+// Matrix products that libraries do badly: those with few rows, and those of 16-bit floats. A product is the
+// outer loop of a pointwise kernel, which takes each tile of float32 sums while that is in the cache.
+namespace mf {
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kSums = 24;  // vectors of sums that fit in registers beside their factors
+#else
+constexpr int kSums = 12;
+#endif
+constexpr int kTaskColumns = 48;        // as in _codegen/cpu.py
+constexpr int kPackedLeft = 48 * 1024;  // floats; well within an L2 cache
+constexpr int kLine = 64;
+
+template <class T>
+struct Matrix {
+  const Memory<T>* first;
+  i64 row_stride, column_stride;
+};
+
+MF_INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+MF_INLINE i64 rounded_up(i64 n, i64 step) { return (n + step - 1) / step * step; }
+
+template <int Bytes>
+MF_INLINE void will_read(const void* address) {
+  MF_FULLY for (int i = 0; i < Bytes; i += kLine)
+      __builtin_prefetch(static_cast<const char*>(address) + i, 0, 2);
+}
+
+// Its lanes added up, down to four.
+template <class V>
+MF_INLINE Vec<f32, 4> folded(V v) {
+  if constexpr (kWidth<V> == 4) {
+    return v;
+  } else {
+    Vec<f32, kWidth<V> / 2> halves[2];
+    __builtin_memcpy(halves, &v, sizeof v);
+    return folded(halves[0] + halves[1]);
+  }
+}
+
+// Adds the sum of each vector's lanes to one of four floats.
+MF_INLINE void add_totals(f32* to, Vec<f32, 4> a, Vec<f32, 4> b, Vec<f32, 4> c, Vec<f32, 4> d) {
+  using V = Vec<f32, 4>;
+  const V ab = V{a[0], b[0], a[1], b[1]} + V{a[2], b[2], a[3], b[3]};
+  const V cd = V{c[0], d[0], c[1], d[1]} + V{c[2], d[2], c[3], d[3]};
+  write_vector(to, read_vector<V>(to) + (V{ab[0], ab[1], cd[0], cd[1]} + V{ab[2], ab[3], cd[2], cd[3]}));
+}
+
+// A task is kTaskColumns columns of every row. Vectors have L lanes, and R rows share each load of the right
+// operand, which lies as [n, k] if AlongDepth and otherwise as [k, n]. The order of a sum follows from the
+// shapes.
+template <class T, int L, int R, bool AlongDepth>
+struct Products {
+  using V = Vec<f32, L>;
+  static constexpr int C = R > 1 ? kSums / R : AlongDepth ? 4 : 6;  // columns, or vectors of them, at a time
+  static constexpr int kRows = R > 1 ? 48 : 1, kColumns = R > 1 ? 768 : 12288;  // of a tile
+  static constexpr int kPitch = kColumns + 16;
+
+  i64 first_task, last_task;
+  Matrix<T> left, right;
+  i64 rows, depth;
+  const f32* current = nullptr;
+
+  // Converts to float32, with zeros up to `pitch`.
+  MF_INLINE void pack(Matrix<T> from, i64 rows, i64 columns, f32* to, i64 pitch) {
+    for (i64 row = 0; row < rows; ++row, from.first += from.row_stride, to += pitch) {
+      i64 at = 0;
+      for (; from.column_stride == 1 && at + L <= columns; at += L) {
+        write_vector(to + at, load<T, L>(from.first + at, Contiguous{}, AllLanes{}));
+      }
+      for (; at < pitch; ++at) {
+        to[at] =
+            at < columns ? load<T, 4>(from.first + at * from.column_stride, Uniform{}, AllLanes{})[0] : 0;
+      }
+    }
+  }
+
+  // The dot products of R rows with C columns. Meanwhile it fetches the next columns, `pace` bytes a step.
+  MF_INLINE void add_dots(const f32* left, i64 pitch, const Memory<T>* const* columns, i64 depth, f32* tile,
+                          const char*& ahead, i64 pace) {
+    V sums[R][C + 3] = {};
+    for (i64 k = 0; k < depth; k += L, ahead += pace) {
+      will_read<C * L * sizeof(Memory<T>)>(ahead);
+      V right[C];
+      MF_FULLY for (int c = 0; c < C; ++c) right[c] =
+          in_register(load<T, L>(columns[c] + k, Contiguous{}, AllLanes{}));
+      MF_FULLY for (int r = 0; r < R; ++r) {
+        const V factor = in_register(read_vector<V>(left + r * pitch + k));
+        MF_FULLY for (int c = 0; c < C; ++c) sums[r][c] += factor * right[c];
+      }
+    }
+    MF_FULLY for (int r = 0; r < R; ++r) {
+      MF_FULLY for (int c = 0; c < C; c += 4) {
+        const V* s = sums[r] + c;
+        add_totals(tile + r * kPitch + c, folded(s[0]), folded(s[1]), folded(s[2]), folded(s[3]));
+      }
+    }
+  }
+
+  MF_INLINE void along_depth(const f32* left, i64 pitch, i64 rows, Matrix<T> right, i64 depth, i64 columns,
+                             f32* tile) {
+    const i64 whole = depth / L * L, passes = rows / R;
+    const i64 pace = (C * L * sizeof(Memory<T>) + passes - 1) / passes;
+    for (i64 column = 0; column < columns; column += C) {
+      // Past the last column it repeats that one, into a part of the tile that nobody reads.
+      const Memory<T>* starts[C];
+      for (int c = 0; c < C; ++c)
+        starts[c] = right.first + least(column + c, columns - 1) * right.column_stride;
+      const char* ahead = reinterpret_cast<const char*>(starts[C - 1] + right.column_stride);
+      for (i64 row = 0; row < rows; row += R) {
+        add_dots(left + row * pitch, pitch, starts, whole, tile + row * kPitch + column, ahead, pace);
+      }
+      for (int c = 0; c < C && whole < depth; ++c) {
+        const V last = load<T, L>(starts[c] + whole, Contiguous{}, int(depth - whole));
+        for (i64 row = 0; row < rows; ++row) {
+          const auto terms = folded(last * read_vector<V>(left + row * pitch + whole));
+          tile[row * kPitch + column + c] += (terms[0] + terms[2]) + (terms[1] + terms[3]);
+        }
+      }
+    }
+  }
+
+  // The product of R rows with a strip of C vectors. Meanwhile it fetches the strip `ahead`.
+  template <class Element>
+  MF_INLINE void add_strip(const f32* left, i64 pitch, const Memory<Element>* strip, i64 stride, i64 depth,
+                           f32* tile, const Memory<T>* ahead, i64 pace) {
+    V sums[R][C];
+    MF_FULLY for (int r = 0; r < R; ++r) {
+      MF_FULLY for (int c = 0; c < C; ++c) sums[r][c] = read_vector<V>(tile + r * kPitch + c * L);
+    }
+    for (i64 k = 0; k < depth; ++k, strip += stride, ahead += pace) {
+      will_read<C * L * sizeof(Memory<T>)>(ahead);
+      V right[C];
+      MF_FULLY for (int c = 0; c < C; ++c) right[c] =
+          in_register(load<Element, L>(strip + c * L, Contiguous{}, AllLanes{}));
+      MF_FULLY for (int r = 0; r < R; ++r) {
+        const V factor = splat<V>(left[r * pitch + k]);
+        MF_FULLY for (int c = 0; c < C; ++c) sums[r][c] += factor * right[c];
+      }
+    }
+    MF_FULLY for (int r = 0; r < R; ++r) {
+      MF_FULLY for (int c = 0; c < C; ++c) write_vector(tile + r * kPitch + c * L, sums[r][c]);
+    }
+  }
+
+  // It sweeps across a few rows of the right operand at a time, which memory streams well. With many rows on
+  // the left, each strip is converted once for all of them.
+  MF_INLINE void across_columns(const f32* left, i64 pitch, i64 rows, Matrix<T> right, i64 depth, i64 columns,
+                                f32* tile) {
+    constexpr int width = C * L, deepest = 64;
+    alignas(kLine) f32 copy[deepest * width];
+    const bool copies = rows > 4 * R;
+    const i64 step = copies ? deepest : R > 1 ? 16 : 8, stride = right.row_stride;
+    for (i64 k = 0; k < depth; k += step) {
+      const i64 count = least(step, depth - k);
+      for (i64 column = 0; column < columns; column += width) {
+        const Memory<T>* strip = right.first + k * stride + column;
+        const bool is_copied = copies || column + width > columns;
+        if (is_copied) pack({strip, stride, 1}, count, least(width, columns - column), copy, width);
+        for (i64 row = 0; row < rows; row += R) {
+          const f32* const factors = left + row * pitch + k;
+          f32* const sums = tile + row * kPitch + column;
+          const i64 pace = row ? 0 : stride;
+          if (is_copied) {
+            add_strip<f32>(factors, pitch, copy, width, count, sums, strip + 2 * width, pace);
+          } else {
+            add_strip<T>(factors, pitch, strip, stride, count, sums, strip + step * stride, pace);
+          }
+        }
+      }
+    }
+  }
+
+  __attribute__((noinline)) static void fill(f32* tile, Matrix<T> left, Matrix<T> right, i64 rows,
+                                             i64 columns, i64 depth) {
+    alignas(kLine) f32 packed[kPackedLeft + kRows * L];
+    const i64 padded = rounded_up(rows, R), step = kPackedLeft / padded / (2 * L) * (2 * L);
+    for (i64 row = 0; row < padded; ++row) {
+      __builtin_memset(tile + row * kPitch, 0, (rounded_up(columns, 6 * L) + 4) * sizeof(f32));
+    }
+    for (i64 k = 0; k < depth; k += step) {
+      // An odd number of vectors keeps the rows out of each other's cache sets.
+      const i64 count = least(step, depth - k), pitch = rounded_up(count, L) | L;
+      pack({left.first + k * left.column_stride, left.row_stride, left.column_stride}, rows, count, packed,
+           pitch);
+      __builtin_memset(packed + rows * pitch, 0, (padded - rows) * pitch * sizeof(f32));
+      const Matrix<T> part{right.first + k * right.row_stride, right.row_stride, right.column_stride};
+      if constexpr (AlongDepth) {
+        along_depth(packed, pitch, padded, part, count, columns, tile);
+      } else {
+        across_columns(packed, pitch, padded, part, count, columns, tile);
+      }
+    }
+  }
+
+  template <int W, bool OneRow, class Body>
+  MF_METHOD void tasks(i64, i64, i64 extent, Body body) {
+    alignas(kLine) f32 tile[kRows * kPitch];
+    const i64 end = least(last_task * kTaskColumns, extent);
+    for (i64 column = first_task * kTaskColumns; column < end; column += kColumns) {
+      for (i64 row = 0; row < rows; row += kRows) {
+        const i64 height = least(kRows, rows - row), width = least(kColumns, end - column);
+        Matrix<T> a = left, b = right;
+        a.first += row * a.row_stride;
+        b.first += column * b.column_stride;
+        fill(tile, a, b, height, width, depth);
+        for (i64 r = 0; r < height; ++r) {
+          for (i64 at = 0; at < width; at += W) {
+            current = tile + r * kPitch + at;
+            body(0, row + r, column + at, int(least(W, width - at)));
+          }
+        }
+      }
+    }
+  }
+
+  template <int W>
+  MF_METHOD Vec<f32, W> product() const {
+    return read_vector<Vec<f32, W>>(current);
+  }
+
+  MF_METHOD bool leads() const { return true; }
+};
+
+}  // namespace mf

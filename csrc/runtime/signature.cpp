@@ -1,0 +1,120 @@
+#include "runtime/signature.h"
+
+#include <nanobind/ndarray.h>
+
+#include "ir/base.h"
+
+namespace meshfuser {
+
+// The start of DLPack's C exchange API, version 1, through which torch describes a tensor without Python.
+struct ExchangeApi {
+  uint32_t major, minor;
+  void *previous, *allocate, *share, *adopt;
+  int (*view)(void* object, nb::dlpack::dltensor* out);
+};
+
+namespace {
+
+bool is_instance(nb::handle object, nb::handle type) {
+  return PyType_Check(type.ptr()) &&
+         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
+}
+
+bool flag(nb::handle object, nb::handle attribute) { return nb::getattr(object, attribute).is(Py_True); }
+
+nb::tuple joined(const std::vector<int64_t>& words, nb::list& objects) {
+  objects.append(nb::bytes(words.data(), words.size() * sizeof(int64_t)));
+  return nb::tuple(objects);
+}
+
+}  // namespace
+
+Signer::Signer(nb::handle tensor_type, nb::handle wrapper_type, nb::str shard, nb::str description)
+    : tensor_type_(nb::borrow(tensor_type)),
+      wrapper_type_(nb::borrow(wrapper_type)),
+      shard_(name(shard.c_str()), nb::detail::steal_t{}),
+      description_(name(description.c_str()), nb::detail::steal_t{}) {
+  const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  constexpr const char* title = "dlpack_exchange_api";
+  api_ = static_cast<ExchangeApi*>(
+      PyCapsule_IsValid(capsule.ptr(), title) ? PyCapsule_GetPointer(capsule.ptr(), title) : nullptr);
+  if (api_ && (api_->major != 1 || !api_->view)) api_ = nullptr;
+}
+
+void Signer::describe(nb::handle tensor, std::vector<int64_t>& words, nb::list& objects) const {
+  static const nb::handle is_neg = name("is_neg"), is_conj = name("is_conj");
+  static const nb::handle attributes[] = {name("dtype"), name("device"), name("shape")},
+                          stride = name("stride");
+  objects.append(tensor.type());
+  words.push_back(call_method(tensor, is_neg).is(Py_True));
+  nb::dlpack::dltensor view;
+  constexpr auto complex = uint8_t(nb::dlpack::dtype_code::Complex);
+  if (api_ && api_->view(tensor.ptr(), &view) == 0 && view.dtype.code != complex &&
+      (view.strides || !view.ndim)) {
+    const int64_t address = reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
+    words.insert(words.end(), {view.ndim, view.dtype.code, view.dtype.bits, view.dtype.lanes,
+                               view.device.device_type, view.device.device_id, address ? address % 16 : -1});
+    words.insert(words.end(), view.shape, view.shape + view.ndim);
+    words.insert(words.end(), view.strides, view.strides + view.ndim);
+    return;
+  }
+  PyErr_Clear();  // DLPack has no word for some tensors, such as those on the meta device
+  for (nb::handle attribute : attributes) objects.append(nb::getattr(tensor, attribute));
+  for (nb::handle method : {stride, is_conj}) objects.append(call_method(tensor, method));
+  words.insert(words.end(), {-1, address_of(tensor) % 16});
+}
+
+nb::tuple Signer::sign(nb::list inputs, const std::vector<size_t>& by_value) const {
+  static const nb::handle requires_grad = name("requires_grad");
+  std::vector<int64_t> words;
+  nb::list objects;
+  for (nb::handle input : inputs) {
+    if (is_instance(input, tensor_type_)) {
+      words.push_back(flag(input, requires_grad));
+      describe(input, words, objects);
+    } else {
+      objects.append(input.type());
+    }
+  }
+  for (size_t position : by_value) {
+    require(position < inputs.size(), "there is no input ", position);
+    objects.append(inputs[position]);
+  }
+  return joined(words, objects);
+}
+
+nb::object Signer::unwrap(nb::handle inputs) const {
+  static const nb::handle requires_grad = name("requires_grad"), is_leaf = name("is_leaf"),
+                          wait = name("wait");
+  std::vector<int64_t> words;
+  words.reserve(128);
+  nb::list shards, objects;
+  for (nb::handle input : inputs) {
+    if (!is_instance(input, tensor_type_)) return nb::none();
+    words.push_back(flag(input, requires_grad) ? 1 + flag(input, is_leaf) : 0);
+    nb::object shard = nb::borrow(input);
+    if (is_instance(input, wrapper_type_)) {
+      objects.append(nb::getattr(input, description_));
+      shard = nb::getattr(input, shard_);
+    }
+    // The result of one of torch's own collectives has no memory until it is waited for.
+    if (!shard.type().is(tensor_type_) && nb::hasattr(shard, wait)) shard = call_method(shard, wait);
+    require(is_instance(shard, tensor_type_), "a shard must be a tensor");
+    describe(shard, words, objects);
+    shards.append(shard);
+  }
+  return nb::make_tuple(shards, joined(words, objects));
+}
+
+bool unchanged(nb::list getters, nb::list values, nb::list containers, nb::list lengths) {
+  for (size_t i = 0; i < std::min(containers.size(), lengths.size()); ++i) {
+    if (nb::len(nb::object(containers[i])) != nb::cast<size_t>(lengths[i])) return false;
+  }
+  for (size_t i = 0; i < std::min(getters.size(), values.size()); ++i) {
+    const nb::object value = values[i];
+    if (!checked(PyObject_CallNoArgs(nb::object(getters[i]).ptr())).is(value)) return false;
+  }
+  return true;
+}
+
+}  // namespace meshfuser

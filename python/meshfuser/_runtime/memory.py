@@ -1,0 +1,32 @@
+"""Allocates the tensors that steps write."""
+
+import ctypes
+import mmap
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+# From here on, fresh memory is asked for in huge pages, as NumPy does. Faulting it in 4 KiB at a time takes longer
+# than most kernels do, and unlike a pool this keeps nothing after a tensor is gone.
+HUGE_BYTES = 4 << 20
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    allocate = partial(torch.empty_strided, tuple(shape), tuple(strides), dtype=dtype, device=device)
+    size = max((extent * stride for extent, stride in zip(shape, strides, strict=True)), default=1) * dtype.itemsize
+    if device.type != "cpu" or size < HUGE_BYTES or 0 in shape or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return allocate
+
+    def allocate_huge() -> Tensor:
+        tensor = allocate()
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + skipped, (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        return tensor
+
+    return allocate_huge

@@ -1,0 +1,91 @@
+"""The CPU's own matrix products."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import meshfuser
+from meshfuser._codegen import cpu
+from support.programs import assert_matches
+
+# Rows, columns and depth, on both sides of each block size.
+SIZES = [
+    (1, 2, 2),
+    (1, 13001, 9),
+    (1, 5, 50001),
+    (2, 49, 17),
+    (7, 97, 131),
+    (17, 790, 70),
+    (32, 7, 1601),
+    (51, 50, 1100),
+]
+
+
+@pytest.fixture(autouse=True)
+def without_half_instructions(monkeypatch):
+    monkeypatch.setattr(cpu, "HALF_INSTRUCTIONS", dict.fromkeys(cpu.HALF_INSTRUCTIONS, ()))
+
+
+def inside_nans(rows, columns, dtype, is_transposed):
+    """Small integers, whose sums are exact, in memory whose other elements would spoil them."""
+    shape = (columns, rows) if is_transposed else (rows, columns)
+    x = torch.full((shape[0] + 2, shape[1] + 3), math.nan, dtype=dtype)[1:-1, 1:-2].copy_(torch.randint(-2, 3, shape))
+    return x.T if is_transposed else x
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_every_layout_and_tail(vector_bytes, dtype):
+    sizes = [size for size in SIZES if size[0] <= cpu.FEW_ROWS or dtype is not torch.float32]
+    pairs = [
+        (inside_nans(m, k, dtype, left), inside_nans(k, n, dtype, right))
+        for (m, n, k), left, right in itertools.product(sizes, [False, True], [False, True])
+    ]
+    compiled = meshfuser.compile(lambda pairs: [a @ b for a, b in pairs])
+    assert [kernel.kind for kernel in compiled.plan(pairs).kernels] == ["matmul"] * len(pairs)
+    assert_matches(compiled(pairs), [(a.double() @ b.double()).to(dtype) for a, b in pairs], tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [
+        (lambda x, w, b, r: F.gelu(F.linear(x, w, b)) + r, 1),
+        (lambda x, w, b, r: (F.linear(x, w) * r[:, :, :1]).transpose(0, 1).contiguous(), 1),
+        (lambda x, w, b, r: (F.linear(x, w).double() + b > 0).flatten(), 1),
+        (lambda x, w, b, r: F.silu(F.linear(x, w)) * F.linear(x[..., :9], w[:, :9], b), 2),
+        (lambda x, w, b, r: (F.linear(x, w) + r).softmax(-1), 2),
+        (lambda x, w, b, r: F.linear(x, w).view(2, 3, 5, 10).permute(2, 0, 1, 3).exp().contiguous(), 2),
+        (lambda x, w, b, r: F.linear(x + 1, w[:20]) + (x + 1), 2),
+    ],
+)
+def test_what_follows_is_fused_where_it_can_be(function, kernels):
+    inputs = [torch.randn(shape) / 3 for shape in [(2, 3, 20), (50, 20), (50,), (2, 3, 50)]]
+    compiled = meshfuser.compile(function)
+    assert_matches([compiled(*inputs)], function(*inputs))
+    assert len(compiled.plan(*inputs).kernels) == kernels
+
+
+def test_the_choice_follows_from_shapes_and_features(monkeypatch):
+    def is_ours(rows, dtype):
+        return bool(
+            meshfuser.compile(F.linear).plan(torch.ones(rows, 64, dtype=dtype), torch.ones(64, 64, dtype=dtype)).kernels
+        )
+
+    cases = [(32, torch.float32), (33, torch.float32), (4, torch.bfloat16), (999, torch.bfloat16), (1, torch.float64)]
+    assert [is_ours(*case) for case in cases] == [True, False, True, True, False]
+    monkeypatch.setitem(cpu.HALF_INSTRUCTIONS, meshfuser.DataType.BFloat16, cpu.cpu_features())
+    assert [is_ours(*case) for case in cases] == [True, False, True, False, False]
+
+
+def test_results_are_kept_weights_are_read_afresh_and_threads_change_nothing():
+    compiled, x, weight = meshfuser.compile(F.linear), torch.randn(5, 700), torch.randn(999, 700)
+    first, threads = compiled(x, weight), torch.get_num_threads()
+    weight.neg_()
+    try:
+        torch.set_num_threads(3)
+        assert torch.equal(compiled(x, weight), -first)
+    finally:
+        torch.set_num_threads(threads)
+    assert_matches([first], -F.linear(x, weight), tolerance=2e-4)
