@@ -15,7 +15,7 @@ build: .venv/built
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q "$(TORCH)" "setuptools>=77" nanobind cmake
-	$(BIN)/python -m pip install -q --no-build-isolation -e ".[mpich,cuda,thunder,test,lint]"
+	$(BIN)/python -m pip install -q --no-build-isolation -e ".[mpich,cuda,hf,thunder,test,lint]"
 	touch $@ .venv/built
 
 .venv/built: $(NATIVE) | .venv/installed
@@ -36,6 +36,7 @@ test: build
 test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
 test-full: build
 	$(BIN)/python $(PYTEST) -n auto --full tests/test_ops.py tests/test_random_programs.py
+	for ranks in 1 2 3 4; do $(BIN)/meshfuser run -n $$ranks $(PYTEST) --only-mpi --full tests/mpi/test_real_models.py || exit; done
 
 # Uses $(PYTHON)'s own torch, nanobind, CMake, cuda-bindings, pytest, pytest-xdist and hypothesis, and downloads nothing.
 test-gpu: export PATH := $(subst $(BIN):,,$(PATH))
@@ -61,6 +62,7 @@ bench: build
 	$(BIN)/python -m pip install -q matplotlib
 	rm -rf build/bench
 	$(BIN)/meshfuser run -n 2 benchmarks/peers.py build/bench
+	$(BIN)/meshfuser run -n 2 benchmarks/decoding.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/meshfuser run -n 2 benchmarks/cpu.py
 	$(BIN)/python benchmarks/planning.py

@@ -34,7 +34,7 @@ class Summing(torch.autograd.Function):
 
 
 class ByHand(Unsharded):
-    """Local torch ops, and mpi4py. The sequence is shared out only in a batch of one, where its parts are contiguous."""
+    """Local torch ops, and mpi4py. A sequence is shared out only in a batch of one, where it is contiguous."""
 
     def __init__(self, layer):
         self.layer = layer

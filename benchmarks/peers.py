@@ -125,8 +125,8 @@ def main() -> None:
             name: statistics.median(x["first"][name] for x in results.values()) for name in ("meshfuser", "Inductor")
         }
         text = (
-            f"A rank reads {bandwidth / 1e9:.1f} GB/s and multiplies at {peak / 1e9:.0f} GFLOP/s. The median first call "
-            f"takes {firsts['meshfuser']:.2f} s, and Inductor's {firsts['Inductor']:.2f} s.\n\n{table(results)}"
+            f"A rank reads {bandwidth / 1e9:.1f} GB/s and multiplies at {peak / 1e9:.0f} GFLOP/s. The median first "
+            f"call takes {firsts['meshfuser']:.2f} s, and Inductor's {firsts['Inductor']:.2f} s.\n\n{table(results)}"
         )
         (options.folder / "peers.md").write_text(text)
         chart(results, options.folder / "peers.svg")

@@ -26,7 +26,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the whole op matrix and the long random run")
+    parser.addoption("--full", action="store_true", help="run the whole op matrix, the long random run and real models")
 
 
 def pytest_configure(config):

@@ -15,7 +15,7 @@ from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, _cor
 from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._frontends.nvfuser.values import apply_many
 from meshfuser._inputs import Context
-from meshfuser._ops import foreign, writing  # noqa: F401 (only the torch frontend imports them)
+from meshfuser._ops import decoding, foreign, writing  # noqa: F401 (only the torch frontend imports them)
 from meshfuser._ops.functions import FUNCTIONS
 from meshfuser._ops.op import Integers, Op
 from meshfuser._ops.views import Set
@@ -134,7 +134,7 @@ def test_on_each_target(target, batch):
 
 
 def test_repr_defines_the_op_again(op_by_op, batch):
-    unwritable = ("philox", "in_range", "index_copy", "index_add")  # in a FusionDefinition
+    unwritable = ("philox", "in_range", "index_copy", "index_add", "cached_attention")  # in a FusionDefinition
     for case in (case for case in batch if case.op.name not in unwritable):
         operands = case.operands()
         with FusionDefinition() as fd:

@@ -36,9 +36,17 @@ from meshfuser._profile import FusionProfile, KernelProfile
 if TYPE_CHECKING:
     from meshfuser._frontends.pytorch.compiled import compile
     from meshfuser._frontends.pytorch.device_mesh import init_device_mesh
+    from meshfuser._models.checkpoints import load, save
+    from meshfuser._models.parallelize import parallelize
 
 # These import torch.distributed.tensor or Thunder, which takes seconds, so they wait for their first use.
-_LAZY = {"compile": "_frontends.pytorch.compiled", "init_device_mesh": "_frontends.pytorch.device_mesh"}
+_LAZY = {
+    "compile": "_frontends.pytorch.compiled",
+    "init_device_mesh": "_frontends.pytorch.device_mesh",
+    "parallelize": "_models.parallelize",
+    "load": "_models.checkpoints",
+    "save": "_models.checkpoints",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -92,10 +100,13 @@ __all__ = [
     "execute_with_dtensors",
     "get_fusion_profile",
     "init_device_mesh",
+    "load",
     "multidevice",
     "ops",
+    "parallelize",
     "pytorch_utils",
     "reset_profiler",
+    "save",
     "schedule",
     "serialize",
     "translate_fusion",

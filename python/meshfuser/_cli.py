@@ -1,11 +1,17 @@
 """The `meshfuser` command."""
 
 import argparse
+import math
+import re
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import meshfuser
 from meshfuser._doctor import report
 from meshfuser._launcher import launch
+
+MAX_RANKS = 1 << 16
 
 
 def _positive(text: str) -> int:
@@ -14,7 +20,20 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def main() -> int:
+def _mesh_shape(text: str) -> tuple[int, ...]:
+    shape = tuple(map(_positive, text.split("x")))
+    if len(shape) > 3 or math.prod(shape) > MAX_RANKS:
+        raise argparse.ArgumentTypeError(f"must have at most 3 axes and {MAX_RANKS} ranks, but got {text!r}")
+    return shape
+
+
+def _size(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())):
+        raise argparse.ArgumentTypeError(f"must be a size such as 500MB or 80GiB, but got {text!r}")
+    return float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="meshfuser", description="A fusion compiler for sharded tensor programs.")
     parser.add_argument("--version", action="version", version=f"meshfuser {meshfuser.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -23,12 +42,51 @@ def main() -> int:
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     run.add_argument("script", help="a Python file, or with -m a module")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
-    commands.add_parser("doctor", help="say what this machine has, what will be used and what to install")
-    options = parser.parse_args()
 
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument("model", help="a folder, or a name on the Hugging Face hub")
+    model.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    model.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="that of the weights")
+    generate = commands.add_parser("generate", parents=[model], help="shard a language model, and continue a text")
+    generate.add_argument("--prompt", required=True)
+    generate.add_argument("--max-new-tokens", type=_positive, default=64, metavar="N")
+    generate.add_argument("--temperature", type=float, default=0, help="0, the default, is greedy")
+    generate.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
+    generate.add_argument("-n", dest="ranks", type=_positive, metavar="RANKS", help="start this many ranks")
+    explain = commands.add_parser("explain", parents=[model], help="show how a model would be sharded, from its config")
+    explain.add_argument("--mesh", type=_mesh_shape, required=True, help="its shape, such as 8 or 4x8")
+    explain.add_argument("--tokens", type=_positive, default=16, metavar="N", help="the length of the input")
+    explain.add_argument("--memory-limit", type=_size, metavar="SIZE", help="on the weights that a rank holds")
+    explain.add_argument("--html", type=Path, metavar="FILE", help="also draw the plan, as one page")
+
+    commands.add_parser("doctor", help="say what this machine has, what will be used and what to install")
+    return parser
+
+
+def _model_command(options: argparse.Namespace) -> None:
+    if not find_spec("transformers"):
+        sys.exit(f"meshfuser: {options.command} needs transformers. Install meshfuser's `hf` extra")
+    if options.command == "generate" and (options.ranks or 1) > 1:
+        launch(options.ranks, ["-m", "meshfuser", *sys.argv[1:], "-n", "1"])  # the last -n counts
+    from meshfuser._models import commands
+
+    x = options
+    if x.command == "generate":
+        return commands.generate(x.model, x.prompt, x.max_new_tokens, x.device, x.dtype, x.temperature, x.chat)
+    try:
+        commands.explain(x.model, x.mesh, x.device, x.dtype, x.tokens, x.memory_limit, x.html)
+    except (RuntimeError, OSError) as error:
+        sys.exit(f"meshfuser: {error}")
+
+
+def main() -> int:
+    options = (parser := _parser()).parse_args()
     if options.command == "doctor":
         print(report())
-        return 0
-    if not options.is_module and not Path(options.script).exists():
-        run.error(f"there is no file {options.script}")
-    launch(options.ranks, ["-m"] * options.is_module + [options.script, *options.arguments])
+    elif options.command != "run":
+        _model_command(options)
+    elif options.is_module or Path(options.script).exists():
+        launch(options.ranks, ["-m"] * options.is_module + [options.script, *options.arguments])
+    else:
+        parser.error(f"there is no file {options.script}")
+    return 0

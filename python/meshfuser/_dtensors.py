@@ -1,6 +1,7 @@
 """Between DTensors and layouts. torch.distributed.tensor is slow to import, so that waits until one is seen."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,21 @@ from meshfuser._strides import dense_strides, memory_order
 
 class ForeignPlacement(RuntimeError):
     """No layout says what a DTensor's placements do."""
+
+
+@dataclass(frozen=True)
+class OwnSpec:
+    """What one of our own DTensors has in place of torch's description, which cannot say every layout."""
+
+    mesh: Any
+    layout: Layout
+
+    def wrap(self, local: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def own_spec(x: Tensor) -> OwnSpec | None:
+    return spec if isinstance(spec := _torch.dtensor_spec(x), OwnSpec) else None
 
 
 def is_dtensor(x: Any) -> bool:
@@ -56,6 +72,8 @@ def layout_for(title: str, shape: Sequence[int], mesh: DeviceMesh, placements: S
 
 
 def layout_of(title: str, x: Any) -> Layout:
+    if spec := own_spec(x):
+        return spec.layout
     return layout_for(title, x.shape, mesh_of(x.device_mesh), x.placements)
 
 

@@ -70,9 +70,14 @@ class Executable:
         """A fusion with no mesh never waits for other ranks."""
         return world.world().rank if context.arrivals or self.definition.meshes() else 0
 
-    def plan(self, inputs: Sequence[Any], context: Context, target: torch.device | None = None) -> Plan:
+    def plan(
+        self, inputs: Sequence[Any], context: Context, target: torch.device | None = None, rank: int | None = None
+    ) -> Plan:
         inputs, context = _flattened(inputs, context)
-        return make_plan(self.definition, check_inputs(self.definition, inputs, context, self._rank(context), target))
+        return make_plan(
+            self.definition,
+            check_inputs(self.definition, inputs, context, self._rank(context) if rank is None else rank, target),
+        )
 
     def _key(self, inputs: list[Any], context: Context) -> Any:
         if self._version != self.definition.version:

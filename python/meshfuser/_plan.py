@@ -1,10 +1,12 @@
 """The one road through the compiler, and the plan that it ends in."""
 
 import gc
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -16,7 +18,8 @@ from meshfuser._dtypes import Number
 from meshfuser._lowering.localize import localize
 from meshfuser._lowering.products import Chooser
 from meshfuser._lowering.segment import segment
-from meshfuser._lowering.steps import Fused, HostProgram, Library, Step
+from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
+from meshfuser._page import page
 from meshfuser._runtime.backend import backend
 from meshfuser._sharding.bind import bind
 from meshfuser._sharding.decompose import decompose
@@ -116,6 +119,16 @@ class Plan:
             return f"{results or 'nothing'} = {step.expr.call.describe(step.reads)}"
         return f"{results} = {'view' if step.base else 'empty'}({operands})"
 
+    def write_html(self, path: str | os.PathLike[str], *, title: str = "A meshfuser plan", summary: str = "") -> None:
+        """One self-contained page that draws which rank holds which part, and this rank's steps."""
+
+        def kind(step: Step) -> str:
+            sends = isinstance(step, Library) and getattr(step.expr.call.op, "communicates", False)
+            return "collective" if sends else "kernel" if isinstance(step, Fused) else "library"
+
+        steps = [(kind(step), self._describe(step)) for step in self._host.steps if not isinstance(step, Alias)]
+        Path(path).write_text(page(title, summary, self._sharded.inputs, steps), encoding="utf-8")
+
     def __str__(self) -> str:
         vals = self._sharded.inputs + [val for expr in self._sharded.live_exprs() for val in expr.outputs]
         meshes = dict.fromkeys(str(val.layout.mesh) for val in vals if val.layout.mesh)
@@ -150,7 +163,7 @@ def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     device = backend(arguments.device)
     bound = propagate(bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals, arguments.is_explicit))
     sharded, annotated = decompose(bound, arguments.for_dtensors)
-    local, target = localize(sharded, arguments.rank), device.target
+    local, target = localize(sharded, arguments.rank, arguments.strides), device.target
 
     def lowered(is_ours: Chooser) -> tuple[HostProgram, Buffers]:
         host = segment(local, arguments.strides, device.kernel_dtypes if arguments.fuses else (), is_ours)

@@ -1,4 +1,4 @@
-"""The private names of torch that meshfuser uses. Those of torch.distributed.tensor wait for a use: it imports slowly."""
+"""The private names of torch that meshfuser uses. DTensor's are imported late, since that is slow."""
 
 import sys
 import warnings
@@ -104,6 +104,18 @@ def from_local_function() -> Any:
     from torch.distributed.tensor._api import _FromTorchTensor
 
     return _FromTorchTensor
+
+
+def dtensor_spec(x: Tensor) -> Any:
+    return getattr(x, "_spec", None)
+
+
+def local_tensor(x: Any) -> Tensor:
+    return x._local_tensor
+
+
+def fill_dtensor(x: Any, local: Tensor, spec: Any) -> None:
+    x._local_tensor, x._spec = local, spec
 
 
 def dtensor_maker(mesh: Any, placements: Sequence[Any], like: Tensor) -> Callable[[Tensor], Tensor]:

@@ -84,6 +84,5 @@ class Cpu:
         if product is None:
             return []
         group, along_depth = 1 if product.detail.rows == 1 else 4, str(product.detail.right.strides[0] == 1).lower()
-        return [
-            f"using Multiplier = Products<{C_TYPE[product.detail.dtype]}, {self.vector_bytes // 4}, {group}, {along_depth}>;"
-        ]
+        element, lanes = C_TYPE[product.detail.dtype], self.vector_bytes // 4
+        return [f"using Multiplier = Products<{element}, {lanes}, {group}, {along_depth}>;"]

@@ -12,9 +12,11 @@ from meshfuser._ops.graph import Graph
 from meshfuser._ops.op import Call, Op
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Seed
-from meshfuser._ops.views import Expand, Set, Slice
+from meshfuser._ops.views import Expand, Set, Slice, viewed
+from meshfuser._ops.writing import IndexCopy
 from meshfuser._sharding.overlap import Phase, overlapped
 from meshfuser._sharding.reshard import Join, Reshard
+from meshfuser._strides import Strides, dense_strides
 
 # For each axis, index ranges into a local tensor. None is no element, even of a tensor without axes.
 Region = Sequence[Sequence[tuple[int, int]]] | None
@@ -51,9 +53,13 @@ class Absent(Op):
     """What a rank outside an output's mesh returns: a tensor with no elements."""
 
 
-def involves_others(op: Op) -> bool:
-    """Other ranks wait for such an op, even if this one has no use for its result."""
-    return isinstance(op, Seed) or (isinstance(op, Exchange) and op.communicates)
+def has_effect(op: Op) -> bool:
+    """It runs even if nothing here uses its result: other ranks wait for it, or it writes an input."""
+    return (
+        isinstance(op, Seed)
+        or (isinstance(op, Exchange) and op.communicates)
+        or (isinstance(op, IndexCopy) and op.in_place)
+    )
 
 
 def _sources(source: Layout, target: Layout, receiver: int) -> list[int]:
@@ -128,7 +134,20 @@ def _stretched(graph: Graph, expr: Expr, operands: list[Val], results: list[Val]
     return operands
 
 
-def localize(sharded: Fusion, rank: int) -> Fusion:
+def _written_in_place(sharded: Fusion) -> dict[Val, Expr]:
+    """By output, the op that can write it straight into its input, such as a cache, because nothing else reads that."""
+    pairs = list(zip(sharded.outputs, sharded.aliases, strict=True))
+    returned, found = {viewed(val) for val, alias in pairs if not alias}, {}
+    for val, alias in pairs:
+        if alias and len(alias.uses) == 1 and val.definition and isinstance(val.definition.call.op, Set):
+            (expr,) = alias.uses
+            is_writer = isinstance(expr.call.op, IndexCopy) and expr.inputs[0] is alias
+            if is_writer and val.definition.inputs == expr.outputs and returned.isdisjoint([alias, *expr.outputs]):
+                found[val] = expr
+    return found
+
+
+def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides]) -> Fusion:
     graph = Graph(prefix="e")
     twins: dict[Val, Val] = {}
     requests: dict[Expr, Val] = {}
@@ -143,6 +162,13 @@ def localize(sharded: Fusion, rank: int) -> Fusion:
 
     for val in sharded.inputs:
         graph.fusion.add_input(twin(val))
+    dense = {
+        val
+        for val, strides in zip(sharded.inputs, input_strides, strict=True)
+        if strides == dense_strides(twin(val).shape)
+    }
+    in_place = {val: expr for val, expr in _written_in_place(sharded).items() if expr.inputs[0] in dense}
+    writers = set(in_place.values())
     for expr, phase in overlapped(sharded):
         op, operands, results = expr.call.op, here(expr.inputs), here(expr.outputs)
         if isinstance(op, Reshard) and op.kind == "to_partial" and results:
@@ -155,7 +181,11 @@ def localize(sharded: Fusion, rank: int) -> Fusion:
             op, operands = _local_join(expr, operands, results[0], rank)
         else:
             operands = _stretched(graph, expr, operands, results)
-            op = op.localized(expr, [val.shape for val in results], rank)
+            op = (
+                replace(op, in_place=True)
+                if expr in writers
+                else op.localized(expr, [val.shape for val in results], rank)
+            )
         # Small floats are summed wide. As ops of their own, the two casts fuse with their neighbours.
         narrow = results[0] if isinstance(op, Exchange) and results and op.dtype is not results[0].dtype else None
         if narrow and phase is not Phase.FINISH:
@@ -167,10 +197,12 @@ def localize(sharded: Fusion, rank: int) -> Fusion:
             op, results = replace(op, phase=phase), [requests[expr]]
         elif phase is Phase.FINISH:
             op, operands = replace(op, phase=phase), [requests[expr]]
-        graph.fusion.add_expr(Call(op, expr.call.factors), operands, results, has_effect=involves_others(op))
+        graph.fusion.add_expr(Call(op, expr.call.factors), operands, results, has_effect=has_effect(op))
         if narrow and phase is not Phase.START:
             graph.fusion.add_expr(Call(Cast(narrow.dtype), expr.call.factors), results, [narrow])
     for val, alias in zip(sharded.outputs, sharded.aliases, strict=True):
+        if val in in_place:
+            continue
         if here([val]):
             graph.fusion.add_output(twin(val), alias and twin(alias))
         elif not alias:

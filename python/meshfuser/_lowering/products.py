@@ -1,5 +1,6 @@
 """Makes a loop nest of a matrix product, where the target does better than the library."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -17,7 +18,7 @@ def _matrix(val: Val, memory: Memory) -> Matrix | None:
     """With all axes but the last as its rows, if one stride steps through them."""
     (*extents, _), (*strides, last) = val.shape, memory.strides[val]
     leading = [(extent, stride) for extent, stride in zip(extents, strides, strict=True) if extent > 1]
-    if any(outer != extent * inner for (_, outer), (extent, inner) in zip(leading, leading[1:], strict=False)):
+    if any(outer != extent * inner for (_, outer), (extent, inner) in itertools.pairwise(leading)):
         return None
     base, offset = memory.views.get(val, (val, 0))
     return Matrix(base, offset, (leading[-1][1] if leading else 0, last))

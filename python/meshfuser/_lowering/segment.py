@@ -10,7 +10,7 @@ from meshfuser._core import DataType, Expr, Fusion, Val
 from meshfuser._loops.fuse import fuse
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, address, coalesced
 from meshfuser._loops.tracer import Memory, Point, Tracer, trace
-from meshfuser._lowering.localize import involves_others
+from meshfuser._lowering.localize import has_effect
 from meshfuser._lowering.materialize import materialized
 from meshfuser._lowering.products import Chooser, product_nest
 from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
@@ -73,7 +73,7 @@ class _Schedule:
         for step in sorted(self.time, key=lambda step: -self.time[step]):
             if isinstance(step, Fused):
                 step = Fused(replace(step.nest, stores=tuple(s for s in step.nest.stores if s.val in needed)))
-            if (isinstance(step, Library) and involves_others(step.expr.call.op)) or needed.intersection(step.writes):
+            if (isinstance(step, Library) and has_effect(step.expr.call.op)) or needed.intersection(step.writes):
                 needed.update(step.reads)
                 steps.append(step)
         return steps[::-1]
@@ -162,7 +162,7 @@ def segment(
             for val, order in zip(expr.outputs, op.memory_orders(expr, memory.strides), strict=True)
         }
         step: Step = Library(expr)
-        if len(layouts) == 1 and not involves_others(op):
+        if len(layouts) == 1 and not has_effect(op):
             ((val, strides),) = layouts.items()
             if 0 in val.shape:
                 step = Alias(val, None, strides)

@@ -28,6 +28,13 @@ class View(Op):
         return tracer.read(expr.inputs[0], self.source(tracer, expr, point))
 
 
+def viewed(val: Val) -> Val:
+    """What `val` is a view of, or itself."""
+    while val.definition and isinstance(val.definition.call.op, View):
+        val = val.definition.inputs[0]
+    return val
+
+
 @dataclass(frozen=True)
 class Set(View):
     """The same values. `order`, outermost axis first, fixes their layout in memory."""

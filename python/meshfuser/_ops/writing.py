@@ -50,6 +50,7 @@ class IndexCopy(Op):
     """Its first operand, with the rows that the second names along `dim` replaced by those of the third."""
 
     dim: int
+    in_place: bool = field(default=False, repr=False)
 
     def factors(self, *operands: Val) -> Factors:
         x, index, _ = operands
@@ -63,7 +64,9 @@ class IndexCopy(Op):
 
     def reference(self, *operands: Any) -> Any:
         x, index, source = operands
-        result = x.clone(memory_format=torch.contiguous_format)
+        result = x if self.in_place else x.clone(memory_format=torch.contiguous_format)
+        if index.ndim == 1:
+            return result.index_copy_(self.dim, index.long(), source)
         result[(*[slice(None)] * self.dim, index)] = source
         return result
 

@@ -16,15 +16,18 @@ from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.caches import FusionCache
 from meshfuser._frontends.nvfuser.descriptors import compute_tensor_descriptor
 from meshfuser._frontends.nvfuser.executors import Fusion, FusionExecutorCache, KernelExecutor, translate_fusion
+from meshfuser._frontends.nvfuser.mesh import DeviceMesh, Sharding
 from meshfuser._frontends.nvfuser.ops.reshaping import stride_order as ordered
 from meshfuser._frontends.nvfuser.profiler import PythonProfiler
 from meshfuser._frontends.nvfuser.script import describe_input, function_source, repro_script
 from meshfuser._frontends.nvfuser.validation import compare
 from meshfuser._frontends.nvfuser.values import Scalar, TensorView, Val, Vector, opened, tensor, usable
-from meshfuser._inputs import Context
+from meshfuser._inputs import Context, check_inputs
 from meshfuser._ops.factors import DYNAMIC, Factor
 from meshfuser._plan import Plan
 from meshfuser._profile import FusionProfile
+from meshfuser._search.choose import Request, choose_layouts
+from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.definition import Definition
 
 GlobalShapes = Sequence[Sequence[int] | None] | None
@@ -282,6 +285,20 @@ class FusionDefinition:
     def plan(self, inputs: Sequence[Any], target: Device = None, *, global_shapes: GlobalShapes = None) -> Plan:
         """What `execute(inputs)` would do. It compiles and runs nothing, and sends no data."""
         return self.__ready().plan(arguments.sequence(inputs, "inputs"), _context(global_shapes), _device(target))
+
+    def suggest_shardings(
+        self, inputs: Sequence[Any], mesh: DeviceMesh, *, memory_limit: float | None = None
+    ) -> list[Sharding]:
+        """For whole inputs, which may be on the meta device, the shardings that are expected to be fastest."""
+        definition = self.__ready().definition
+        if definition.meshes():
+            raise RuntimeError("suggest_shardings takes a definition with no annotations. Call it before making them")
+        given = check_inputs(definition, arguments.sequence(inputs, "inputs"), PLAIN, rank=0)
+        machine = MACHINES["cuda" if given.device.type == "cuda" else "cpu"]
+        request = Request(
+            arguments.instance(mesh, DeviceMesh, "mesh")._mesh, machine, range(len(inputs)), {}, memory_limit
+        )
+        return list(map(Sharding, choose_layouts(definition, given.shapes, request, given.scalars)))
 
     def manual_execute(self, inputs: Sequence[Any], heuristic_params: object = None) -> list[torch.Tensor]:
         """The same as `execute`, since schedules within one device have no effect."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -95,6 +96,6 @@ class Backward:
         hand_over, outputs, results = Handover(recorder.b, [*self.saved, *tangents]), [], {}
         for position, val in gradients.items():
             x = recorder.inputs[position]
-            results[position] = Result.like(x.traced, is_dtensor=x.layout is not None)
+            results[position] = replace(Result.like(x.traced, is_dtensor=x.layout is not None), own_spec=x.own_spec)
             outputs.append(hand_over(val, results[position], layout=resolved(x.layout or recorder.replicated())))
         return extract([*self.saved, *tangents], [*outputs, *checks]), results

@@ -39,6 +39,8 @@ def _wrappers(
     trace: Trace, plan: Plan, device: torch.device, results: Sequence[Result]
 ) -> list[Callable[[Tensor], Tensor]]:
     def wrapper(result: Result, val: Val) -> Callable[[Tensor], Tensor]:
+        if result.own_spec:
+            return result.own_spec.wrap
         if result.is_dtensor:
             layout = val.layout if val.layout.mesh else Layout(next(iter(trace.meshes)))
             return _torch.dtensor_maker(
@@ -73,6 +75,7 @@ class Call:
             trace.structure is None and len(trace.results) == 1 and not (self._written or self._is_differentiable)
         )
         self._runnable: Runnable | None = None
+        self._found_apart: list[int] = []
 
     def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> Context:
         shapes = tuple(tuple(val.shape) for val in definition.fusion.inputs)
@@ -115,16 +118,20 @@ class Call:
         return rebuild(trace.structure, map(values.__getitem__, trace.returned))
 
     def _refuse_overlap(self, shards: list[Tensor]) -> None:
+        if (addresses := list(map(Tensor.data_ptr, shards))) == self._found_apart:
+            return
         owners: dict[int, list[int]] = {}
         for position, x in enumerate(shards):
             owners.setdefault(x.untyped_storage().data_ptr(), []).append(position)
-        for a, b in ((a, b) for a in self._written for b in owners[shards[a].untyped_storage().data_ptr()] if a != b):
+        pairs = [(a, b) for a in self._written for b in owners[shards[a].untyped_storage().data_ptr()] if a != b]
+        for a, b in pairs:
             (start, end), (other_start, other_end) = _span(shards[a]), _span(shards[b])
             if shards[a].numel() and shards[b].numel() and start < other_end and other_start < end:
                 written, other = (self.trace.inputs[i].val for i in (a, b))
                 raise RuntimeError(
                     f"the function writes to {written}, which shares memory with {other}. Clone one of them"
                 )
+        self._found_apart = addresses
 
     def forward(self, shards: list[Tensor], rules: Rules | None) -> tuple[list[Tensor], list[Tensor]]:
         """The results, and the other outputs: first those that backward needs."""

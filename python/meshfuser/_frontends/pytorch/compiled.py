@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Placement
 
-from meshfuser import _torch
+from meshfuser import _dtensors, _torch
 from meshfuser._explicit import Rules, current_rules
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.calls import Call, unwrapped, with_known_placements
 from meshfuser._frontends.pytorch.structures import Structure, flatten, rebuild
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._plan import Plan
+from meshfuser._search.choose import Request, choose_layouts
+from meshfuser._search.costs import MACHINES
+from meshfuser._sharding.dtensor_forms import nearest_form
 
 MAX_SIGNATURES = 64
 MAX_STATES = 4  # of what a function reads besides its arguments, such as a module's `training`
@@ -44,9 +47,9 @@ def _names(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[i
 class Compiled:
     """A function that is traced once for each kind of arguments."""
 
-    def __init__(self, function: Callable[..., Any], outputs: Outputs) -> None:
+    def __init__(self, function: Callable[..., Any], outputs: Outputs, watched: Sequence[Any] = ()) -> None:
         _torch.warn_if_untested()
-        self._function, self._outputs = function, outputs
+        self._function, self._outputs, self._watched = function, outputs, watched
         self._calls: dict[Hashable, list[Call]] = {}
         self._latest: tuple[object, list[Call]] = None, []
         self._shapes: dict[Hashable, set[Hashable]] = {}
@@ -81,7 +84,7 @@ class Compiled:
         return call, tensors, shards + captured, rules
 
     def _trace(self, structure: Structure, tensors: list[Tensor], names: dict[int, str], rules: Rules | None) -> Call:
-        trace = Trace(self._function, structure, tensors, names, self._outputs)
+        trace = Trace(self._function, structure, tensors, names, self._outputs, self._watched)
         seen = self._shapes.setdefault((tuple(x.dtype for x in tensors), _settings()), set())
         starts_to_vary = len(seen) == 1 and tuple(x.shape for x in tensors) not in seen
         if len(seen) < 2:
@@ -98,6 +101,14 @@ class Compiled:
         """What a call's forward would do. It compiles and runs nothing."""
         call, _, shards, _ = self.prepare(args, kwargs)
         return call.plan(shards)
+
+    def suggest_placements(self, mesh: Any, *args: Any, memory_limit: float | None = None, **kwargs: Any) -> list[Any]:
+        """For each tensor among the arguments, in order, the placements on `mesh` that are expected to be fastest."""
+        call, tensors, *_ = self.prepare(args, kwargs)
+        shapes = [x.val.shape for x in call.trace.inputs]
+        request = Request(_dtensors.mesh_of(mesh), MACHINES[mesh.device_type], range(len(tensors)), {}, memory_limit)
+        layouts = choose_layouts(call.trace.definition, shapes, request)[: len(tensors)]
+        return [_dtensors.placements_of(n, nearest_form(n, x)) for n, x in zip(shapes, layouts, strict=False)]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a decorator of a method."""
@@ -129,7 +140,8 @@ def _each_output(out_placements: Sequence[Any] | None) -> Callable[[int], Sequen
 def _compiled_module(module: torch.nn.Module, outputs: Outputs) -> torch.nn.Module:
     """The same parameters, attributes and hooks under the same names, behind a compiled call."""
     called, forward = Compiled(module, outputs), Compiled(module.forward, outputs)
-    methods = {"__call__": called.__call__, "forward": forward.__call__, "plan": called.plan}
+    methods: dict[str, Any] = {"__call__": called.__call__, "forward": forward.__call__, "plan": called.plan}
+    methods["suggest_placements"] = called.suggest_placements
     kind = type(type(module).__name__, (type(module),), {name: staticmethod(f) for name, f in methods.items()})
     twin: torch.nn.Module = object.__new__(kind)
     object.__setattr__(twin, "__dict__", vars(module))

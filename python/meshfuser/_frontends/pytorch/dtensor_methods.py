@@ -39,7 +39,7 @@ class Methods:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
-    def _layout_of(self, x: Tensor) -> Layout:
+    def inferred_layout(self, x: Tensor) -> Layout:
         """How `x` would lie if nothing moved before it had to. Only the ops since the last answer are looked at."""
         recorder, val = self._recorder, self._recorder.read(x)
         known = recorder.layouts
@@ -56,7 +56,10 @@ class Methods:
                 for v in expr.outputs
                 if v.name in layouts and layouts[v.name].mesh
             )
-        return nearest_form(val.shape, known.get(val) or Layout(recorder.use_mesh(x.device_mesh)))  # type: ignore[attr-defined]
+        return known.get(val) or recorder.replicated()
+
+    def _layout_of(self, x: Tensor) -> Layout:
+        return nearest_form(x.shape, self.inferred_layout(x))
 
     def _layout_for(self, title: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Layout:
         self._recorder.note_origin(title)

@@ -28,6 +28,7 @@ class Input:
     traced: Traced
     val: Val  # what it holds at first
     layout: Layout | None  # None for a plain tensor
+    own_spec: _dtensors.OwnSpec | None
     captured: Tensor | None = None  # the real one, unless it is an argument
     is_literal: bool = False  # `torch.tensor` made it within the function
 
@@ -35,6 +36,13 @@ class Input:
 def meta_like(x: Tensor) -> Tensor:
     with _torch.without_modes():
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def _real(device: torch.device) -> torch.device:
+    """A model on the meta device is traced as if it were on the CPU."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if device.type == "meta" else device
 
 
 class Recorder(_torch.TorchDispatchMode):
@@ -71,10 +79,11 @@ class Recorder(_torch.TorchDispatchMode):
             raise Untraceable(f"{name} must be a dense tensor, but is {x.layout}. Call .to_dense()")
         val, mesh, layout = self.b.input(data_type(x.dtype), x.shape, name), mesh_of(x), None
         if mesh is not None:
-            layout = self.layouts[val] = _dtensors.layout_for(name, x.shape, self.use_mesh(mesh), x.placements)
+            self.use_mesh(mesh)
+            layout = self.layouts[val] = _dtensors.layout_of(name, x)
         meta = meta_like(x)
-        traced = Traced.of(meta, x.device, Memory(val, meta), val, mesh)
-        self.inputs.append(Input(traced, val, layout, **details))
+        traced = Traced.of(meta, _real(x.device), Memory(val, meta), val, mesh)
+        self.inputs.append(Input(traced, val, layout, _dtensors.own_spec(x), **details))
         return traced
 
     def traced(self, x: Tensor, is_literal: bool = False) -> Traced:
@@ -150,7 +159,7 @@ class Recorder(_torch.TorchDispatchMode):
         return self._lower(op, args, kwargs)
 
     def _literal(self, x: Tensor) -> Traced:
-        is_number = x.numel() == 1 and not isinstance(x, Traced)
+        is_number = x.numel() == 1 and not (isinstance(x, Traced) or x.is_meta)
         val = self.b.full(x.shape, x.item(), data_type(x.dtype)) if is_number else self.traced(x, is_literal=True).val
         return self._results(meta_like(x), [val], x.device, [])
 
@@ -204,9 +213,7 @@ class Recorder(_torch.TorchDispatchMode):
     def _lower(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = tensors_in([args, kwargs])
         devices = [x.device for x in operands if x.ndim or x.device.type != "cpu"]
-        device = torch.device(kwargs.get("device") or next(iter(devices), "cpu"))
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        device = _real(torch.device(kwargs.get("device") or next(iter(devices), "cpu")))
         if kwargs.get("generator") is not None:
             raise Untraceable(f"{self.b.origin} has a generator of its own. Leave it out, and use torch.manual_seed")
         val_args, val_kwargs = mapped(self.read, [args, kwargs])

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from meshfuser import _torch
 from meshfuser._core import Val
+from meshfuser._dtensors import OwnSpec
 from meshfuser._frontends.pytorch.builder import Builder
 from meshfuser._ops.placing import Place
-from meshfuser._ops.views import Reshape, View
+from meshfuser._ops.views import Reshape, viewed
 from meshfuser._strides import dense_strides, memory_order
 
 
@@ -21,6 +22,7 @@ class Result:
     device: torch.device
     is_dtensor: bool
     requires_grad: bool = False
+    own_spec: OwnSpec | None = None
 
     @staticmethod
     def like(x: Tensor, is_dtensor: bool, requires_grad: bool = False) -> "Result":
@@ -29,12 +31,6 @@ class Result:
         with _torch.without_modes():
             meta = torch.empty_strided(x.shape, strides, dtype=x.dtype, device="meta")
         return Result(meta, x.device, is_dtensor, requires_grad)
-
-
-def viewed(val: Val) -> Val:
-    while val.definition and isinstance(val.definition.call.op, View):
-        val = val.definition.inputs[0]
-    return val
 
 
 class Handover:

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from meshfuser import _dtensors
-from meshfuser._core import Val
+from meshfuser._core import DeviceMesh, Val
 from meshfuser._frontends.pytorch.backward import Backward
 from meshfuser._frontends.pytorch.guards import Guards, holds_traced
 from meshfuser._frontends.pytorch.recorder import Input, Recorder
 from meshfuser._frontends.pytorch.recording import recording
-from meshfuser._frontends.pytorch.results import Handover, Result, viewed
+from meshfuser._frontends.pytorch.results import Handover, Result
 from meshfuser._frontends.pytorch.structures import Structure, constants, flatten, rebuild
 from meshfuser._frontends.pytorch.subgraphs import extract
 from meshfuser._frontends.pytorch.values import Traced, Untraceable
 from meshfuser._ops.placing import Place
+from meshfuser._ops.views import viewed
 from meshfuser._sharding.definition import Definition
 
 KEEP_PARTIAL = "keep partial"  # in place of an output's placements: as it lies, even with a reduction pending
@@ -29,6 +30,8 @@ class Outputs:
 
     placements: Callable[[int], Sequence[Any]] = lambda count: [None] * count  # those of each, or None
     wraps_plain: bool = True  # beside DTensors, one that came only from plain tensors is a DTensor too
+    gathers: bool = False  # every output is a whole, plain tensor
+    mesh: DeviceMesh | None = None  # that which they are whole on, if no input has one
 
 
 class _NoLeaf(torch.autograd.Function):
@@ -58,9 +61,12 @@ class Trace:
         tensors: Sequence[Tensor],
         names: dict[int, str],
         wanted: Outputs,
+        watched: Sequence[Any] = (),
     ) -> None:
         self._recorder = recorder = Recorder(names)
-        self.guards = Guards([function, *constants(structure)])
+        if wanted.mesh:
+            recorder.meshes[wanted.mesh] = None
+        self.guards = Guards([function, *watched, *constants(structure)])
         with recording(recorder):
             leaves = [recorder.stand_in(x, names.get(id(x), f"arg{i}")) for i, x in enumerate(tensors)]
             given = [
@@ -90,6 +96,8 @@ class Trace:
         after: list[Tensor] = []
         if flatten(arguments, after) != structure or any(a is not b for a, b in zip(after, given, strict=True)):
             raise Untraceable("the function changes a list, dict or dataclass that it was given. Return a new one")
+        if holders := [type(x).__name__ for x in constants(structure) if not callable(x) and holds_traced(x)]:
+            raise Untraceable(f"the function stores tensors in the {holders[0]} that it was given. Return them instead")
         outputs: list[Tensor] = []
         self.structure = flatten(returned, outputs)
         if holders := [type(x).__name__ for x in constants(self.structure) if holds_traced(x)]:
@@ -114,6 +122,8 @@ class Trace:
             places.append(known[id(x)])
 
         def is_dtensor(x: Traced, target: Any) -> bool:
+            if wanted.gathers and not isinstance(target, Input):
+                return False
             may_wrap = wanted.wraps_plain and not (x.is_local or isinstance(target, Input))
             return x.mesh is not None or (may_wrap and bool(recorder.meshes))
 

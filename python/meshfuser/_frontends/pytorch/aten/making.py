@@ -9,9 +9,8 @@ from meshfuser._ops.factories import Iota
 from meshfuser._ops.random import Normal, Uniform
 
 
-@rule(
-    "zeros zeros_like new_zeros zero _efficientzerotensor empty empty_like new_empty empty_strided new_empty_strided empty_permuted"
-)
+@rule("zeros zeros_like new_zeros zero _efficientzerotensor")
+@rule("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
 def zeros(c: Context, *args: Any, **options: Any) -> Val:
     return c.b.full(c.shape, 0, c.dtype)
 

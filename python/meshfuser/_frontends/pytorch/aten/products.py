@@ -1,15 +1,20 @@
 """Matrix products and attention."""
 
+import math
 from typing import Any
+
+import torch
 
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aten.elementwise import scaled
 from meshfuser._frontends.pytorch.aten.table import Context, data_type, rule
 from meshfuser._frontends.pytorch.structures import tensors_in
 from meshfuser._ops.attention import Attention, AttentionBackward, SdpfaBwd, SdpfaFwd
+from meshfuser._ops.decoding import CachedAttention
 from meshfuser._ops.matmul import Linear, Matmul
 from meshfuser._ops.reductions import Reduction
-from meshfuser._ops.views import Permute
+from meshfuser._ops.views import Broadcast, Expand, Permute, Reshape
+from meshfuser._ops.writing import IndexCopy
 
 
 def _transposed(c: Context, x: Val) -> Val:
@@ -59,6 +64,30 @@ def _scale(query: Val, scale: float | None) -> float:
     return query.shape[-1] ** -0.5 if scale is None else scale
 
 
+def _cache_behind(x: Val) -> Val | None:
+    """The tensor that has just had rows written into it, if `x` is that with each head repeated, or as it is."""
+    ops, source = [], x
+    while source.definition and isinstance(source.definition.call.op, Reshape | Expand | Broadcast):
+        ops.append(source.definition.call.op)
+        source = source.definition.inputs[0]
+    is_written = source.definition is not None and source.definition.call.op == IndexCopy(2) and source.ndim == 4
+    if not is_written or not ops:
+        return source if is_written else None
+    batch, heads, *rest = source.shape
+    spread = Expand((batch, heads, x.shape[1] // heads, *rest)), Broadcast((False, False, True, False, False))
+    return source if ops == [Reshape((batch, x.shape[1], *rest)), *spread] else None
+
+
+def _over_cache(c: Context, query: Val, key: Val, value: Val, mask: Val, scale: float) -> Val:
+    """It reads only as many rows of the cache as the mask allows, and each key head once."""
+    b, (batch, heads, length, size), (_, shared, capacity, _) = c.b, query.shape, key.shape
+    bias = b.reshape(b.expand(mask, [batch, 1, length, capacity]), [batch, length, capacity])
+    ends = b.where(b.gt(bias, -math.inf), b.add(b.positions(bias.shape, 2), 1), 0)
+    count = b.apply(Reduction("max", (0, 1, 2), ends.dtype), ends)
+    grouped = b.reshape(query, [batch, shared, heads // shared, length, size])
+    return b.reshape(b.apply(CachedAttention(scale), grouped, key, value, bias, count), c.shape)
+
+
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def attention(
     c: Context,
@@ -70,6 +99,11 @@ def attention(
     attn_mask: Val | None = None,
     scale: float | None = None,
 ) -> Any:
+    cached = [_cache_behind(x) for x in (key, value)]
+    is_for_all_heads = attn_mask is not None and (attn_mask.ndim < 3 or attn_mask.shape[-3] == 1)
+    if cached[0] and cached[1] and attn_mask and is_for_all_heads and not (is_causal or torch.is_grad_enabled()):
+        output = _over_cache(c, query, cached[0], cached[1], attn_mask, _scale(query, scale))
+        return [output, c.b.full(c.shape[:-1], 0, output.dtype)]  # only a backward reads the second
     op = Attention(0, is_causal, _scale(query, scale))
     return c.b.apply_many(op, *_operands(c, query, key, value), *_bias(c, attn_mask))
 

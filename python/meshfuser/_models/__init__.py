@@ -1,0 +1,1 @@
+"""Whole models: sharding their parameters, generating, loading and saving."""

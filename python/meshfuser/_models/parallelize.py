@@ -1,0 +1,132 @@
+"""`meshfuser.parallelize`."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DeviceMesh, DTensor
+
+from meshfuser import _dtensors
+from meshfuser._core import Layout
+from meshfuser._frontends.pytorch.compiled import Compiled
+from meshfuser._frontends.pytorch.trace import Outputs
+from meshfuser._models import checkpoints
+from meshfuser._models.planning import example_arguments, input_layouts, is_hugging_face, pinned_layouts, traced
+from meshfuser._models.sharded import Spec
+from meshfuser._sharding.propagate import cuts
+
+
+def _layouts(
+    model: nn.Module, mesh: DeviceMesh, plan: Any, example_inputs: Any, memory_limit: float | None
+) -> dict[int, Layout]:
+    """By the parameter's id."""
+    if plan != "auto" and not isinstance(plan, Mapping):
+        raise TypeError(f'plan must be "auto" or a dict from patterns of names to placements, but is {plan!r}')
+    ours = _dtensors.mesh_of(mesh)
+    pinned = {} if plan == "auto" else pinned_layouts(model, ours, plan)
+    arguments = example_arguments(model, example_inputs)
+    if arguments is None and (plan == "auto" or memory_limit is not None):
+        raise RuntimeError(f"to shard a {type(model).__name__} automatically, pass example_inputs= as for a call of it")
+    if arguments is None or (mesh.size() == 1 and memory_limit is None):
+        return pinned
+    trace = traced(model, arguments, ours)
+    layouts = input_layouts(model, trace, ours, mesh.device_type, pinned, memory_limit)
+    return {id(x.captured): layout for x, layout in zip(trace.inputs, layouts, strict=True)} | pinned
+
+
+def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, Layout]) -> None:
+    """Tied parameters stay one. Those on the meta device get memory, but no values yet."""
+    owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            owners.setdefault(parameter, []).append((module, name))
+    while owners:
+        old, places = owners.popitem()
+        layout, whole = layouts.get(id(old), Layout()), old.detach()
+        spec = Spec(mesh, layout, tuple(old.shape)) if cuts(layout) and mesh.size() > 1 else None
+        if old.is_meta:
+            local = torch.empty(spec.local_shape if spec else old.shape, dtype=old.dtype, device=mesh.device_type)
+        else:
+            local = (spec.part_of(whole) if spec else whole).to(mesh.device_type)
+        new = nn.Parameter(spec.wrap(local) if spec else local, old.requires_grad)
+        for module, name in places:
+            setattr(module, name, new)
+
+
+def _make_buffers(model: Any, device: str) -> None:
+    """A checkpoint lacks those that are computed, such as rotary frequencies. Hugging Face's models can make them."""
+    stored = set(model.state_dict())
+    for path, module in model.named_modules():
+        buffers = dict(module.named_buffers(recurse=False))
+        lost = [name for name, x in buffers.items() if x.is_meta and f"{path}.{name}".lstrip(".") not in stored]
+        if lost and not is_hugging_face(model):
+            raise RuntimeError(
+                f"the buffer {path}.{lost[0]} is on the meta device and in no checkpoint. Make it on the CPU"
+            )
+        for name, x in buffers.items():
+            setattr(module, name, torch.zeros_like(x, device=device) if x.is_meta else x.to(device))
+        if lost:
+            model._init_weights(module)  # the parameters are still on the meta device, so this costs nothing
+
+
+def _wrapped(original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
+    """Hugging Face reads a method's signature."""
+    return functools.wraps(original)(lambda *args, **kwargs: replacement(*args, **kwargs))
+
+
+def _compile_methods(model: Any, mesh: DeviceMesh) -> None:
+    """They become attributes of the instance, whose class stays what it was."""
+    forward: Any = Compiled(model.forward, Outputs(gathers=True))
+    methods: dict[str, Any] = {}
+    if is_hugging_face(model):
+        from meshfuser._models import generation  # it imports transformers
+
+        methods["save_pretrained"] = lambda save_directory, **options: checkpoints.save(model, save_directory)
+        if model.can_generate():
+            forward = generation.Decoder(model, model.forward, mesh)
+            methods["generate"] = _wrapped(model.generate, generation.agreeing(model, mesh))
+
+    def copied(memo: dict[int, Any]) -> Any:
+        """Or the copy's methods would go on using this model's parameters."""
+        twin = memo[id(model)] = object.__new__(type(model))
+        vars(twin).update(copy.deepcopy({name: x for name, x in vars(model).items() if name not in methods}, memo))
+        _compile_methods(twin, mesh)
+        return twin
+
+    methods |= {"forward": _wrapped(model.forward, forward), "__deepcopy__": copied}
+    methods |= {} if hasattr(model, "plan") else {"plan": forward.plan}
+    vars(model).update(methods)
+
+
+def parallelize(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    plan: str | Mapping[str, Any] = "auto",
+    *,
+    example_inputs: Tensor | tuple[Any, ...] | Mapping[str, Any] | None = None,
+    memory_limit: float | None = None,
+    weights: str | os.PathLike[str] | None = None,
+) -> Any:
+    """Shards `model` over `mesh`, in place, compiles its forward, and returns it."""
+    if not isinstance(model, nn.Module) or not isinstance(mesh, DeviceMesh):
+        raise TypeError(
+            f"parallelize takes a module and a torch DeviceMesh, but got a {type(model).__name__} and {mesh!r}"
+        )
+    if any(isinstance(x, DTensor) for x in model.parameters()) or "__deepcopy__" in vars(model):
+        raise RuntimeError("this model is sharded already. Pass an unsharded one, or use meshfuser.compile")
+    if any(x.is_meta for x in model.parameters()) and not (weights := weights or getattr(model, "name_or_path", None)):
+        raise RuntimeError(
+            "the model is on the meta device, so it has no values. Pass weights=, a folder or a hub name"
+        )
+    checkpoint = checkpoints.Checkpoint(weights, model) if weights else None
+    layouts = _layouts(model, mesh, plan, example_inputs, memory_limit)
+    _make_buffers(model, mesh.device_type)
+    _shard_parameters(model, mesh, layouts)
+    if checkpoint:
+        checkpoint.fill(model)
+    _compile_methods(model, mesh)
+    return model

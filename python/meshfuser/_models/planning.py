@@ -1,0 +1,99 @@
+"""Traces a model once, with no data, to choose the layouts of its parameters."""
+
+import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshfuser import _dtensors
+from meshfuser._core import DeviceMesh, Layout
+from meshfuser._frontends.pytorch.structures import flatten
+from meshfuser._frontends.pytorch.trace import Outputs, Trace
+from meshfuser._search.choose import Request, choose_layouts
+from meshfuser._search.costs import MACHINES
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+EXAMPLE_TOKENS = 16
+
+
+def is_hugging_face(model: nn.Module) -> bool:
+    return hasattr(model, "config") and hasattr(model, "main_input_name")
+
+
+def example_arguments(model: Any, given: Any, tokens: int = EXAMPLE_TOKENS) -> Arguments | None:
+    """For a Hugging Face model, by default one short sequence or one image."""
+    cacheless = {"use_cache": False} if is_hugging_face(model) and model.can_generate() else {}
+    if isinstance(given, Mapping):
+        return (), cacheless | dict(given)
+    if given is not None:
+        return tuple(given) if isinstance(given, list | tuple) else (given,), cacheless
+    if not is_hugging_face(model):
+        return None
+    config, name = model.config, model.main_input_name
+    ids = torch.zeros(1, min(tokens, getattr(config, "max_position_embeddings", None) or tokens), dtype=torch.long)
+    inputs: dict[str, Any] = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
+    if name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        shape = (size, size) if isinstance(size, int) else size
+        inputs[name] = torch.zeros(1, getattr(config, "num_channels", 3), *shape, dtype=model.dtype)
+    elif name == "input_ids":
+        inputs[name] = ids
+    else:
+        return None
+    device = "cpu" if model.device.type == "meta" else model.device
+    return (), cacheless | {key: x.to(device) for key, x in inputs.items()}
+
+
+def pinned_layouts(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Any]) -> dict[int, Layout]:
+    """By the parameter's id. Of the patterns that match one of its names, the last counts."""
+    named, pinned = dict(model.named_parameters(remove_duplicate=False)), {}
+    for pattern, placements in plan.items():
+        names = [pattern] if pattern in named else fnmatch.filter(named, pattern)
+        if not names:
+            raise RuntimeError(f"the pattern {pattern!r} matches no parameter. Their names are like {list(named)[:3]}")
+        placements = placements if isinstance(placements, Sequence) else [placements]
+        for name in names:
+            pinned[id(named[name])] = _dtensors.layout_for(name, named[name].shape, mesh, placements)
+        if any(p.is_partial() for p in placements):
+            raise RuntimeError(f"the pattern {pattern!r} makes a parameter Partial. Use Shard or Replicate")
+    return pinned
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def traced(model: nn.Module, arguments: Arguments, mesh: DeviceMesh) -> Trace:
+    tensors: list[torch.Tensor] = []
+    structure = flatten(arguments, tensors)
+    names = {id(x): name for name, x in [*arguments[1].items(), *model.named_parameters(), *model.named_buffers()]}
+    with _evaluating(model):
+        return Trace(model, structure, tensors, names, Outputs(gathers=True, mesh=mesh))
+
+
+def input_layouts(
+    model: nn.Module,
+    trace: Trace,
+    mesh: DeviceMesh,
+    device: str,
+    pinned: Mapping[int, Layout],
+    memory_limit: float | None,
+) -> list[Layout]:
+    """Those of the trace's inputs. Only parameters are sharded."""
+    parameters = set(map(id, model.parameters()))
+    ids = {position: id(x.captured) for position, x in enumerate(trace.inputs) if id(x.captured) in parameters}
+    free = [position for position, key in ids.items() if key not in pinned]
+    fixed = {position: pinned[key] for position, key in ids.items() if key in pinned}
+    request = Request(mesh, MACHINES[device], free, fixed, memory_limit, gathers_outputs=True)
+    return choose_layouts(trace.definition, [x.val.shape for x in trace.inputs], request)

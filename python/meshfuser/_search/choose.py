@@ -1,0 +1,170 @@
+"""Chooses the groups that share out each mesh axis, one axis at a time, from the innermost."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from meshfuser._core import Cut, DeviceMesh, Expr, Fusion, Layout, Val
+from meshfuser._dtypes import Number
+from meshfuser._ops.views import Reshape
+from meshfuser._search.costs import Machine, size
+from meshfuser._search.groups import Group, grown
+from meshfuser._sharding.bind import bind
+from meshfuser._sharding.definition import Definition
+
+# With no limit given, it shards until a rank holds this much more than an equal share of the inputs.
+SLACK = 0.15
+
+
+@dataclass(frozen=True)
+class Request:
+    mesh: DeviceMesh
+    machine: Machine
+    free: Collection[int]  # the positions of the inputs whose layouts are to be chosen
+    pinned: Mapping[int, Layout]
+    memory_limit: float | None = None  # on the bytes of the free and the pinned inputs that one rank holds
+    gathers_outputs: bool = False
+
+
+class _Search:
+    def __init__(self, fusion: Fusion, request: Request) -> None:
+        self.request, self.exprs, inputs = request, fusion.live_exprs(), fusion.inputs
+        self.outputs, self.first_rank = set(fusion.outputs), request.mesh.ranks[0]
+        self.free = [inputs[position] for position in request.free if not inputs[position].is_scalar]
+        self.pinned = {inputs[position]: layout for position, layout in request.pinned.items()}
+        self.stored, self.inputs = {*self.free, *self.pinned}, set(inputs)
+        self.layouts: dict[Val, Layout] = defaultdict(lambda: Layout(request.mesh))
+        self.shares: dict[Val, float] = defaultdict(lambda: 1.0)  # of the first rank, whose shards are the largest
+        self.consumers: dict[Val, list[Expr]] = defaultdict(list)
+        for expr in self.exprs:
+            for val in dict.fromkeys(expr.inputs):
+                self.consumers[val].append(expr)
+
+    def layout_of(self, val: Val) -> Layout:
+        if val not in self.stored:
+            return Layout(self.request.mesh)
+        cause = f"the automatic sharding of {val.name}"
+        placements = [
+            Cut(p.dim, p.periods, p.block, cause) if isinstance(p, Cut) else p for p in self.layouts[val].placements
+        ]
+        return Layout(self.request.mesh, placements)
+
+    def held(self) -> float:
+        return sum(size(val) * self.shares[val] for val in self.stored)
+
+    def _share(self, val: Val, axis: int, cut: Cut) -> float:
+        shape = val.shape
+        return math.prod(self.layouts[val].placing(axis, cut).local_shape(shape, self.first_rank)) / max(
+            math.prod(shape), 1
+        )
+
+    def _even_cut(self, val: Val, dim: int, parts: int) -> Cut:
+        """Within whatever the inner mesh axes have left of that axis."""
+        blocks = [
+            (p.block or 1, p.periods) for p in self.layouts[val].placements if isinstance(p, Cut) and p.dim == dim
+        ]
+        extent, periods = min(blocks, default=(val.shape[dim], []))
+        return Cut(dim, [*periods, max(extent, 1)], max(-(-extent // parts), 1)).normalized(val.shape[dim])
+
+    def _groups(self, axis: int, whole: Collection[Val]) -> Iterator[Group]:
+        """Those from each axis of an input, and of a reshape, which is where heads appear."""
+        reshaped = [
+            val for expr in self.exprs if isinstance(expr.call.op, Reshape) for val in expr.inputs + expr.outputs
+        ]
+        seen: dict[Val, list[Cut]] = defaultdict(list)
+        for val in [*self.free, *reshaped]:
+            for dim, extent in enumerate(val.shape):
+                cut = self._even_cut(val, dim, self.request.mesh.shape[axis])
+                if extent > 1 and val not in whole and cut not in seen[val]:
+                    group = grown(val, cut, self.consumers, whole)
+                    for member, own in group.cuts.items():
+                        seen[member].append(own)
+                    yield group
+
+    def _weighed(self, group: Group, axis: int) -> tuple[float, float]:
+        """The time of its ops and collectives, over that of its ops without it; and the bytes it takes off a rank."""
+        machine, shape = self.request.machine, self.request.mesh.shape
+        after = {val: self._share(val, axis, cut) for val, cut in group.cuts.items()}
+        saved = sum(size(val) * (self.shares[val] - share) for val, share in after.items() if val in self.stored)
+        if saved <= 0:
+            return 0, 0
+        before = sum(machine.compute(expr, self.shares.__getitem__) for expr in group.divisions)
+        seconds = sum(machine.compute(expr, lambda val: after.get(val, self.shares[val])) for expr in group.divisions)
+        is_output = self.outputs.__contains__ if self.request.gathers_outputs else lambda _: False
+        gathered = [val for val in after if val in group.gathered or is_output(val)]
+        for kind, vals in [("all_reduce", group.reduced), ("all_gather", gathered)]:
+            for val in vals:
+                seconds += machine.collective(kind, size(val) * self.shares[val], shape[axis], math.prod(shape[axis:]))
+        return seconds / max(before, saved / machine.memory), saved
+
+    def _ranked(self, axis: int, whole: Collection[Val]) -> list[tuple[tuple[bool, float], list[Group]]]:
+        """By whether they gather anything, then by relative time. Repeated layers tie, and go as one."""
+        weights = {group: self._weighed(group, axis) for group in self._groups(axis, whole)}
+        members = {group: self.stored.intersection(group.cuts) for group, (_, saved) in weights.items() if saved > 0}
+        rivals: dict[Val, list[Group]] = defaultdict(list)
+        for group in (group for group in members if not group.gathered):
+            for val in members[group]:
+                rivals[val].append(group)
+        ranked: dict[tuple[bool, float], list[Group]] = defaultdict(list)
+        for group, own in members.items():
+            (price, saved), others = weights[group], rivals[next(iter(own))]
+            # Query heads alone give way to key and query heads together, which also shares out a cache.
+            is_part = any(
+                own < members[x] and weights[x][1] >= 0.95 * saved and len(x.reduced) <= len(group.reduced)
+                for x in others
+            )
+            if not is_part and self.stored.isdisjoint(group.gathered):
+                ranked[bool(group.gathered), float(f"{price:.6g}")].append(group)
+        return sorted(ranked.items())
+
+    def _take(self, group: Group, axis: int) -> None:
+        for val, cut in group.cuts.items():
+            self.shares[val], self.layouts[val] = self._share(val, axis, cut), self.layouts[val].placing(axis, cut)
+
+    def share_out(self, axis: int, goal: float, limit: float) -> None:
+        """Takes the groups that save time and gather nothing, then the best others while a rank holds over `goal`."""
+        busy: set[Expr | Val] = set()
+        pins = {val: cut for val, layout in self.pinned.items() if isinstance(cut := layout.at(axis), Cut)}
+        whole = self.inputs.difference(self.free)
+        for val, cut in pins.items():
+            if val not in busy:
+                group = grown(val, cut, self.consumers, whole - pins.keys())
+                group.cuts = {member: pins.get(member, own) for member, own in group.cuts.items() if member not in busy}
+                self._take(group, axis)
+                busy.update(group.cuts, group.divisions)
+        for (gathers, price), groups in self._ranked(axis, whole):
+            for group in groups if (price < 1 and not gathers) or self.held() > goal else ():
+                if busy.isdisjoint(group.cuts) and busy.isdisjoint(group.divisions):
+                    self._take(group, axis)
+                    busy.update(group.cuts, group.divisions)
+        # What still does not fit is stored in parts and gathered for each use, as in FSDP.
+        held = self.held()
+        for val in sorted(self.free, key=lambda val: -size(val) * self.shares[val]):
+            if held > limit and val not in busy and val.ndim:
+                cuts = [self._even_cut(val, dim, self.request.mesh.shape[axis]) for dim in range(val.ndim)]
+                held -= size(val) * self.shares[val]
+                self._take(Group({val: min(cuts, key=lambda cut: self._share(val, axis, cut))}), axis)
+                held += size(val) * self.shares[val]
+
+
+def choose_layouts(
+    definition: Definition,
+    shapes: Sequence[Sequence[int]],
+    request: Request,
+    scalars: Mapping[int, Number] | None = None,
+) -> list[Layout]:
+    """That of each input. The choice depends on nothing that differs between ranks."""
+    fusion = bind(definition, shapes, scalars or {}, {}).fusion
+    search, shape, limit = _Search(fusion, request), request.mesh.shape, request.memory_limit
+    total = search.held()
+    for axis in (axis for axis in reversed(range(len(shape))) if shape[axis] > 1):
+        # The outer axes can still divide what this one leaves.
+        room = math.inf if limit is None else limit * math.prod(shape[:axis])
+        search.share_out(axis, min(room, total * (1 + SLACK) / math.prod(shape[axis:])), room)
+    if limit is not None and search.held() > limit:
+        raise RuntimeError(
+            f"no sharding over {request.mesh} fits the memory limit of {limit:,.0f} bytes: a rank would still hold "
+            f"{search.held():,.0f} of the {total:,.0f}. Raise the limit, pin fewer tensors, or use more ranks"
+        )
+    return [search.pinned.get(val) or search.layout_of(val) for val in fusion.inputs]

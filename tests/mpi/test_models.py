@@ -1,0 +1,185 @@
+"""meshfuser.parallelize, on tiny Hugging Face models and plain modules."""
+
+import copy
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import Replicate, Shard
+
+import meshfuser
+from meshfuser._frontends.pytorch import compiled
+from meshfuser._models import checkpoints
+from meshfuser._runtime.transport import gather_text
+from meshfuser._runtime.world import World, world
+from support.models import FAMILIES, batch, fine_tune, held_share, tiny, transformers, values
+from support.programs import assert_matches, kinds
+
+pytestmark = pytest.mark.mpi
+op_by_op = pytest.mark.usefixtures("without_compiler")
+
+
+def on(mesh, inputs):
+    return {name: x.to(mesh.device_type) for name, x in inputs.items()}
+
+
+@pytest.fixture
+def folder(multidevice_test):
+    """The same for every rank."""
+    with tempfile.TemporaryDirectory() as mine:
+        size = multidevice_test.size
+        yield Path(gather_text(world().transport(tuple(range(size))), size, mine)[0] if size > 1 else mine)
+        world().barrier()
+
+
+def assert_same_outputs_and_gradients(family, mesh, **options):
+    plain, model = tiny(family), meshfuser.parallelize(tiny(family), mesh, **options)
+    expected, found = plain(**batch(plain)), model(**on(mesh, batch(plain)))
+    for output in (expected, found):
+        output.loss.backward()
+    assert_matches(values([found.loss, found.logits]), [expected.loss, expected.logits], tolerance=2e-4)
+    assert [name for name, _ in model.named_parameters()] == [name for name, _ in plain.named_parameters()]
+    assert_matches(values(x.grad for x in model.parameters()), [x.grad for x in plain.parameters()], tolerance=2e-4)
+    return model
+
+
+@op_by_op
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_in_outputs_and_gradients(line, family):
+    if line.size() not in (2, 3) and family != "LlamaForCausalLM":
+        pytest.skip("the others run at 2 and 3 ranks")
+    model = assert_same_outputs_and_gradients(family, line)
+    with torch.no_grad():
+        collectives = kinds(model.plan(**{model.main_input_name: on(line, batch(model))[model.main_input_name]}))
+    assert line.size() == 1 or (held_share(model) < 0.7 and len(collectives) <= 2 * 2 + 4)
+
+
+@op_by_op
+def test_a_grid_and_a_memory_limit(grid):
+    total = sum(x.nbytes for x in tiny("Qwen2ForCausalLM").parameters())
+    assert held_share(assert_same_outputs_and_gradients("Qwen2ForCausalLM", grid, memory_limit=0.27 * total)) <= 0.27
+    with pytest.raises(RuntimeError, match="fits the memory limit of 100 bytes"):
+        meshfuser.parallelize(tiny("Qwen2ForCausalLM"), grid, memory_limit=100)
+
+
+@op_by_op
+def test_pins_and_plain_modules(line):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 10), nn.ReLU(), nn.Linear(10, 4))
+
+    x, plan = torch.randn(3, 4), {"0.weight": [Shard(1)], "*.bias": Replicate()}
+    for options in [{"plan": plan}, {"plan": plan, "example_inputs": x}, {"example_inputs": (x,)}]:
+        model = meshfuser.parallelize(make(), line, **options)
+        assert_matches(
+            [model(x.to(line.device_type)).cpu(), *values(copy.deepcopy(model).parameters())],
+            [make()(x), *make().parameters()],
+        )
+        assert line.size() == 1 or model[0].weight.placements == (Shard(int("plan" in options)),)
+    for options, message in [
+        ({"plan": {"3.*": [Shard(0)]}}, "'3.*' matches no parameter"),
+        ({}, "pass example_inputs="),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            meshfuser.parallelize(make(), line, **options)
+    with pytest.raises(RuntimeError, match="sharded already"):
+        meshfuser.parallelize(model, line)
+
+
+def test_generating_and_that_a_new_prompt_needs_no_new_trace(line, monkeypatch):
+    plain, model = tiny("LlamaForCausalLM"), meshfuser.parallelize(tiny("LlamaForCausalLM"), line)
+    for length in [5, 1, 33, 70, 120]:
+        ids, options = torch.randint(3, 53, (1, length)), {"min_new_tokens": 6, "max_new_tokens": 6}
+        output = model.generate(ids.to(line.device_type), return_dict_in_generate=True, **options)
+        assert torch.equal(output.sequences.cpu(), plain.generate(ids, **options))
+        monkeypatch.setattr(compiled, "Trace", lambda *_: pytest.fail("it was traced again"))
+    keys = output.past_key_values.layers[0].keys
+    assert line.size() == 1 or keys.to_local().shape[1] < keys.shape[1] == 3
+
+
+@op_by_op
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 2}], ids=["greedy", "sampling", "beams"])
+def test_padded_batches_in_a_cache_that_grows(line, monkeypatch, options):
+    from meshfuser._models import generation
+
+    monkeypatch.setattr(generation, "CAPACITY", 8)
+    plain, model = tiny("GPT2LMHeadModel").to(line.device_type), meshfuser.parallelize(tiny("GPT2LMHeadModel"), line)
+    mask = torch.tensor([[1] * 6, [0] * 2 + [1] * 4])
+    inputs = on(line, {"input_ids": torch.randint(3, 53, (2, 6)) * mask, "attention_mask": mask})
+    torch.manual_seed(5)
+    expected = plain.generate(**inputs, max_new_tokens=5, **options)
+    torch.manual_seed(5 + line.get_rank())
+    assert torch.equal(model.generate(**inputs, max_new_tokens=5, **options), expected)
+
+
+@op_by_op
+@pytest.mark.parametrize("file_bytes", [checkpoints.FILE_BYTES, 9000])
+def test_training_saving_and_resuming(line, folder, monkeypatch, file_bytes):
+    def adam(model):
+        return torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-4)
+
+    monkeypatch.setattr(checkpoints, "FILE_BYTES", file_bytes)
+    plain, model = tiny("LlamaForCausalLM"), meshfuser.parallelize(tiny("LlamaForCausalLM"), line)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    theirs, ours, inputs = adam(plain), adam(model), batch(plain)
+    assert fine_tune(model, ours, inputs, 2) == pytest.approx(fine_tune(plain, theirs, inputs, 2), rel=1e-4)
+    for _ in range(2):
+        meshfuser.save(model, folder, ours)
+    assert len(list(folder.glob("model*.safetensors"))) == (1 if file_bytes > 9000 else 6)
+    assert_matches(
+        list(transformers.AutoModelForCausalLM.from_pretrained(folder).parameters()), list(plain.parameters())
+    )
+
+    with torch.device("meta"):
+        empty = type(plain)(plain.config).eval()
+    resumed = meshfuser.parallelize(empty, line, {"*_proj.weight": [Shard(1)]}, weights=folder)
+    meshfuser.load(resumed, folder, ours := adam(resumed))
+    assert fine_tune(resumed, ours, inputs, 2) == pytest.approx(fine_tune(plain, theirs, inputs, 2), rel=1e-4)
+
+
+@op_by_op
+def test_a_failed_save_or_load_changes_nothing(line, folder, monkeypatch):
+    model = meshfuser.parallelize(tiny("GPT2LMHeadModel"), line)
+    model.save_pretrained(folder)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    monkeypatch.setattr("safetensors.torch.save_file", lambda *_: open("/nonexistent/file", "w"))  # noqa: SIM115
+    with pytest.raises(RuntimeError, match="could not save to .* FileNotFoundError"):
+        meshfuser.save(model, folder)
+    world().barrier()
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    with pytest.raises(RuntimeError, match=r"wte.weight has the shape \[60, 24\], but .* has the shape \[53, 24\]"):
+        meshfuser.parallelize(tiny("GPT2LMHeadModel", vocab_size=60), line, weights=folder)
+
+
+@op_by_op
+def test_explain_predicts_the_bytes_that_are_sent(line, monkeypatch):
+    from meshfuser._models.commands import plan_for
+
+    measured, connect = [], World.transport
+
+    class Meter:
+        def __init__(self, transport):
+            self.transport = transport
+
+        def __getattr__(self, name):
+            def call(source, result, *counts, **options):
+                measured.append((name, max(source.nbytes, result.nbytes)))
+                return getattr(self.transport, name)(source, result, *counts, **options)
+
+            return (lambda *_: None) if name.startswith("native") else call
+
+    predicted = plan_for(tiny("GPT2LMHeadModel").to("meta"), (line.size(),), line.device_type, 16, None).collectives
+    model = meshfuser.parallelize(tiny("GPT2LMHeadModel"), line)
+    monkeypatch.setattr(World, "transport", lambda self, *at: (Meter if at[1:] else lambda t: t)(connect(self, *at)))
+    with torch.no_grad():
+        model(torch.ones(1, 16, dtype=torch.long, device=line.device_type), use_cache=False)
+    assert measured == [(x.kind, x.bytes) for x in predicted] and bool(measured) == (line.size() > 1)
+
+
+def test_suggestions_for_a_function(line):
+    mlp = meshfuser.compile(lambda x, up, down: (x @ up).relu() @ down)
+    for tokens, expected in [(1, [Replicate(), Shard(1), Shard(0)]), (1 << 16, [Shard(0), Replicate(), Replicate()])]:
+        inputs = [torch.empty(shape, device="meta") for shape in [(tokens, 512), (512, 2048), (2048, 512)]]
+        assert line.size() == 1 or mlp.suggest_placements(line, *inputs) == [(p,) for p in expected]
