@@ -134,7 +134,14 @@ def test_on_each_target(target, batch):
 
 
 def test_repr_defines_the_op_again(op_by_op, batch):
-    unwritable = ("philox", "in_range", "index_copy", "index_add", "cached_attention")  # in a FusionDefinition
+    unwritable = (
+        "philox",
+        "in_range",
+        "index_copy",
+        "index_add",
+        "cached_attention",
+        "tanh_gelu",
+    )  # in a FusionDefinition
     for case in (case for case in batch if case.op.name not in unwritable):
         operands = case.operands()
         with FusionDefinition() as fd:

@@ -2,7 +2,7 @@
 
 import contextlib
 import faulthandler
-import sys
+import os
 from collections.abc import Generator, Iterator
 from importlib.util import find_spec
 
@@ -14,7 +14,7 @@ from meshfuser.multidevice import Communicator, DeviceMesh, shard_tensor
 
 # pytest-mpi defines the same marker and options. It has had no release for years, so we do not require it.
 _OWNS_OPTIONS = find_spec("pytest_mpi") is None
-_FAILURE = pytest.StashKey[str]()
+_HAS_FAILED = pytest.StashKey[bool]()
 _PATIENCE_SECONDS = 20
 
 
@@ -48,8 +48,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.failed:
-        item.stash[_FAILURE] = report.longreprtext
+    fixture = getattr(item, "funcargs", {}).get("multidevice_test")
+    if report.failed and report.when != "teardown" and fixture and fixture.size > 1:
+        # The others may be in a collective that this rank will never join. If so, end the job instead of hanging.
+        capture, item.stash[_HAS_FAILED] = item.config.pluginmanager.get_plugin("capturemanager"), True
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            print(f"\nrank {fixture.rank} failed {item.nodeid}:\n{report.longreprtext}", flush=True)
+            faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True, file=os.dup(2))
     return report
 
 
@@ -74,13 +79,6 @@ def multidevice_test(request: pytest.FixtureRequest) -> Iterator[MultideviceTest
     fixture = MultideviceTest()
     torch.manual_seed(0)
     yield fixture
-    if _FAILURE not in request.node.stash or fixture.size == 1:
-        fixture.communicator.barrier()
-        return
-    # The others may be in a collective that this rank will never join. If so, end the job instead of hanging.
-    capture = request.config.pluginmanager.get_plugin("capturemanager")
-    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-        print(f"\nrank {fixture.rank} failed {request.node.nodeid}:\n{request.node.stash[_FAILURE]}", flush=True)
-        faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True, file=sys.stderr)
-        fixture.communicator.barrier()
+    fixture.communicator.barrier()
+    if request.node.stash.get(_HAS_FAILED, False):
         faulthandler.cancel_dump_traceback_later()

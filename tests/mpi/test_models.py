@@ -170,7 +170,9 @@ def test_explain_predicts_the_bytes_that_are_sent(line, monkeypatch):
 
             return (lambda *_: None) if name.startswith("native") else call
 
-    predicted = plan_for(tiny("GPT2LMHeadModel").to("meta"), (line.size(),), line.device_type, 16, None).collectives
+    with torch.device("meta"):
+        empty = tiny("GPT2LMHeadModel")
+    predicted = plan_for(empty, (line.size(),), line.device_type, 16, None).collectives
     model = meshfuser.parallelize(tiny("GPT2LMHeadModel"), line)
     monkeypatch.setattr(World, "transport", lambda self, *at: (Meter if at[1:] else lambda t: t)(connect(self, *at)))
     with torch.no_grad():

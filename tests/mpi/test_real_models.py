@@ -42,7 +42,7 @@ def test_greedy_tokens(line, name):
     expected = whole(name).generate(**inputs, **options)
     assert torch.equal(model.generate(**inputs.to(line.device_type), **options).cpu(), expected)
     with torch.no_grad():
-        assert len(kinds(model.plan(inputs.input_ids))) <= 2 * model.config.num_hidden_layers + 2
+        assert len(kinds(model.plan(inputs.input_ids.to(line.device_type)))) <= 2 * model.config.num_hidden_layers + 2
     assert held_share(model) <= 1.2 / line.size() or line.size() > 2
 
 

@@ -215,6 +215,7 @@ def save(model: nn.Module, folder: PathLike, optimizer: torch.optim.Optimizer | 
             for config in [model.config, *([model.generation_config] if model.can_generate() else [])]:
                 config.save_pretrained(staging())
         _publish(staging(), folder, list(parts))
+        scratch.pop().cleanup()  # before the other ranks go on
 
     try:
         for stem, tensors in parts.items():

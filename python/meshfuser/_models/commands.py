@@ -35,8 +35,13 @@ def empty_model(name: str, dtype: str | None) -> Any:
     if kind is None:
         is_decoder = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         kind = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING if is_decoder else transformers.MODEL_MAPPING)[type(config)]
-    with torch.device("meta"):
-        return kind(config).to(getattr(torch, dtype) if dtype else config.dtype or torch.float32).eval()
+    default = torch.get_default_dtype()
+    try:  # converting it afterwards would also round the buffers that must stay float32
+        torch.set_default_dtype(getattr(torch, dtype) if dtype else config.dtype or default)
+        with torch.device("meta"):
+            return kind(config).eval()
+    finally:
+        torch.set_default_dtype(default)
 
 
 class _Timing(transformers.TextStreamer):
@@ -137,7 +142,7 @@ def explain(
         sum(x.nbytes for x in named.values()),
         estimate.seconds(plan._sharded, MACHINES[device]),
     )
-    title = f"{name} on a {'x'.join(map(str, shape))} mesh"
+    title = f"{name} on {'x'.join(map(str, shape))} ranks"
     summary = (
         f"memory per rank: {_bytes(held)} of {_bytes(total)} of weights ({held / total:.1%}), "
         f"and {_bytes(estimate.peak_bytes(plan._host))} of activations\n"

@@ -17,7 +17,9 @@ from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._models import checkpoints
 from meshfuser._models.planning import example_arguments, input_layouts, is_hugging_face, pinned_layouts, traced
 from meshfuser._models.sharded import Spec
+from meshfuser._runtime.memory import allocator
 from meshfuser._sharding.propagate import cuts
+from meshfuser._strides import dense_strides
 
 
 def _layouts(
@@ -48,10 +50,10 @@ def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, 
         old, places = owners.popitem()
         layout, whole = layouts.get(id(old), Layout()), old.detach()
         spec = Spec(mesh, layout, tuple(old.shape)) if cuts(layout) and mesh.size() > 1 else None
-        if old.is_meta:
-            local = torch.empty(spec.local_shape if spec else old.shape, dtype=old.dtype, device=mesh.device_type)
-        else:
-            local = (spec.part_of(whole) if spec else whole).to(mesh.device_type)
+        shape = spec.local_shape if spec else old.shape
+        local = allocator(shape, dense_strides(shape), old.dtype, torch.device(mesh.device_type))()
+        if not old.is_meta:
+            local.copy_(spec.part_of(whole) if spec else whole)
         new = nn.Parameter(spec.wrap(local) if spec else local, old.requires_grad)
         for module, name in places:
             setattr(module, name, new)

@@ -95,5 +95,5 @@ def input_layouts(
     ids = {position: id(x.captured) for position, x in enumerate(trace.inputs) if id(x.captured) in parameters}
     free = [position for position, key in ids.items() if key not in pinned]
     fixed = {position: pinned[key] for position, key in ids.items() if key in pinned}
-    request = Request(mesh, MACHINES[device], free, fixed, memory_limit, gathers_outputs=True)
+    request = Request(mesh, MACHINES[device], free, fixed, memory_limit)
     return choose_layouts(trace.definition, [x.val.shape for x in trace.inputs], request)

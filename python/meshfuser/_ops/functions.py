@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -91,6 +92,12 @@ declare("tanh", 1, rules.to_float, "tanh({0})")
 declare("erf", 1, rules.to_float, "erf({0})", kinds=REAL)
 declare("sigmoid", 1, rules.to_float, "1 / (1 + exp(-{0}))")
 declare("silu", 1, rules.unchanged, "{0} / (1 + exp(-{0}))", F.silu, kinds=[Kind.FLOAT])
+# x (1 + tanh(u)) / 2 is x / (1 + exp(-2u)), which takes a third fewer instructions and does not cancel.
+_EXPONENT = "{0} * (like({0}, -1.5957691216057308) - like({0}, 0.07135481627260025) * {0} * {0})"
+_TANH_GELU = partial(F.gelu, approximate="tanh")
+declare(
+    "tanh_gelu", 1, rules.unchanged, "{0} / (1 + exp(" + _EXPONENT + "))", _TANH_GELU, kinds=[Kind.FLOAT], public=False
+)
 declare("relu", 1, rules.unchanged, "select({0} < 0, like({0}, 0), {0})", kinds=REAL)
 for _name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "sin", "sinh", "tan"):
     declare(_name, 1, rules.to_float, _name + "({0})", slow=True)

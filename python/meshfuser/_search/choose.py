@@ -24,7 +24,6 @@ class Request:
     free: Collection[int]  # the positions of the inputs whose layouts are to be chosen
     pinned: Mapping[int, Layout]
     memory_limit: float | None = None  # on the bytes of the free and the pinned inputs that one rank holds
-    gathers_outputs: bool = False
 
 
 class _Search:
@@ -91,8 +90,7 @@ class _Search:
             return 0, 0
         before = sum(machine.compute(expr, self.shares.__getitem__) for expr in group.divisions)
         seconds = sum(machine.compute(expr, lambda val: after.get(val, self.shares[val])) for expr in group.divisions)
-        is_output = self.outputs.__contains__ if self.request.gathers_outputs else lambda _: False
-        gathered = [val for val in after if val in group.gathered or is_output(val)]
+        gathered = [val for val in after if val in group.gathered or val in self.outputs]
         for kind, vals in [("all_reduce", group.reduced), ("all_gather", gathered)]:
             for val in vals:
                 seconds += machine.collective(kind, size(val) * self.shares[val], shape[axis], math.prod(shape[axis:]))
@@ -154,7 +152,7 @@ def choose_layouts(
     request: Request,
     scalars: Mapping[int, Number] | None = None,
 ) -> list[Layout]:
-    """That of each input. The choice depends on nothing that differs between ranks."""
+    """That of each input, if outputs are wanted whole. The choice depends on nothing that differs between ranks."""
     fusion = bind(definition, shapes, scalars or {}, {}).fusion
     search, shape, limit = _Search(fusion, request), request.mesh.shape, request.memory_limit
     total = search.held()

@@ -14,7 +14,7 @@ _NAMES = """
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
     _fused_rms_norm _fused_rms_norm_backward native_batch_norm native_batch_norm_backward _native_batch_norm_legit
     _native_batch_norm_legit_no_training cudnn_batch_norm cudnn_batch_norm_backward
-    gelu gelu_backward silu_backward tanh_backward sigmoid_backward threshold_backward elu elu_backward
+    gelu_backward silu_backward tanh_backward sigmoid_backward threshold_backward elu elu_backward
     leaky_relu leaky_relu_backward softplus softplus_backward hardtanh hardtanh_backward hardswish hardswish_backward
     hardsigmoid hardsigmoid_backward mish mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
     native_dropout_backward nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward

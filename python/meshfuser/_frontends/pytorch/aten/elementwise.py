@@ -78,6 +78,12 @@ def floor_divide(c: Context, x: Any, y: Any) -> Val:
     return div(c, x, y, "floor")
 
 
+@rule("gelu")
+def gelu(c: Context, x: Val, approximate: str = "none") -> Val:
+    b = c.b
+    return b.tanh_gelu(x) if approximate == "tanh" else b.mul(b.mul(x, 0.5), b.add(b.erf(b.mul(x, 0.5**0.5)), 1))
+
+
 @rule("round")
 def round_(c: Context, x: Val, decimals: int = 0) -> Val:
     return NotImplemented if decimals else c.b.round(x)
