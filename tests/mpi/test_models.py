@@ -88,6 +88,16 @@ def test_pins_and_plain_modules(line):
         meshfuser.parallelize(model, line)
 
 
+@op_by_op
+def test_ranks_that_were_seeded_apart_get_the_first_ones_model(line):
+    def make(seed):
+        torch.manual_seed(seed)
+        return nn.Linear(3, 8)
+
+    model = meshfuser.parallelize(make(line.get_rank()), line, {"weight": [Shard(0)]}).double()
+    assert_matches(values(model.parameters()), list(make(0).double().parameters()))
+
+
 def test_generating_and_that_a_new_prompt_needs_no_new_trace(line, monkeypatch):
     plain, model = tiny("LlamaForCausalLM"), meshfuser.parallelize(tiny("LlamaForCausalLM"), line)
     for length in [5, 1, 33, 70, 120]:

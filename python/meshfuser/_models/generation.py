@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, StaticLayer
 
-from meshfuser import _dtensors
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import Outputs
-from meshfuser._models.sharded import Spec, shard_of, spec_of
-from meshfuser._runtime.world import world
+from meshfuser._models.sharded import Spec, from_first_rank, shard_of, spec_of
 from meshfuser._sharding.propagate import cuts
 from meshfuser._sharding.reshard import resolved
 
@@ -107,6 +105,8 @@ class Decoder:
         self._steps: dict[tuple[str, ...], Compiled] = {}
         self._buffers: dict[tuple[Any, ...], list[_Buffer]] = {}
         self._noted: list[_Buffer] = []
+        self._generate = model.generate
+        self._period: object = None
         if model.config.is_encoder_decoder:
             model.generation_config.use_cache = False
 
@@ -163,6 +163,7 @@ class Decoder:
 
         if names not in self._steps:
             self._steps[names] = Compiled(step, Outputs(gathers=True), watched=[self._model])
+        self._steps[names].period = self._period
         return self._steps[names]
 
     def _make_room(self, cache: Any, tokens: dict[str, Tensor], needed: int) -> list[_Stored]:
@@ -226,17 +227,12 @@ class Decoder:
         output = self._output_type(logits=logits, **{_cache_name([x.name for x in fields(self._output_type)]): cache})
         return output if named.get("return_dict", True) else output.to_tuple()
 
-
-def agreeing(model: Any, mesh: Any) -> Callable[..., Any]:
-    """`generate`, after every rank has taken the first one's random state. Otherwise they would sample apart."""
-    generate, group = model.generate, tuple(sorted(_dtensors.mesh_of(mesh).ranks))
-
-    def in_step(*args: Any, **kwargs: Any) -> Any:
-        for source in [torch, *[torch.cuda] * (mesh.device_type == "cuda")] if len(group) > 1 else ():
-            mine = source.get_rng_state()
-            states = mine.new_empty(len(group), len(mine))
-            world().transport(group).all_gather(mine, states.view(-1), [len(mine)] * len(group))()
-            source.set_rng_state(states[0].clone())
-        return generate(*args, **kwargs)
-
-    return in_step
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Every rank first takes the first one's random state. Otherwise they would sample apart."""
+        for source in [torch, *[torch.cuda] * (self._mesh.device_type == "cuda")]:
+            source.set_rng_state(from_first_rank(source.get_rng_state(), self._mesh))
+        self._period = object()  # looking over a whole model for changes would take a tenth of each token's time
+        try:
+            return self._generate(*args, **kwargs)
+        finally:
+            self._period = None

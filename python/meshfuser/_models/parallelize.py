@@ -16,7 +16,7 @@ from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._models import checkpoints
 from meshfuser._models.planning import example_arguments, input_layouts, is_hugging_face, pinned_layouts, traced
-from meshfuser._models.sharded import Spec
+from meshfuser._models.sharded import Spec, from_first_rank
 from meshfuser._runtime.memory import allocator
 from meshfuser._sharding.propagate import cuts
 from meshfuser._strides import dense_strides
@@ -41,27 +41,28 @@ def _layouts(
 
 
 def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, Layout]) -> None:
-    """Tied parameters stay one. Those on the meta device get memory, but no values yet."""
+    """Tied parameters stay one. All ranks get the first one's values; a meta parameter gets only memory."""
     owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             owners.setdefault(parameter, []).append((module, name))
     while owners:
         old, places = owners.popitem()
-        layout, whole = layouts.get(id(old), Layout()), old.detach()
+        layout = layouts.get(id(old), Layout())
         spec = Spec(mesh, layout, tuple(old.shape)) if cuts(layout) and mesh.size() > 1 else None
         shape = spec.local_shape if spec else old.shape
         local = allocator(shape, dense_strides(shape), old.dtype, torch.device(mesh.device_type))()
         if not old.is_meta:
+            whole = from_first_rank(old.detach(), mesh)  # the ranks may have been seeded differently
             local.copy_(spec.part_of(whole) if spec else whole)
         new = nn.Parameter(spec.wrap(local) if spec else local, old.requires_grad)
         for module, name in places:
             setattr(module, name, new)
 
 
-def _make_buffers(model: Any, device: str) -> None:
+def _make_buffers(model: Any, mesh: DeviceMesh) -> None:
     """A checkpoint lacks those that are computed, such as rotary frequencies. Hugging Face's models can make them."""
-    stored = set(model.state_dict())
+    stored, device = set(model.state_dict()), mesh.device_type
     for path, module in model.named_modules():
         buffers = dict(module.named_buffers(recurse=False))
         lost = [name for name, x in buffers.items() if x.is_meta and f"{path}.{name}".lstrip(".") not in stored]
@@ -70,7 +71,9 @@ def _make_buffers(model: Any, device: str) -> None:
                 f"the buffer {path}.{lost[0]} is on the meta device and in no checkpoint. Make it on the CPU"
             )
         for name, x in buffers.items():
-            setattr(module, name, torch.zeros_like(x, device=device) if x.is_meta else x.to(device))
+            setattr(
+                module, name, torch.zeros_like(x, device=device) if x.is_meta else from_first_rank(x, mesh).to(device)
+            )
         if lost:
             model._init_weights(module)  # the parameters are still on the meta device, so this costs nothing
 
@@ -90,7 +93,7 @@ def _compile_methods(model: Any, mesh: DeviceMesh) -> None:
         methods["save_pretrained"] = lambda save_directory, **options: checkpoints.save(model, save_directory)
         if model.can_generate():
             forward = generation.Decoder(model, model.forward, mesh)
-            methods["generate"] = _wrapped(model.generate, generation.agreeing(model, mesh))
+            methods["generate"] = _wrapped(model.generate, forward.generate)
 
     def copied(memo: dict[int, Any]) -> Any:
         """Or the copy's methods would go on using this model's parameters."""
@@ -126,7 +129,7 @@ def parallelize(
         )
     checkpoint = checkpoints.Checkpoint(weights, model) if weights else None
     layouts = _layouts(model, mesh, plan, example_inputs, memory_limit)
-    _make_buffers(model, mesh.device_type)
+    _make_buffers(model, mesh)
     _shard_parameters(model, mesh, layouts)
     if checkpoint:
         checkpoint.fill(model)

@@ -16,6 +16,7 @@ from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._runtime.packing import Pieces
+from meshfuser._runtime.world import world
 from meshfuser._sharding.dtensor_forms import split_factors
 
 aten = torch.ops.aten
@@ -61,6 +62,16 @@ def spec_of(x: Tensor) -> Spec | None:
 
 def shard_of(x: Tensor) -> Tensor:
     return _torch.local_tensor(x) if isinstance(x, DTensor) else x
+
+
+def from_first_rank(x: Tensor, mesh: Any) -> Tensor:
+    group = tuple(sorted(_dtensors.mesh_of(mesh).ranks))
+    if len(group) == 1 or not x.numel():
+        return x
+    mine, result = x.reshape(-1).contiguous(), x.new_empty(x.shape)
+    source, counts = mine if world().rank == group[0] else mine[:0], [len(mine)] + [0] * (len(group) - 1)
+    world().transport(group, x.device).all_gather(source, result.view(-1), counts)()
+    return result
 
 
 @lru_cache(256)
@@ -129,10 +140,11 @@ class Sharded(DTensor):
         is_parameter = isinstance(self, torch.nn.Parameter)
         return memo.setdefault(id(self), torch.nn.Parameter(twin, self.requires_grad) if is_parameter else twin)
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise RuntimeError(
-            "a rank holds only part of this tensor, so it cannot be pickled. Use meshfuser.save, or .full_tensor()"
-        )
+    def _refuse_saving(self, *args: Any) -> NoReturn:
+        raise RuntimeError("a rank holds only part of this tensor. Save it with meshfuser.save, or from .full_tensor()")
+
+    # Pickling, and torch.distributed.checkpoint, which would go by the placements.
+    __reduce_ex__ = __create_write_items__ = __create_chunk_list__ = _refuse_saving  # type: ignore[assignment]
 
     def __repr__(self) -> str:  # type: ignore[override]
         spec = _torch.dtensor_spec(self)

@@ -76,20 +76,24 @@ class Call:
         )
         self._runnable: Runnable | None = None
         self._found_apart: list[int] = []
+        self._last_look: tuple[object, list[Tensor] | None] = None, None
 
     def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> Context:
         shapes = tuple(tuple(val.shape) for val in definition.fusion.inputs)
         arrivals = tuple((i, layout) for i, layout in enumerate(layouts) if layout is not None and layout.mesh)
         return Context(shapes, self._device, arrivals, is_explicit=is_explicit, sizes_vary=self._sizes_vary)
 
-    def captured_shards(self) -> list[Tensor] | None:
-        """None if anything that the trace read from outside has changed."""
+    def captured_shards(self, period: object) -> list[Tensor] | None:
+        """None if anything that the trace read from outside has changed. It looks only once in a `period`."""
+        if period is not None and period is self._last_look[0]:
+            return self._last_look[1]
         if not self.trace.guards.hold():
             return None
         if not self._captured:
             return []
         shards, key = unwrapped(self._captured)
-        return shards if key == self._captured_key else None
+        self._last_look = period, shards if key == self._captured_key else None
+        return self._last_look[1]
 
     def plan(self, shards: list[Tensor]) -> Plan:
         return Executable(self.trace.definition).plan(shards, self._context)

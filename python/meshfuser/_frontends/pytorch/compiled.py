@@ -51,6 +51,7 @@ class Compiled:
         _torch.warn_if_untested()
         self._function, self._outputs, self._watched = function, outputs, watched
         self._calls: dict[Hashable, list[Call]] = {}
+        self.period: object = None  # while it stays one object, what the function reads from outside does not change
         self._latest: tuple[object, list[Call]] = None, []
         self._shapes: dict[Hashable, set[Hashable]] = {}
 
@@ -68,7 +69,7 @@ class Compiled:
         if key != latest_key:  # comparing is several times as fast as hashing
             self._latest = key, (calls := self._calls.get(key, []))
         for call in calls:
-            if (captured := call.captured_shards()) is not None:
+            if (captured := call.captured_shards(self.period)) is not None:
                 return call, tensors, shards + captured, rules
         structure = structure or flatten((args, kwargs), [])
         known = [with_known_placements(x, rules) for x in tensors]
@@ -79,7 +80,7 @@ class Compiled:
             self._calls.pop(next(iter(self._calls)), None)
         self._calls[key] = [call, *calls][:MAX_STATES]
         self._latest = key, self._calls[key]
-        captured = call.captured_shards()
+        captured = call.captured_shards(self.period)
         assert captured is not None
         return call, tensors, shards + captured, rules
 

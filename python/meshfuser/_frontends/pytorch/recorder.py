@@ -165,8 +165,6 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _unshared(self, op: OpOverload, result: Any, args: Any) -> Any:
         """A decomposition may hand back an operand, or a view, where the op makes a new tensor."""
-        if _torch.schema(op).is_mutable:
-            return result
         tensors = tensors_in(result)
         metas = mapped(lambda x: torch.empty_like(self.traced(x).meta), result)
         device = next((x.device for x in tensors), torch.device("cpu"))
@@ -194,15 +192,9 @@ class Recorder(_torch.TorchDispatchMode):
                 raise RuntimeError(f"{self.b.origin}: {self.read(result)} does not fit into {self.read(target)}")
             else:
                 self._write(target, self.read(result), operands)
-        return (
-            tuple(targets)
-            if len(outs) > 1
-            else targets[0]
-            if outs
-            else targets
-            if isinstance(targets, Tensor)
-            else None
-        )
+        if outs:
+            return tuple(targets) if len(outs) > 1 else targets[0]
+        return targets if isinstance(targets, Tensor) else None  # an op on a list returns nothing
 
     def _become(self, x: Tensor, other: Traced) -> None:
         if not isinstance(x, Traced) or any(x is given.traced for given in self.inputs):
