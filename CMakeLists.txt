@@ -21,4 +21,6 @@ file(GLOB sources CONFIGURE_DEPENDS csrc/ir/*.cpp csrc/runtime/*.cpp csrc/bindin
 nanobind_add_module(_core NOMINSIZE ${sources})
 target_include_directories(_core PRIVATE csrc ${PROJECT_BINARY_DIR})
 target_compile_options(_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+# GCC 12 sees overlapping copies in every sum of strings.
+target_compile_options(_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)

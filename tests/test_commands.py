@@ -32,21 +32,6 @@ def test_ranks_under_plain_mpirun_share_the_cores_too(monkeypatch):
     assert len(threads) == 2 and sum(map(int, threads)) <= max(2, len(os.sched_getaffinity(0)))
 
 
-@needs_mpirun
-def test_an_exception_on_one_rank_ends_the_job(tmp_path):
-    path = script(
-        tmp_path,
-        """
-        import meshfuser
-        ranks = meshfuser.Communicator.instance()
-        assert ranks.rank() == 0, "only here"
-        ranks.barrier()
-        """,
-    )
-    done = run(*MESHFUSER, "run", "-n", 2, path, check=False)
-    assert done.returncode != 0 and "AssertionError: only here" in done.stderr
-
-
 def test_run_refuses_a_missing_script():
     done = run(*MESHFUSER, "run", "-n", 2, "missing.py", check=False)
     assert done.returncode == 2 and "there is no file missing.py" in done.stderr
@@ -90,22 +75,22 @@ def test_a_test_that_fails_on_one_rank_does_not_hang_the_suite(tmp_path):
     script(
         tmp_path,
         """
-        import pytest, torch
+        import pytest
         from meshfuser import _pytest_plugin
-        from meshfuser._runtime.world import world
 
         _pytest_plugin._PATIENCE_SECONDS = 1
 
         @pytest.mark.mpi
         def test_lopsided(multidevice_test):
-            pair = world().transport((0, 1))
+            from mpi4py import MPI
             assert multidevice_test.rank == 0, "only here"
-            pair.all_gather(torch.ones(1), torch.ones(2), [1, 1])()
+            MPI.COMM_WORLD.Barrier()
         """,
         name="test_theirs.py",
     )
     done = run(*MESHFUSER, "run", "-n", 2, "-m", "pytest", "--only-mpi", cwd=tmp_path, check=False)
     assert done.returncode != 0 and "rank 1 failed" in done.stdout and "only here" in done.stdout
+    assert "rank 1 has waited 1 s for rank 0 in the end of its test" in done.stderr
 
 
 def test_doctor_says_what_will_be_used_and_what_to_install():

@@ -1,6 +1,5 @@
-"""The executor and the kernel cache."""
+"""The executor."""
 
-import subprocess
 import sys
 
 import pytest
@@ -49,7 +48,7 @@ def test_new_sizes_and_constants_need_no_new_binary(monkeypatch):
 def test_one_compiler_call_makes_all_of_a_plans_kernels(monkeypatch, tmp_path):
     monkeypatch.setenv("MESHFUSER_CACHE_DIR", str(tmp_path))
     batches, build = [], cxx._build
-    monkeypatch.setattr(cxx, "_build", lambda *args: (batches.append(len(args[2])), build(*args)))
+    monkeypatch.setattr(cxx, "_build", lambda *args: batches.append(len(args[2])) or build(*args))
     x = torch.randn(9, 9)
     assert_matches(define(lambda x: ops.exp(ops.matmul(ops.tanh(x), x)), x).execute([x]), (x.tanh() @ x).exp())
     assert batches == [2]
@@ -93,13 +92,6 @@ def test_a_kernels_source_compiles_alone(tmp_path):
     (tmp_path / "kernel.cpp").write_text(kernel.source)
     run(*cxx.compiler(), "-std=c++17", "-w", "-c", "kernel.cpp", cwd=tmp_path)
     assert kernel.name.encode() in (tmp_path / "kernel.o").read_bytes()
-
-
-def test_processes_that_start_together_share_an_empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("MESHFUSER_CACHE_DIR", str(tmp_path / "cache"))
-    command = [sys.executable, script(tmp_path, ONE_KERNEL)]
-    assert [process.wait() for process in [subprocess.Popen(command) for _ in range(3)]] == [0, 0, 0]
-    assert [path.suffix for path in (tmp_path / "cache").glob("*/*")] == [".so"]
 
 
 def test_with_no_compiler_it_says_so_once_and_runs_op_by_op(tmp_path):

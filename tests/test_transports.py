@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from meshfuser._runtime import distributed, world
+from meshfuser._runtime import distributed, stores, world
 from meshfuser._runtime.transport import Staged
 from support.ranks import run_ranks
 
@@ -31,9 +31,9 @@ def check_each_collective(transport, rank, size, device):
 @pytest.mark.parametrize("wrap", [lambda transport: transport, Staged])
 def test_gloo_over_the_store_that_nccl_would_use(wrap):
     def on_rank(rank):
-        store = distributed.shared_store(world.world().transport((0, 1, 2)), rank, 3)
+        store, _ = stores.shared_store(world.world().transport((0, 1, 2)), rank, 3)
         assert store.host == "127.0.0.1"
-        check_each_collective(wrap(distributed.gloo(store, rank, (0, 1, 2))), rank, 3, "cpu")
+        check_each_collective(wrap(distributed.gloo(store, rank, (0, 1, 2), "data")), rank, 3, "cpu")
         world.world().barrier()
 
     run_ranks(3, on_rank)
@@ -44,7 +44,7 @@ def test_ranks_use_nccl_unless_they_share_a_gpu(monkeypatch, cards, expected):
     """With mock cards, and gloo in NCCL's place."""
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid=cards[device.index]))
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
-    monkeypatch.setattr(distributed, "nccl", lambda store, rank, size: distributed.gloo(store, rank, (0, 1)))
+    monkeypatch.setattr(distributed, "nccl", lambda store, rank, size: distributed.gloo(store, rank, (0, 1), "data"))
 
     def on_rank(rank):
         transport = world.World(rank, 2, connect=world.world().connect).transport((0, 1), torch.device("cuda", rank))
@@ -57,7 +57,7 @@ def test_ranks_use_nccl_unless_they_share_a_gpu(monkeypatch, cards, expected):
 @pytest.mark.gpu
 def test_nccl_in_a_group_of_one():
     def on_rank(rank):
-        transport = distributed.nccl(distributed.shared_store(world.world().transport((0,)), 0, 1), 0, 1)
+        transport = distributed.nccl(stores.shared_store(world.world().transport((0,)), 0, 1)[0], 0, 1)
         check_each_collective(transport, 0, 1, "cuda")
         transport.close()
 

@@ -14,6 +14,9 @@ using Shape = std::vector<int64_t>;
 // An extent that is bound at run time.
 inline constexpr int64_t kDynamic = -1;
 
+// Limits, far above real use. Beyond them planning would take hours, where a refusal takes no time.
+inline constexpr size_t kMaxRanks = 1 << 16, kMaxTransforms = 256, kMaxChunks = 4096;
+
 template <class... Parts>
 std::string str(const Parts&... parts) {
   std::ostringstream out;

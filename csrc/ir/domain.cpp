@@ -65,6 +65,17 @@ std::string history(const IterDomain& axis) {
   return str(text, "=", position(&axis), ";");
 }
 
+// The steps that a walk from `axis` to the logical axes takes. Several here recurse that way.
+size_t transforms(const IterDomain& axis) {
+  if (const auto* split = std::get_if<Split>(&axis.source)) return 1 + transforms(*split->parent);
+  const auto* merge = std::get_if<Merge>(&axis.source);
+  return merge ? 1 + transforms(*merge->outer) + transforms(*merge->inner) : 0;
+}
+
+void require_room_after(size_t count) {
+  require(count < kMaxTransforms, "a loop axis comes from at most ", kMaxTransforms, " splits and merges");
+}
+
 int64_t checked_axis_size(const DeviceMesh& mesh, int axis) {
   const std::string type = "mesh_" + mesh_axis_name(axis);
   require(mesh.ndim() > 0, "has an axis parallelized on ", type,
@@ -109,6 +120,7 @@ void TensorDomain::split(int64_t index, int64_t factor, bool factor_is_inner) {
   require(factor > 0, "a split factor must be positive, but got ", factor);
   require(parent->parallel_type == ParallelType::serial, "loop axis ", index,
           " is already parallelized. Split first, then parallelize");
+  require_room_after(transforms(*parent));
   const auto half = [&](bool is_inner) {
     const int64_t extent = half_extent(parent->extent, factor, is_inner == factor_is_inner);
     return std::make_shared<IterDomain>(
@@ -126,6 +138,7 @@ void TensorDomain::merge(int64_t outer, int64_t inner) {
           "a parallelized axis cannot be merged. Merge first, then parallelize");
   require((a->type == IterType::reduction) == (b->type == IterType::reduction), "loop axes ", outer, " and ",
           inner, " cannot be merged, since only one of them is a reduction");
+  require_room_after(transforms(*a) + transforms(*b));
   const int64_t extent =
       a->extent == kDynamic || b->extent == kDynamic ? kDynamic : multiply(a->extent, b->extent);
   const IterType type = a->type == IterType::broadcast ? b->type : a->type;
@@ -236,6 +249,8 @@ std::optional<Window> TensorDomain::stream(const Shape& logical_extents) const {
       continue;
     require(!window, "has two axes of ", to_string(), " parallelized on stream. Keep one");
     const int64_t parts = std::max<int64_t>(axis->bound_extent(logical_extents), 1);
+    require(size_t(parts) <= kMaxChunks, "has ", parts, " chunks on stream, but may have at most ",
+            kMaxChunks, ". Split the axis, and parallelize its outer part");
     window = Window{trace(*axis, Cut{0, {}, 1, axis->cause}, logical_extents), parts, axis->ring};
   }
   return window;

@@ -17,6 +17,8 @@ std::string mesh_axis_name(int axis) { return -3 <= axis && axis < 0 ? str("xyz"
 DeviceMesh::DeviceMesh(std::vector<int64_t> ranks, Shape shape)
     : ranks_(std::move(ranks)), shape_(std::move(shape)) {
   require(!ranks_.empty() && !shape_.empty(), "a DeviceMesh needs at least one rank and one axis");
+  require(ranks_.size() <= kMaxRanks, "a DeviceMesh has at most ", kMaxRanks, " ranks, but got ",
+          ranks_.size());
   int64_t size = 1;
   for (int64_t extent : shape_) size = multiply(size, std::max<int64_t>(extent, 0));
   require(size == std::ssize(ranks_), "a DeviceMesh of shape [", join(shape_), "] needs ", size,

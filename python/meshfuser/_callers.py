@@ -2,15 +2,16 @@
 
 import os
 import sys
+from types import FrameType
 
 import torch
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 
 
-def callers_line() -> str:
+def callers_line(frame: FrameType | None = None) -> str:
     """The innermost line that is neither ours nor torch's, as "model.py:12"."""
-    frame = sys._getframe()
+    frame = frame or sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -43,6 +43,12 @@ def mesh_of(mesh: Any) -> DeviceMesh:
         return DeviceMesh(ranks.flatten().tolist(), ranks.shape)
 
 
+def ranks_among(items: Any) -> set[int]:
+    """Those of the DTensors in a list. Anything else has none."""
+    meshes = {x.device_mesh for x in items if is_dtensor(x)} if isinstance(items, list | tuple) else ()
+    return {rank for mesh in meshes for rank in mesh_of(mesh).ranks}
+
+
 def layout_for(title: str, shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Any]) -> Layout:
     from torch.distributed import tensor as theirs
 

@@ -1,45 +1,28 @@
 """A definition, and the programs compiled from it so far."""
 
+import threading
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from meshfuser import _dtensors, _profile, _torch
-from meshfuser._core import Program, Signer
-from meshfuser._explicit import Rules, current_rules
+from meshfuser import _dtensors
+from meshfuser._core import Signer
+from meshfuser._explicit import current_rules
 from meshfuser._inputs import Context, check_inputs, needs_resolving, resolved
 from meshfuser._plan import Plan, make_plan
+from meshfuser._runnable import Runnable
 from meshfuser._runtime import world
-from meshfuser._runtime.assemble import assemble
+from meshfuser._runtime.agreement import caller
 from meshfuser._sharding.definition import Definition
 
 MAX_PROGRAMS = 256
 PLAIN = Context()
 _sign = Signer(Tensor).sign
-
-
-@dataclass(frozen=True)
-class Runnable:
-    """A definition, compiled for one kind of inputs."""
-
-    program: Program
-    plan: Plan
-    device: torch.device
-    definition_id: int
-
-    def run(self, inputs: list[Any], rules: Rules | None, compile_seconds: float = 0) -> list[Tensor]:
-        if rules:
-            rules.enforce(self.plan._implicit_moves)
-        if _torch.is_any_autocast_enabled() and torch.is_autocast_enabled(self.device.type):
-            with torch.autocast(self.device.type, enabled=False):  # it would change the dtypes of library calls
-                return self.run(inputs, None, compile_seconds)
-        if _profile.state.depth:
-            return _profile.profiled(self.program, self.plan, self.device, inputs, self.definition_id, compile_seconds)
-        return self.program.run(inputs)
 
 
 def _flattened(inputs: Sequence[Any], context: Context) -> tuple[list[Any], Context]:
@@ -64,7 +47,8 @@ class Executable:
         self.last_plan: Plan | None = None
         self._version = -1
         self._shaping: list[int] = []
-        self._programs: dict[Any, Runnable] = {}
+        self._programs = OrderedDict[Any, Runnable]()  # the most recently used is last
+        self._compiling = threading.Lock()
 
     def _rank(self, context: Context) -> int:
         """A fusion with no mesh never waits for other ranks."""
@@ -81,7 +65,8 @@ class Executable:
 
     def _key(self, inputs: list[Any], context: Context) -> Any:
         if self._version != self.definition.version:
-            self._version, self._shaping, self._programs = self.definition.version, self.definition.shaping_inputs(), {}
+            self._shaping, self._programs = self.definition.shaping_inputs(), OrderedDict()
+            self._version = self.definition.version
         try:
             key = _sign(inputs, self._shaping), None if context is PLAIN else context
             hash(key)
@@ -98,29 +83,43 @@ class Executable:
                     f"Launch it with `meshfuser run -n {max(mesh.ranks) + 1}`, or size the mesh from the Communicator"
                 )
         arguments = check_inputs(self.definition, inputs, context, self._rank(context))
-        plan = make_plan(self.definition, arguments)
         preparations = {position: resolved for position, x in enumerate(inputs) if needs_resolving(x)}
-        program = assemble(plan._host, plan._generated, arguments.device, preparations, plan._spares)
-        return Runnable(program, plan, arguments.device, self.definition.id)
+        ranks = self.definition.ranks(arguments.arrivals.values())
+        return Runnable(self.definition, arguments, preparations, world.world().group(ranks) if len(ranks) > 1 else ())
 
     def is_compiled(self, inputs: Sequence[Any]) -> bool:
         return self._key(*_flattened(inputs, PLAIN)) in self._programs
 
+    def _found_or_compiled(self, inputs: list[Any], context: Context) -> tuple[Runnable, float]:
+        """With the seconds that compiling took."""
+        with self._compiling:
+            if compiled := self._programs.get(key := self._key(inputs, context)):
+                self._programs.move_to_end(key)
+                return compiled, 0
+            start, compiled = time.perf_counter(), self.compile(inputs, context)
+            if key is not None:
+                self._programs[key] = compiled
+            if len(self._programs) > MAX_PROGRAMS:
+                self._programs.popitem(last=False)
+            return compiled, time.perf_counter() - start
+
     def run(self, inputs: Sequence[Any], context: Context = PLAIN) -> list[Tensor]:
-        inputs = list(inputs)
-        key = self._key(inputs, context)
-        compiled, compile_seconds = self._programs.pop(key, None), 0.0
-        if compiled is None:
-            inputs, context = _flattened(inputs, context)
-            key = self._key(inputs, context)
-            compiled = self._programs.pop(key, None)
-        if compiled is None:
-            start = time.perf_counter()
-            compiled = self.compile(inputs, context)
-            compile_seconds = time.perf_counter() - start
-            if len(self._programs) >= MAX_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-        if key is not None:
-            self._programs[key] = compiled  # the most recently used is last
-        self.last_plan = compiled.plan
-        return compiled.run(inputs, current_rules(), compile_seconds)
+        return self.run_with_plan(inputs, context)[0]
+
+    def run_with_plan(self, inputs: Sequence[Any], context: Context) -> tuple[list[Tensor], Plan]:
+        checks = caller.checks
+        try:
+            flat, compile_seconds = list(inputs), 0.0
+            try:
+                self._programs.move_to_end(key := self._key(flat, context))
+                compiled = self._programs[key]
+            except KeyError:
+                compiled = None
+            if compiled is None:
+                flat, context = _flattened(flat, context)
+                compiled, compile_seconds = self._found_or_compiled(flat, context)
+            self.last_plan = compiled.plan
+            return compiled.run(flat, current_rules(), compile_seconds), compiled.plan
+        except Exception as error:
+            world.share_failure(error, checks, lambda: self.definition.ranks() | _dtensors.ranks_among(inputs))
+            raise

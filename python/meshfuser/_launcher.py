@@ -9,6 +9,15 @@ from typing import NoReturn
 
 from meshfuser._runtime.world import available_cores
 
+# mpirun kills all ranks as soon as one dies. This gives the others the time to say what they were waiting for.
+_LINGER = """
+"$@"; status=$?
+if [ $status -gt 128 ] && [ $status -lt 160 ] && [ $status -ne 130 ]; then
+  echo "meshfuser: rank ${OMPI_COMM_WORLD_RANK:-$PMI_RANK} was ended by SIG$(kill -l $status)" >&2; sleep 5
+fi
+exit $status
+"""
+
 
 def find_mpirun() -> str | None:
     """The one beside this Python comes first, since mpi4py prefers the library that came with it."""
@@ -30,5 +39,5 @@ def launch(ranks: int, python_arguments: Sequence[str]) -> NoReturn:
         "PRTE_MCA_hwloc_default_binding_policy": "none",
     }
     # mpi4py's runner ends the whole job when one rank raises or exits with an error.
-    command = [mpirun, "-n", str(ranks), sys.executable, "-m", "mpi4py", *python_arguments]
-    os.execve(mpirun, command, defaults | dict(os.environ))
+    python = [sys.executable, "-m", "mpi4py", *python_arguments]
+    os.execve(mpirun, [mpirun, "-n", str(ranks), "/bin/sh", "-c", _LINGER, "sh", *python], defaults | dict(os.environ))

@@ -148,8 +148,8 @@ def _collective(expr: Expr) -> Collective:
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
     """The passes make many objects and few cycles. Python's full collections would grow faster than the graph."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:
@@ -163,7 +163,8 @@ def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     device = backend(arguments.device)
     bound = propagate(bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals, arguments.is_explicit))
     sharded, annotated = decompose(bound, arguments.for_dtensors)
-    local, target = localize(sharded, arguments.rank, arguments.strides), device.target
+    has_company = len(definition.ranks(arguments.arrivals.values())) > 1
+    local, target = localize(sharded, arguments.rank, arguments.strides, has_company), device.target
 
     def lowered(is_ours: Chooser) -> tuple[HostProgram, Buffers]:
         host = segment(local, arguments.strides, device.kernel_dtypes if arguments.fuses else (), is_ours)

@@ -81,7 +81,7 @@ def _segment(plan: Plan, step: Step) -> tuple[str, str] | None:
     op = step.expr.call.op
     if isinstance(op, Exchange) and op.communicates:
         return None if op.phase is Phase.START else (op.kind, "communication")
-    return None if step.writes[0].is_scalar else (op.name, "expr_eval")
+    return None if all(val.is_scalar for val in step.writes[:1]) else (op.name, "expr_eval")
 
 
 def profiled(

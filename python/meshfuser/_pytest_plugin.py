@@ -1,7 +1,6 @@
 """Gives any test suite the `mpi` marker, `--only-mpi` and the `multidevice_test` fixture."""
 
 import contextlib
-import faulthandler
 import os
 from collections.abc import Generator, Iterator
 from importlib.util import find_spec
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 from meshfuser import TensorView
+from meshfuser._runtime import watch, world
 from meshfuser.multidevice import Communicator, DeviceMesh, shard_tensor
 
 # pytest-mpi defines the same marker and options. It has had no release for years, so we do not require it.
@@ -26,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    watch.report_to(os.dup(2))  # no test's output is being captured now
     if _OWNS_OPTIONS:
         config.addinivalue_line("markers", "mpi(min_size=1): runs on every rank, under --only-mpi or --with-mpi")
 
@@ -50,11 +51,10 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     report = yield
     fixture = getattr(item, "funcargs", {}).get("multidevice_test")
     if report.failed and report.when != "teardown" and fixture and fixture.size > 1:
-        # The others may be in a collective that this rank will never join. If so, end the job instead of hanging.
+        # The others may be in a collective of their own that this rank will never join, and then the job is ended.
         capture, item.stash[_HAS_FAILED] = item.config.pluginmanager.get_plugin("capturemanager"), True
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
             print(f"\nrank {fixture.rank} failed {item.nodeid}:\n{report.longreprtext}", flush=True)
-            faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True, file=os.dup(2))
     return report
 
 
@@ -79,6 +79,5 @@ def multidevice_test(request: pytest.FixtureRequest) -> Iterator[MultideviceTest
     fixture = MultideviceTest()
     torch.manual_seed(0)
     yield fixture
-    fixture.communicator.barrier()
-    if request.node.stash.get(_HAS_FAILED, False):
-        faulthandler.cancel_dump_traceback_later()
+    limit = _PATIENCE_SECONDS if request.node.stash.get(_HAS_FAILED, False) else None
+    world.world().meet("the end of its test", limit)

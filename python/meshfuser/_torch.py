@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -40,6 +41,19 @@ assert_async: Callable[[Tensor, str], None] = torch._assert_async
 
 def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def with_timeout(options: Any, timeout: timedelta) -> Any:
+    options._timeout = timeout
+    return options
+
+
+def gloo_options(address: str, timeout: timedelta) -> Any:
+    """For a group that listens on that address alone."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = with_timeout(gloo._Options(), timeout)
+    options._devices = [gloo.create_device(hostname=address)]
+    return options
 
 
 # Tracing

@@ -24,6 +24,13 @@ def grid(multidevice_test, device):
 
 
 @pytest.fixture
+def cube(multidevice_test, device):
+    if multidevice_test.size != 8:
+        pytest.skip("needs 8 ranks")
+    return torch_mesh((2, 2, 2), device.device)
+
+
+@pytest.fixture
 def sent(multidevice_test, monkeypatch):
     """The calls that plans make of the real transport, by name."""
     calls, connect = [], World.transport

@@ -42,6 +42,11 @@ def test_programs_on_a_grid(grid, name):
     check_placed_at_random(name, grid, rounds=1)
 
 
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_on_a_cube(cube, name):
+    check_placed_at_random(name, cube, rounds=1)
+
+
 def test_strided_shards_stay_where_they_are(line, sent):
     size = line.size()
     x, weight = torch.randn(3, 4), torch.randn(4 * size, 4)

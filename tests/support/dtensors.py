@@ -14,7 +14,7 @@ from support.programs import assert_matches
 def torch_mesh(shape, device="cpu"):
     if torch.cuda.is_available():  # the first mesh chooses the default group's back ends
         meshfuser.init_device_mesh((-1,), device="cuda")
-    return meshfuser.init_device_mesh(shape, device=device, mesh_dim_names=("dp", "tp")[-len(shape) :])
+    return meshfuser.init_device_mesh(shape, device=device, mesh_dim_names=("pp", "dp", "tp")[-len(shape) :])
 
 
 def placed(x, mesh, *placements):

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from meshfuser._runtime import world
+from meshfuser._runtime.agreement import caller
 from support.programs import assert_matches, define, kinds, shards
 
 
@@ -39,6 +40,9 @@ class Mailboxes:
     def all_gather(self, source, result, counts, later=False):
         return self.all_to_all(source.repeat(len(counts)), result, [len(source)] * len(counts), counts, later)
 
+    def gatherer(self, source, result):
+        return lambda: self.all_gather(source, result, [len(source)] * len(self.group), "check")
+
     def all_to_all(self, source, result, sent, received, later=False):
         pieces = self.trade(source.split(sent), later)
         assert [len(piece) for piece in pieces] == list(received)
@@ -52,7 +56,7 @@ class Mailboxes:
 
 class SimulatedWorld(world.World):
     def transport(self, group, device=world.CPU):
-        return self.connect(group)
+        return self.connect(group, "data")
 
 
 def run_ranks(size, function):
@@ -61,7 +65,8 @@ def run_ranks(size, function):
     local, errors = threading.local(), []
 
     def run(rank):
-        local.world = SimulatedWorld(rank, size, rank, size, lambda group: Mailboxes(queues, rank, group))
+        caller.name = "MainThread"
+        local.world = SimulatedWorld(rank, size, rank, size, lambda group, purpose: Mailboxes(queues, rank, group))
         try:
             return function(rank)
         except BaseException as error:

@@ -1,46 +1,142 @@
-"""Compiled kernels on disk. Any number of processes may share the folder."""
+"""Compiled kernels on disk. Any number of processes and hosts may share the folder, and nothing depends on it.
+
+A file is a checksum, a line with the keys of its kernels, and a binary. It has a hard link under each of those keys.
+"""
 
 import hashlib
 import os
-import shutil
-import tempfile
+import re
+import stat
+import time
+import uuid
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from meshfuser._codegen.kernel import Launch
 
+DEFAULT_MEGABYTES = 256
+_OURS = re.compile(r"[0-9a-f]{32}\.(kernel|partial)")  # the folder may hold other files, which are never touched
+_ABANDONED_SECONDS = 600
+_written_since_pruning: dict[Path, int] = {}
+
 
 def cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("MESHFUSER_CACHE_DIR") or caches / "meshfuser").absolute()
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("MESHFUSER_CACHE_DIR") or Path(caches, "meshfuser")).absolute()
+
+
+def _limit() -> float:
+    text = os.environ.get("MESHFUSER_CACHE_MB") or str(DEFAULT_MEGABYTES)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e6
+    raise RuntimeError(f"MESHFUSER_CACHE_MB is {text!r}. Set it to a number of megabytes")
+
+
+@cache
+def _do_without(folder: Path, reason: str) -> None:
+    warnings.warn(
+        f"meshfuser keeps no new kernels in {folder}: {reason}. They will be compiled again by each process. "
+        "MESHFUSER_CACHE_DIR names another folder",
+        stacklevel=1,
+    )
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _usable_folder() -> Path | None:
+    folder = cache_folder()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_private(folder.stat()):
+            return folder
+        _do_without(folder, "other users can write to it, so none are loaded from it either. Run `chmod go-w` on it")
+    except OSError as error:
+        _do_without(folder, str(error.strerror))
+    return None
+
+
+def _read(folder: Path, key: str) -> tuple[list[str], bytes] | None:
+    """The keys and the binary of an entry that is whole. The open file is checked, so no swap of paths can fool it."""
+    with suppress(OSError), open(os.open(folder / f"{key}.kernel", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        status = os.fstat(file.fileno())
+        if _is_private(status) and stat.S_ISREG(status.st_mode):
+            checksum, rest = file.read(32), file.read()
+            keys, _, binary = rest.partition(b"\n")
+            if hashlib.sha256(rest).digest() == checksum and key.encode() in keys.split():
+                with suppress(OSError):
+                    os.utime(file.fileno())  # the least recently used go first
+                return keys.decode().split(), binary
+    return None
+
+
+def _write(folder: Path, keys: Sequence[str], binary: bytes) -> int:
+    """Others see all of a file or none of it. It gives the bytes that it took."""
+    rest = " ".join(keys).encode() + b"\n" + binary
+    content, first, taken = hashlib.sha256(rest).digest() + rest, folder / f"{keys[0]}.kernel", 0
+    for key in keys:
+        partial = folder / f"{uuid.uuid4().hex}.partial"
+        try:
+            with suppress(OSError):  # some file systems have no hard links
+                if taken:
+                    os.link(first, partial)
+            if not partial.exists():
+                with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                    taken += file.write(content)
+            os.replace(partial, folder / f"{key}.kernel")
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+    return taken
+
+
+def _prune(folder: Path, limit: float) -> None:
+    entries = []
+    for entry in (entry for entry in os.scandir(folder) if _OURS.fullmatch(entry.name)):
+        with suppress(OSError):  # another process may be pruning too
+            status = entry.stat()
+            if entry.name.endswith(".kernel"):
+                entries.append((status.st_mtime, status.st_size / max(status.st_nlink, 1), entry.path))
+            elif status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                os.unlink(entry)
+    for _, size, path in sorted(entries, reverse=True):
+        if (limit := limit - size) < 0:
+            Path(path).unlink(missing_ok=True)
+
+
+def _store(folder: Path, keys: Sequence[str], binary: bytes) -> None:
+    limit = _limit()
+    try:
+        # Looking over the folder takes a while, so it is left with room for the next few writes.
+        written = _written_since_pruning.get(folder, int(limit)) + _write(folder, keys, binary)
+        if is_due := written >= limit / 16:
+            _prune(folder, limit * 15 / 16)
+        _written_since_pruning[folder] = 0 if is_due else written
+    except OSError as error:
+        _do_without(folder, str(error.strerror))
 
 
 def binaries(
-    launches: Sequence[Launch], toolchain: str, suffix: str, build: Callable[[Sequence[Launch], Path], None]
-) -> dict[str, Path]:
-    """By name, a file that defines each function. One call of `build` makes all that are missing.
+    launches: Sequence[Launch], toolchain: str, build: Callable[[Sequence[Launch]], bytes]
+) -> dict[str, bytes]:
+    """By name, a binary that defines each function. One call of `build` makes all that are missing.
 
     `toolchain` is everything besides a function's own text that its binary depends on.
     """
-    cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder = cache_folder() / hashlib.sha256(toolchain.encode()).hexdigest()[:16]
-    folder.mkdir(mode=0o700, exist_ok=True)
-    paths = {launch.name: folder / f"{launch.name}{suffix}" for launch in launches}
-    missing = {launch.name: launch for launch in launches if not paths[launch.name].exists()}
-    if missing:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            built = Path(scratch, f"built{suffix}")
-            build(list(missing.values()), built)
-            for name in missing:
-                _publish(built, paths[name])
-    return paths
-
-
-def _publish(built: Path, path: Path) -> None:
-    """Other processes see all of the file or none of it."""
-    staged = built.with_name(path.name)
-    try:
-        os.link(built, staged)
-    except OSError:  # a file system without hard links
-        shutil.copy(built, staged)
-    os.replace(staged, path)
+    prefix, folder = hashlib.sha256(toolchain.encode()).hexdigest(), _usable_folder()
+    keys = {launch.name: hashlib.sha256((prefix + launch.name).encode()).hexdigest()[:32] for launch in launches}
+    found: dict[str, bytes] = {}
+    for key in keys.values():
+        if folder and key not in found and (entry := _read(folder, key)):
+            found |= dict.fromkeys(*entry)
+    if missing := {keys[launch.name]: launch for launch in launches if keys[launch.name] not in found}:
+        binary = build(list(missing.values()))
+        found |= dict.fromkeys(missing, binary)
+        if folder:
+            _store(folder, list(missing), binary)
+    return {name: found[key] for name, key in keys.items()}

@@ -1,19 +1,25 @@
 """Compiles CPU kernels with the machine's C++ compiler, and loads them."""
 
 import ctypes
+import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import TypeVar
 
-from meshfuser._codegen.cache import binaries
+from meshfuser._codegen.cache import binaries, cache_folder
 from meshfuser._codegen.cpu import Cpu, cpu_features
 from meshfuser._codegen.kernel import Launch, translation_unit
 
+T = TypeVar("T")
+_libraries: dict[str, ctypes.CDLL] = {}
 _NATIVE = ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else ["-mcpu=native"]
 # No -ffast-math: NaN, infinity and the order of sums all matter.
 FLAGS = [
@@ -33,19 +39,50 @@ def compiler() -> tuple[str, ...] | None:
     return None
 
 
-def _build(command: Sequence[str], target: Cpu, launches: Sequence[Launch], output: Path) -> None:
-    done = subprocess.run(
-        [*command, "-x", "c++", "-", "-o", output, "-lm"],
-        input=translation_unit(target, launches),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if done.returncode:
-        raise RuntimeError(
-            f"{command[0]} could not compile a kernel. Set CXX to GCC 9+ or Clang 10+, or to `none` to run op by op.\n"
-            + done.stderr[:4000]
+def _in_scratch(action: Callable[[Path], T]) -> T:
+    """In a new private folder: the first that has room, and that lets a library be loaded."""
+    failures = []
+    for parent in dict.fromkeys([os.environ.get("TMPDIR") or "/tmp", "/dev/shm", str(cache_folder())]):
+        try:
+            with tempfile.TemporaryDirectory(prefix="meshfuser-", dir=parent, ignore_cleanup_errors=True) as folder:
+                return action(Path(folder))
+        except OSError as error:
+            failures.append(f"{parent}: {error}")
+    raise RuntimeError(f"found nowhere to make a kernel. Set TMPDIR to a folder with room ({'; '.join(failures)})")
+
+
+def _build(command: Sequence[str], target: Cpu, launches: Sequence[Launch]) -> bytes:
+    def compile_in(folder: Path) -> bytes:
+        done = subprocess.run(
+            [*command, "-x", "c++", "-", "-o", folder / "kernels.so", "-lm"],
+            input=translation_unit(target, launches),
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=os.environ | {"TMPDIR": str(folder), "LC_ALL": "C"},
         )
+        if done.returncode and (full := re.search("No space left on device|Disk quota exceeded", done.stderr)):
+            raise OSError(full[0])
+        if done.returncode:
+            raise RuntimeError(
+                f"{command[0]} could not compile a kernel. Set CXX to GCC 9+ or Clang 10+, or to `none` to run op by "
+                f"op.\n{done.stderr[:4000]}"
+            )
+        return (folder / "kernels.so").read_bytes()
+
+    return _in_scratch(compile_in)
+
+
+def library(binary: bytes) -> ctypes.CDLL:
+    """Loaded from a copy that nothing can change. If a mapped file were cut short, the process would die."""
+
+    def load_from(folder: Path) -> ctypes.CDLL:
+        (path := folder / f"{digest}.so").write_bytes(binary)
+        return ctypes.CDLL(str(path))
+
+    if (digest := hashlib.sha256(binary).hexdigest()) not in _libraries:
+        _libraries[digest] = _in_scratch(load_from)
+    return _libraries[digest]
 
 
 def load(target: Cpu, launches: Sequence[Launch]) -> dict[str, int]:
@@ -59,13 +96,21 @@ def load(target: Cpu, launches: Sequence[Launch]) -> dict[str, int]:
         *command,
         program.st_size,
         program.st_mtime,
+        platform.machine(),
+        platform.libc_ver(),
         *sorted(cpu_features()),
         translation_unit(target, []),
     ]
-    paths = binaries(launches, str(toolchain), ".so", partial(_build, command, target))
-    return {name: address(str(path), name) for name, path in paths.items()}
+    found_binaries = binaries(launches, str(toolchain), partial(_build, command, target))
+    libraries = {binary: library(binary) for binary in set(found_binaries.values())}
+    return {name: _address(libraries[binary], name) for name, binary in found_binaries.items()}
+
+
+def _address(loaded: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(loaded[name], ctypes.c_void_p).value or 0
 
 
 @cache
-def address(library: str, name: str) -> int:
-    return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0
+def address(path: str, name: str) -> int:
+    """That of a function in the library at `path`, or in one that it depends on."""
+    return _address(ctypes.CDLL(path), name)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from meshfuser._codegen.cache import binaries
@@ -51,10 +50,7 @@ def compile_source(source: str, architecture: str, *options: str, output: str = 
         _call("nvrtcDestroyProgram", program)
 
 
-def cubins(target: Cuda, launches: Sequence[Launch], architecture: str) -> dict[str, Path]:
-    """By name, a file that defines each function."""
-
-    def build(missing: Sequence[Launch], output: Path) -> None:
-        output.write_bytes(compile_source(translation_unit(target, missing), architecture)[0])
-
-    return binaries(launches, str([version(), architecture, OPTIONS, translation_unit(target, [])]), ".cubin", build)
+def cubins(target: Cuda, launches: Sequence[Launch], architecture: str) -> dict[str, bytes]:
+    """By name, a binary that defines each function."""
+    toolchain = str([version(), architecture, OPTIONS, translation_unit(target, [])])
+    return binaries(launches, toolchain, lambda some: compile_source(translation_unit(target, some), architecture)[0])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from meshfuser._core import Cut, DataType, Expr, Fusion, Layout, Partial, Val
 from meshfuser._dtypes import widened
@@ -14,7 +15,7 @@ from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import Expand, Set, Slice, viewed
 from meshfuser._ops.writing import IndexCopy
-from meshfuser._sharding.overlap import Phase, overlapped
+from meshfuser._sharding.overlap import Phase, overlapped, sends
 from meshfuser._sharding.reshard import Join, Reshard
 from meshfuser._strides import Strides, dense_strides
 
@@ -37,6 +38,7 @@ class Exchange(Op):
     sends: Sequence[Region] = field(repr=False)
     receives: Sequence[Region] = field(repr=False)
     operator: str = field(default="", repr=False)
+    tensor: str = field(default="", repr=False)  # for messages
     phase: Phase = field(default=Phase.WHOLE, repr=False)
 
     @property
@@ -53,10 +55,15 @@ class Absent(Op):
     """What a rank outside an output's mesh returns: a tensor with no elements."""
 
 
+@dataclass(frozen=True)
+class Confirm(Op):
+    """All ranks make sure that no op has refused its values on any of them, before more is sent or written."""
+
+
 def has_effect(op: Op) -> bool:
     """It runs even if nothing here uses its result: other ranks wait for it, or it writes an input."""
     return (
-        isinstance(op, Seed)
+        isinstance(op, Seed | Confirm)
         or (isinstance(op, Exchange) and op.communicates)
         or (isinstance(op, IndexCopy) and op.in_place)
     )
@@ -95,6 +102,7 @@ def _local_reshard(step: Reshard, before: Val, after: Val, rank: int) -> Op:
         [source.overlap(shape, rank, target, peer) if peer in receivers else None for peer in group],
         [target.overlap(shape, rank, source, peer) if peer in senders else None for peer in group],
         pending.op if isinstance(pending, Partial) else "",
+        str(before),
     )
 
 
@@ -147,7 +155,8 @@ def _written_in_place(sharded: Fusion) -> dict[Val, Expr]:
     return found
 
 
-def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides]) -> Fusion:
+def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confirms: bool) -> Fusion:
+    """It `confirms` if the call has several ranks."""
     graph = Graph(prefix="e")
     twins: dict[Val, Val] = {}
     requests: dict[Expr, Val] = {}
@@ -167,9 +176,16 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides]) -> Fu
         for val, strides in zip(sharded.inputs, input_strides, strict=True)
         if strides == dense_strides(twin(val).shape)
     }
-    in_place = {val: expr for val, expr in _written_in_place(sharded).items() if expr.inputs[0] in dense}
-    writers = set(in_place.values())
-    for expr, phase in overlapped(sharded):
+    writable = _written_in_place(sharded)
+    in_place = {val: expr for val, expr in writable.items() if expr.inputs[0] in dense}
+    writers, may_write = set(in_place.values()), set(writable.values())  # only the second is the same on all ranks
+    order, is_in_doubt = overlapped(sharded), False
+    confirm = partial(graph.fusion.add_expr, Call(Confirm(), Factors([], [])), [], [], has_effect=True)
+    for expr, phase in order:
+        if is_in_doubt and phase is not Phase.FINISH and (sends(expr) or has_effect(expr.call.op) or expr in may_write):
+            confirm()
+            is_in_doubt = False
+        is_in_doubt |= confirms and expr.call.op.may_refuse
         op, operands, results = expr.call.op, here(expr.inputs), here(expr.outputs)
         if isinstance(op, Reshard) and op.kind == "to_partial" and results:
             op, operands = _local_piece(graph, op, expr.outputs[0].layout, operands[0], rank)
@@ -200,6 +216,8 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides]) -> Fu
         graph.fusion.add_expr(Call(op, expr.call.factors), operands, results, has_effect=has_effect(op))
         if narrow and phase is not Phase.START:
             graph.fusion.add_expr(Call(Cast(narrow.dtype), expr.call.factors), results, [narrow])
+    if is_in_doubt:
+        confirm()
     for val, alias in zip(sharded.outputs, sharded.aliases, strict=True):
         if val in in_place:
             continue

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 
 from meshfuser._models.planning import is_hugging_face
 from meshfuser._models.sharded import shard_of, spec_of
-from meshfuser._runtime.transport import gather_text
-from meshfuser._runtime.world import world
+from meshfuser._runtime import world
 
 FILE_BYTES = 2 << 30  # the first rank holds one file's tensors at a time
 _OLD_SUFFIXES = {"weight": "gamma", "bias": "beta"}
@@ -141,18 +140,14 @@ def load(model: nn.Module, source: PathLike, optimizer: torch.optim.Optimizer | 
 
 def _on_first_rank(what: str, action: Callable[[], object]) -> None:
     """Every rank waits for it, and raises if it failed."""
-    job, failure = world(), ""
+    job = world.world()
     try:
-        if job.rank == 0:
-            action()
+        with world.together(job.everyone) as agreed:
+            agreed.append("saves a model")
+            if job.rank == 0:
+                action()
     except Exception as error:
-        failure = f"{type(error).__name__}: {error}"
-    if job.size > 1:
-        failure = gather_text(
-            job.transport(tuple(range(job.size))), job.size, failure.encode("ascii", "replace")[:500].decode()
-        )[0]
-    if failure:
-        raise RuntimeError(f"could not {what}: {failure}. What was there before is unchanged")
+        raise RuntimeError(f"could not {what}: {error}. What was there before is unchanged") from error
 
 
 def _stage(tensors: Mapping[str, Tensor], stem: str, staging: Callable[[], Path], what: str) -> None:
@@ -173,7 +168,7 @@ def _stage(tensors: Mapping[str, Tensor], stem: str, staging: Callable[[], Path]
         for name in names:
             x = tensors[name].detach()
             whole = x.full_tensor() if hasattr(x, "full_tensor") else x
-            if world().rank == 0:
+            if world.world().rank == 0:
                 wholes[name], files[name] = whole.to("cpu", copy=whole is x).contiguous(), file
         _on_first_rank(what, lambda wholes=wholes, file=file: save_file(wholes, staging() / file, {"format": "pt"}))  # type: ignore[misc]
     if len(batches) > 1:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, StaticLayer
 
+from meshfuser import _dtensors
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._models.sharded import Spec, from_first_rank, shard_of, spec_of
+from meshfuser._runtime import world
 from meshfuser._sharding.propagate import cuts
 from meshfuser._sharding.reshard import resolved
 
@@ -26,6 +28,15 @@ _UNDERSTOOD = {*_PER_TOKEN, "attention_mask", "cache", "use_cache", "logits_to_k
 
 def _cache_name(among: Sequence[str]) -> str:
     return next((name for name in _CACHE_NAMES if name in among), _CACHE_NAMES[-1])
+
+
+def _summary(argument: Any) -> str:
+    """Of tokens and numbers, which every rank must be given alike. Others, such as a streamer, may be one rank's own."""
+    if isinstance(argument, Tensor) and not argument.is_floating_point():
+        return (
+            f"a tensor of shape {list(argument.shape)} with the checksum {hash(tuple(argument.flatten().tolist())):x}"
+        )
+    return repr(argument) if isinstance(argument, int | float) else ""
 
 
 @dataclass(frozen=True)
@@ -125,7 +136,10 @@ class Decoder:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if dtensor_methods.active.methods:
             return self._forward(*args, **kwargs)
-        named = self._named(args, kwargs)
+        with world.FailingTogether(self._whole.ranks):
+            return self._call(self._named(args, kwargs))
+
+    def _call(self, named: dict[str, Any]) -> Any:
         cache, mask = named.get("cache"), named.get("attention_mask")
         obstacles = sorted(named.keys() - _UNDERSTOOD) + ["gradients"] * torch.is_grad_enabled()
         obstacles += ["an encoder"] * self._model.config.is_encoder_decoder + ["a 4-D mask"] * (
@@ -229,10 +243,14 @@ class Decoder:
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Every rank first takes the first one's random state. Otherwise they would sample apart."""
+        with world.together(_dtensors.mesh_of(self._mesh).ranks) as agreed:
+            summaries = {name: _summary(x) for name, x in [*enumerate(args), *sorted(kwargs.items())]}
+            agreed += ["generates", *(f"has for argument {name} {text}" for name, text in summaries.items() if text)]
         for source in [torch, *[torch.cuda] * (self._mesh.device_type == "cuda")]:
             source.set_rng_state(from_first_rank(source.get_rng_state(), self._mesh))
         self._period = object()  # looking over a whole model for changes would take a tenth of each token's time
         try:
-            return self._generate(*args, **kwargs)
+            with world.FailingTogether(self._whole.ranks):
+                return self._generate(*args, **kwargs)
         finally:
             self._period = None

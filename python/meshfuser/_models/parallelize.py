@@ -17,6 +17,7 @@ from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._models import checkpoints
 from meshfuser._models.planning import example_arguments, input_layouts, is_hugging_face, pinned_layouts, traced
 from meshfuser._models.sharded import Spec, from_first_rank
+from meshfuser._runtime import world
 from meshfuser._runtime.memory import allocator
 from meshfuser._sharding.propagate import cuts
 from meshfuser._strides import dense_strides
@@ -121,17 +122,26 @@ def parallelize(
         raise TypeError(
             f"parallelize takes a module and a torch DeviceMesh, but got a {type(model).__name__} and {mesh!r}"
         )
-    if any(isinstance(x, DTensor) for x in model.parameters()) or "__deepcopy__" in vars(model):
-        raise RuntimeError("this model is sharded already. Pass an unsharded one, or use meshfuser.compile")
-    if any(x.is_meta for x in model.parameters()) and not (weights := weights or getattr(model, "name_or_path", None)):
-        raise RuntimeError(
-            "the model is on the meta device, so it has no values. Pass weights=, a folder or a hub name"
-        )
-    checkpoint = checkpoints.Checkpoint(weights, model) if weights else None
-    layouts = _layouts(model, mesh, plan, example_inputs, memory_limit)
+    ranks = _dtensors.mesh_of(mesh).ranks
+    with world.together(ranks) as agreed:
+        if any(isinstance(x, DTensor) for x in model.parameters()) or "__deepcopy__" in vars(model):
+            raise RuntimeError("this model is sharded already. Pass an unsharded one, or use meshfuser.compile")
+        is_empty = any(x.is_meta for x in model.parameters())
+        if is_empty and not (weights := weights or getattr(model, "name_or_path", None)):
+            raise RuntimeError(
+                "the model is on the meta device, so it has no values. Pass weights=, a folder or a hub name"
+            )
+        checkpoint = checkpoints.Checkpoint(weights, model) if weights else None
+        layouts = _layouts(model, mesh, plan, example_inputs, memory_limit)
+        agreed += ["parallelizes a model", "loads weights" if weights else "loads no weights"]
+        agreed += [
+            f"has {name} as {x.dtype} {layouts.get(id(x), Layout()).describe(x.shape)}{', with no values' * x.is_meta}"
+            for name, x in [*model.named_parameters(), *model.named_buffers()]
+        ]
     _make_buffers(model, mesh)
     _shard_parameters(model, mesh, layouts)
     if checkpoint:
-        checkpoint.fill(model)
+        with world.together(ranks):
+            checkpoint.fill(model)
     _compile_methods(model, mesh)
     return model

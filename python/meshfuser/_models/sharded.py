@@ -16,6 +16,7 @@ from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._runtime.packing import Pieces
+from meshfuser._runtime.watch import Waiting
 from meshfuser._runtime.world import world
 from meshfuser._sharding.dtensor_forms import split_factors
 
@@ -70,7 +71,9 @@ def from_first_rank(x: Tensor, mesh: Any) -> Tensor:
         return x
     mine, result = x.reshape(-1).contiguous(), x.new_empty(x.shape)
     source, counts = mine if world().rank == group[0] else mine[:0], [len(mine)] + [0] * (len(group) - 1)
-    world().transport(group, x.device).all_gather(source, result.view(-1), counts)()
+    transport = world().transport(group, x.device)
+    with Waiting("a broadcast", group):
+        transport.all_gather(source, result.view(-1), counts)()
     return result
 
 

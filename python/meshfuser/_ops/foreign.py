@@ -22,6 +22,8 @@ class Foreign(Op):
     function: Callable[..., Sequence[torch.Tensor]] = field(repr=False)  # takes the device, then the operands
     results: tuple[tuple[DataType, tuple[int, ...]], ...] = field(repr=False)
     labels: tuple[Labels, ...] = field(repr=False)  # of each operand, then of each result
+    options: str | None = None  # its arguments that are no tensors
+    may_refuse = True
 
     @property
     def name(self) -> str:

@@ -196,6 +196,7 @@ class EmbeddingFwd(Op):
 @dataclass(frozen=True)
 class Scatter(Op):
     dim: int
+    may_refuse = True
 
     def factors(self, *operands: Val) -> Factors:
         x, index, source = operands

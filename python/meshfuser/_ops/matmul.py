@@ -115,6 +115,8 @@ class Linear(Product):
 class GroupedMm(Product):
     """The third operand holds the running ends of the groups. What lies past the last is zero."""
 
+    may_refuse = True
+
     def factors(self, *operands: Val) -> Factors:
         forms = {
             (2, 3): ("m k, g k n, g -> m n k", "g m"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 
@@ -65,6 +65,8 @@ Sample = tuple["Op", Sequence[tuple[int, ...] | Integers | torch.Tensor | Number
 @dataclass(frozen=True)
 class Op:
     """An op, with its attributes as fields. It needs `factors` and `reference`; the rest has defaults."""
+
+    may_refuse: ClassVar[bool] = False  # it raises for some values, so perhaps on one rank alone
 
     @property
     def name(self) -> str:

@@ -19,6 +19,7 @@ class InRange(Op):
     extent: int
     wraps: bool
     title: str = field(default="", repr=False, compare=False)
+    may_refuse = True
 
     def factors(self, *operands: Val) -> Factors:
         return einsum("... -> ...", operands)

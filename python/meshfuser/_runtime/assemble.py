@@ -13,14 +13,18 @@ from meshfuser._codegen.printer import Word
 from meshfuser._core import Expr, LibraryFunction, Patch, PatchKind, Program, Val
 from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._loops.tracer import ON_HOST
-from meshfuser._lowering.localize import Exchange
+from meshfuser._lowering.localize import Confirm, Exchange, has_effect
 from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import View
-from meshfuser._runtime.backend import backend
-from meshfuser._runtime.collectives import exchange, native_sum, shared_seed
+from meshfuser._runtime import world
+from meshfuser._runtime.agreement import Agreement
+from meshfuser._runtime.backend import Starter, backend
+from meshfuser._runtime.collectives import exchange, native_sum, shared_seed, waiting_for
 from meshfuser._runtime.memory import allocator
 from meshfuser._runtime.scratch import scratch_offsets
+from meshfuser._runtime.transport import done
+from meshfuser._runtime.watch import stop_waiting
 from meshfuser._sharding.overlap import Phase
 from meshfuser._strides import Strides, dense_strides, same_strides
 
@@ -51,8 +55,12 @@ def _conformer(val: Val, strides: Strides, device: torch.device, copies: bool) -
     return conform
 
 
-def _library_call(expr: Expr, strides: Mapping[Val, Strides], device: torch.device) -> Callable[..., Any]:
+def _library_call(
+    expr: Expr, strides: Mapping[Val, Strides], device: torch.device, agreement: Agreement | None
+) -> Callable[..., Any]:
     op = expr.call.op
+    if isinstance(op, Confirm):
+        return agreement.confirm_values if agreement else done
     function = (
         exchange(op, device) if isinstance(op, Exchange) else shared_seed(op) if isinstance(op, Seed) else op.on(device)
     )
@@ -62,6 +70,8 @@ def _library_call(expr: Expr, strides: Mapping[Val, Strides], device: torch.devi
         def function(*operands: Any) -> Any:
             return on_device(*(x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for x in operands))
 
+    if op.may_refuse and agreement:
+        function = agreement.guarded(function)
     if isinstance(op, Exchange) and op.phase is Phase.START:
         return function
     conformers = [_conformer(val, strides[val], device, isinstance(op, View)) for val in expr.outputs]
@@ -94,16 +104,35 @@ def _native_sums(host: HostProgram, device: torch.device) -> dict[Step, tuple[Li
     return found
 
 
+def load(kernels: Mapping[Fused, Generated], spares: Sequence[Launch], device: torch.device) -> list[Starter]:
+    """For each launch of the kernels, in order. `spares` are compiled too, but not run."""
+    launches = [launch for kernel in kernels.values() for launch in kernel.launches]
+    return backend(device).load([*launches, *spares])[: len(launches)] if launches or spares else []
+
+
+def _connect(host: HostProgram, device: torch.device) -> None:
+    """In the order of the collectives, which is the one order that all ranks share."""
+    for op in (step.expr.call.op for step in host.steps if isinstance(step, Library)):
+        if isinstance(op, Exchange) and op.communicates:
+            world.world().transport(op.group, device)
+        elif isinstance(op, Seed) and len(op.group) > 1 and world.world().rank in op.group:
+            world.world().transport(op.group)
+
+
 def assemble(
     host: HostProgram,
     kernels: Mapping[Fused, Generated],
+    loaded: Sequence[Starter],
     device: torch.device,
     preparations: Mapping[int, Callable[[Tensor], Tensor]],
-    spares: Sequence[Launch] = (),
+    agreement: Agreement | None,
 ) -> Program:
-    """`preparations` are applied to the inputs at those positions first. `spares` are compiled, but not run."""
-    launches = [launch for kernel in kernels.values() for launch in kernel.launches]
-    starters = iter(backend(device).load([*launches, *spares]) if launches or spares else ())
+    """`preparations` are applied to the inputs at those positions first.
+
+    A check that was started is settled before the first step that sends anything, or writes to an input.
+    """
+    _connect(host, device)
+    starters = iter(loaded)
     natives: dict[Step, list[tuple[Any, Sequence[Word]]]] = {
         step: [call] for step, call in _native_sums(host, device).items()
     }
@@ -133,21 +162,31 @@ def assemble(
         call(prepare, [host.inputs[position]], [host.inputs[position]])
     last_use: dict[Val, Step | None] = {val: step for step, vals in uses.items() for val in vals}
     last_use |= dict.fromkeys([*kept, *offsets])
+    effects = (step for step in host.steps if isinstance(step, Library) and has_effect(step.expr.call.op))
+    first_effect = next(effects, None)
     for step in host.steps:
+        if agreement and step is first_effect:
+            call(agreement.settle, [], [])
         match step:
-            case _ if step in natives:
+            case Library(expr) if step in natives:
+                call(waiting_for(expr.call.op).__enter__, [], [])
+                run_natively(step)
+                call(stop_waiting, [], [])
+            case Fused():
                 run_natively(step)
             case Library(expr):
                 for val in expr.inputs:
                     if val.value is not None:
                         call(partial(lambda value: value, val.value), [], [val])
-                call(_library_call(expr, host.strides, device), step.reads, step.writes)
+                call(_library_call(expr, host.strides, device, agreement), step.reads, step.writes)
             case Alias(val, base, strides):
                 call(_view(step) if base else _allocator(val, strides, device), step.reads, step.writes)
         for val in set(uses[step]):
             if last_use[val] is step:
                 program.add_free(slot[val])
         program.add_mark()
+    if agreement and not first_effect:
+        call(agreement.settle, [], [])
     for pair in host.write_backs:
         call(_write_back, pair, [])
     return program

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,34 @@ from meshfuser._ops.reductions import REDUCE
 from meshfuser._runtime import world
 from meshfuser._runtime.memory import allocator
 from meshfuser._runtime.packing import Pieces
-from meshfuser._runtime.transport import NativeCall
+from meshfuser._runtime.transport import NativeCall, Wait, done
+from meshfuser._runtime.watch import Waiting
 from meshfuser._sharding.overlap import Phase
 
-Finish = Callable[[], Tensor]
+
+class Request:
+    """A collective in flight. If a run breaks off, the buffers still have to outlive it."""
+
+    def __init__(self, wait: Wait, waiting: Waiting, unpacked: Callable[[], Tensor], source: Tensor) -> None:
+        self._wait: Wait = wait
+        self._waiting, self._unpacked, self._source = waiting, unpacked, source
+
+    def _land(self) -> None:
+        wait, self._wait = self._wait, done
+        with self._waiting:
+            wait()
+
+    def finish(self) -> Tensor:
+        self._land()
+        return self._unpacked()
+
+    def __del__(self) -> None:
+        if self._wait is not done:
+            self._land()
+
+
+def waiting_for(op: Exchange) -> Waiting:
+    return Waiting(f"the {op.kind} of {op.tensor}", op.group)
 
 
 def _summable(flat: Tensor) -> Tensor:
@@ -27,14 +52,14 @@ def _summable(flat: Tensor) -> Tensor:
 def native_sum(op: Exchange, device: torch.device) -> NativeCall | None:
     """An all-reduce that the executor can make itself. For one token, Python's part would be most of a layer's time."""
     is_plain = (op.kind, op.operator, op.phase) == ("all_reduce", "sum", Phase.WHOLE) and device.type == "cpu"
-    if not is_plain or not 0 < math.prod(op.shapes[1]) < 2**31:
+    if not is_plain or 0 in op.shapes[1]:
         return None
     return world.world().transport(op.group, device).native_all_reduce(math.prod(op.shapes[1]), TORCH_DTYPE[op.dtype])
 
 
 def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
     if op.phase is Phase.FINISH:
-        return lambda finish: finish()
+        return Request.finish
     dtype, shape = TORCH_DTYPE[op.dtype], op.shapes[1]
     sent, received = Pieces(op.sends, op.shapes[0], device), Pieces(op.receives, shape, device)
     if op.kind == "slice":
@@ -47,7 +72,7 @@ def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
     sums = op.operator in ("sum", "avg") and dtype is not torch.bool
     sends_whole = op.kind in ("all_reduce", "all_gather")
     allocate = allocator([math.prod(shape) if sums else sum(received.counts)], [1], dtype, device)
-    summed_counts = [n * (1 + dtype.is_complex) for n in sent.counts]
+    summed_counts, waiting = [n * (1 + dtype.is_complex) for n in sent.counts], waiting_for(op)
 
     def unpacked(flat: Tensor) -> Tensor:
         if not op.operator:
@@ -55,25 +80,26 @@ def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
         total = flat.view(shape) if sums else REDUCE[op.operator](flat.view(len(op.group), *shape), [0])
         return (total / len(op.group) if op.operator == "avg" else total).to(dtype)
 
-    def start(x: Tensor | None = None) -> Finish:
+    def begin(source: Tensor, result: Tensor) -> Wait:
+        if sums and sends_whole:
+            return transport.all_reduce(_summable(source), _summable(result), later=later)
+        if sums:
+            return transport.reduce_scatter(_summable(source), _summable(result), summed_counts, later=later)
+        if sends_whole:
+            return transport.all_gather(source, result, received.counts, later=later)
+        return transport.all_to_all(source, result, sent.counts, received.counts, later=later)
+
+    def run(x: Tensor | None = None) -> Request | Tensor:
         result = allocate()
         source = result[:0] if x is None else x.contiguous().view(-1) if sends_whole else sent.pack(x)
-        if sums and sends_whole:
-            wait = transport.all_reduce(_summable(source), _summable(result), later=later)
-        elif sums:
-            wait = transport.reduce_scatter(_summable(source), _summable(result), summed_counts, later=later)
-        elif sends_whole:
-            wait = transport.all_gather(source, result, received.counts, later=later)
-        else:
-            wait = transport.all_to_all(source, result, sent.counts, received.counts, later=later)
-
-        def finish(in_use: Tensor = source) -> Tensor:
+        with waiting:
+            wait = begin(source, result)
+            if later:
+                return Request(wait, waiting, partial(unpacked, result), source)
             wait()
-            return unpacked(result)
+        return unpacked(result)
 
-        return finish
-
-    return start if later else lambda *x: start(*x)()
+    return run
 
 
 def shared_seed(op: Seed) -> Callable[[], Tensor]:
@@ -85,7 +111,8 @@ def shared_seed(op: Seed) -> Callable[[], Tensor]:
     def draw() -> Tensor:
         mine = op.reference().view(1)
         seeds = mine.new_empty(len(op.group))
-        transport.all_gather(mine, seeds, [1] * len(op.group))()
+        with Waiting("sharing a random seed", op.group):
+            transport.all_gather(mine, seeds, [1] * len(op.group))()
         return seeds[0]
 
     return draw

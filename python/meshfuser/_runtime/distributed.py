@@ -1,7 +1,8 @@
 """The torch.distributed transports: NCCL and gloo. They are built directly, so the default group stays the user's."""
 
 import os
-import socket
+from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshfuser import _torch
-from meshfuser._runtime.transport import Counts, Group, Transport, Wait, gather_text
+from meshfuser._runtime.stores import LOOPBACK, network, patience
+from meshfuser._runtime.transport import Counts, Group, Wait, reduce_scatter_by_exchange
+
+_FOREVER = timedelta(days=20)  # the most that a count of milliseconds in 32 bits allows
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -33,14 +37,15 @@ class Distributed:
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
         if len(set(counts)) == 1 and counts[0]:
             return self._backend._reduce_scatter_base(result, source).wait
-        parts = result.new_empty(len(counts), len(result))
-        wait = self.all_to_all(source, parts.view(-1), counts, [len(result)] * len(counts))
-        return lambda: (wait(), torch.sum(parts, 0, out=result))
+        return reduce_scatter_by_exchange(self, source, result, counts)
 
     def all_gather(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
         if len(set(counts)) == 1 and counts[0]:
             return self._backend._allgather_base(_bytes(result), _bytes(source)).wait
         return self.all_to_all(source.repeat(len(counts)), result, [len(source)] * len(counts), counts)
+
+    def gatherer(self, source: Tensor, result: Tensor) -> Callable[[], Wait]:
+        return lambda: self._backend._allgather_base(result, source).wait
 
     def all_to_all(
         self, source: Tensor, result: Tensor, sent: Counts, received: Counts, *, later: bool = False
@@ -53,43 +58,19 @@ class Distributed:
         self._backend.shutdown()
 
 
-def launchers_store(rank: int, size: int) -> dist.Store:
-    """The store of a job that torchrun started, or that has its environment variables."""
-    address, port = (os.environ.get(f"NVFUSER_{name}") for name in ("MASTER_ADDR", "MASTER_PORT"))
-    if address and port and "TORCHELASTIC_RUN_ID" not in os.environ:
-        store: dist.Store = dist.TCPStore(address, int(port), size, is_master=rank == 0)
-    else:
-        store, _, _ = next(dist.rendezvous("env://", rank, size))
-    # A restarted job finds its predecessor's keys in the store.
-    return dist.PrefixStore(f"meshfuser/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-
-
-def users_group() -> tuple[int, int, dist.Store] | None:
-    """The rank, size and store of a job that the script put together itself, as with torch.multiprocessing."""
-    if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake":
-        return None
-    return dist.get_rank(), dist.get_world_size(), dist.PrefixStore("meshfuser", _torch.default_store())
-
-
-def gloo(store: dist.Store, rank: int, group: Group) -> Distributed:
-    store = dist.PrefixStore(str(group), store)
-    return Distributed(dist.ProcessGroupGloo(store, group.index(rank), len(group), dist.default_pg_timeout), store)
-
-
-def shared_store(host: Transport, position: int, size: int) -> dist.Store:
-    """A new store for the ranks that `host` connects. The first one serves it, on a port that is free."""
-    names = gather_text(host, size, socket.gethostname())
-    one_host = len(set(names)) == 1
-    address = "127.0.0.1" if one_host else os.environ.get("NVFUSER_MASTER_ADDR", names[0])
-    if position:
-        return dist.TCPStore(address, int(gather_text(host, size, "")[0]), size)
-    listener = socket.create_server((address if one_host else "", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(address, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
-    gather_text(host, size, str(port))
-    return store
+def gloo(store: dist.Store, rank: int, group: Group, purpose: str) -> Distributed:
+    """It has no time limit of its own, since the watch keeps one."""
+    store, position = dist.PrefixStore(f"{purpose} {group}", store), group.index(rank)
+    store.set(f"network of {rank}", network())
+    store.wait([f"network of {peer}" for peer in group], _FOREVER)
+    is_one_host = len({store.get(f"network of {peer}") for peer in group}) == 1
+    if not is_one_host or "GLOO_SOCKET_IFNAME" in os.environ:
+        return Distributed(dist.ProcessGroupGloo(store, position, len(group), _FOREVER), store)
+    return Distributed(
+        dist.ProcessGroupGloo(store, position, len(group), _torch.gloo_options(LOOPBACK, _FOREVER)), store
+    )
 
 
 def nccl(store: dist.Store, position: int, size: int) -> Distributed:
     backend = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (absent from CPU builds)
-    return Distributed(backend(store, position, size, backend.Options()), store)
+    return Distributed(backend(store, position, size, _torch.with_timeout(backend.Options(), patience())), store)

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver
@@ -23,7 +22,7 @@ class Gpu:
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
         self._current_stream = current_stream
-        self._modules: dict[Path, Any] = {}
+        self._modules: dict[bytes, Any] = {}
 
     def _in_context(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
         _checked(driver.cuCtxPushCurrent(self._context))
@@ -32,14 +31,14 @@ class Gpu:
         finally:
             driver.cuCtxPopCurrent()
 
-    def launcher(self, cubin: Path, name: str, blocks: int, threads: int) -> Callable[[int], None]:
+    def launcher(self, cubin: bytes, name: str, blocks: int, threads: int) -> Callable[[int], None]:
         """A function that takes the address of the kernel's words, and returns without waiting for it."""
         if blocks > MAX_BLOCKS:
             raise RuntimeError(
                 f"a kernel needs {blocks} blocks, but CUDA allows {MAX_BLOCKS}. Shard the tensor further"
             )
         if cubin not in self._modules:
-            self._modules[cubin] = self._in_context(driver.cuModuleLoadData, cubin.read_bytes())
+            self._modules[cubin] = self._in_context(driver.cuModuleLoadData, cubin)
         function = self._in_context(driver.cuModuleGetFunction, self._modules[cubin], name.encode())
 
         def launch(words: int) -> None:

@@ -1,22 +1,28 @@
 """The MPI transport. Importing this module starts MPI."""
 
+import atexit
 import ctypes
 import itertools
+import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
+import mpi4py.run
 import torch
 from mpi4py import MPI
 from torch import Tensor
 
 from meshfuser._codegen.cxx import address
 from meshfuser._core import LibraryFunction
-from meshfuser._runtime.transport import Counts, Group, NativeCall, Wait, done
+from meshfuser._runtime.transport import Counts, Group, NativeCall, Wait, done, reduce_scatter_by_exchange
 
 T = TypeVar("T")
+# Before version 4, MPI counts in 32 bits, and some libraries count bytes that way inside. Larger messages go in pieces.
+PIECE_BYTES = 1 << 30
 _SUMMED = {
     torch.float32: MPI.FLOAT,
     torch.float64: MPI.DOUBLE,
@@ -36,15 +42,36 @@ def _message(tensor: Tensor, counts: Sequence[int] | None = None) -> Any:
     return memory, (counts, [0, *itertools.accumulate(counts[:-1])]), datatype
 
 
+def _pieces(tensor: Tensor, counts: Counts) -> list[tuple[int, Any]]:
+    """Each rank's part of a tensor, as that rank and a message. An empty part has none."""
+    ends = itertools.accumulate((count * tensor.itemsize for count in counts), initial=tensor.data_ptr())
+    return [
+        (rank, MPI.buffer.fromaddress(start, min(PIECE_BYTES, end - start)))
+        for rank, (begin, end) in enumerate(itertools.pairwise(ends))
+        for start in range(begin, end, PIECE_BYTES)
+    ]
+
+
+def _poll(request: MPI.Request) -> None:
+    """Unlike MPI's own wait, this sees Ctrl-C, and leaves the core to ranks that share it."""
+    turns = 0
+    while not request.Test():
+        if (turns := turns + 1) > 50_000:
+            time.sleep(5e-4)
+        elif turns > 50:
+            os.sched_yield()
+
+
 class Mpi:
     def __init__(self, communicator: MPI.Intracomm | None = None) -> None:
         # By default a duplicate, so that no message of ours can match one of the user's.
         self._communicator = communicator or MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._communicator.rank, self._communicator.size
 
-    def among(self, group: Group) -> "Mpi":
+    def among(self, group: Group, purpose: str) -> "Mpi":
         """Only the ranks of `group` take part in making it."""
-        return Mpi(self._communicator.Create_group(self._communicator.group.Incl(group)))
+        tag = int.from_bytes(f"{purpose} {group}".encode()) % 32749  # so that the making of another does not match
+        return Mpi(self._communicator.Create_group(self._communicator.group.Incl(group), tag))
 
     def on_this_host(self, value: T) -> tuple[int, list[T]]:
         """This rank's number among those on its host, and each one's `value`."""
@@ -59,25 +86,85 @@ class Mpi:
         getattr(self._communicator, name)(*arguments)
         return done
 
+    def _trade(self, sent: Sequence[tuple[int, Any]], received: Sequence[tuple[int, Any]]) -> Wait:
+        requests = [self._communicator.Irecv(piece, rank) for rank, piece in received]
+        requests += [self._communicator.Isend(piece, rank) for rank, piece in sent]
+        return partial(MPI.Request.Waitall, requests)
+
     def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait:
-        return self._collective("Allreduce", later, _message(source), _message(result))
+        if source.nbytes <= PIECE_BYTES:
+            return self._collective("Allreduce", later, _message(source), _message(result))
+        pairs = zip(*(x.split(PIECE_BYTES // x.itemsize) for x in (source, result)), strict=True)
+        waits = [self.all_reduce(*pair, later=later) for pair in pairs]
+        return lambda: [wait() for wait in waits]
 
     def native_all_reduce(self, count: int, dtype: torch.dtype) -> NativeCall | None:
-        if dtype not in _SUMMED:
+        if dtype not in _SUMMED or count * dtype.itemsize > PIECE_BYTES:
             return None
         handles = (ctypes.c_int64(x.handle).value for x in (_SUMMED[dtype], MPI.SUM, self._communicator))
         return LibraryFunction(address(MPI.__file__, "MPI_Allreduce"), "MPI_Allreduce"), [count, *handles]
 
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
+        if source.nbytes > PIECE_BYTES:
+            return reduce_scatter_by_exchange(self, source, result, counts)
         return self._collective("Reduce_scatter", later, _message(source), _message(result), counts)
 
     def all_gather(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
+        if result.nbytes > PIECE_BYTES:
+            sent = [(rank, piece) for rank in range(self.size) for _, piece in _pieces(source, [len(source)])]
+            return self._trade(sent, _pieces(result, counts))
         return self._collective("Allgatherv", later, _message(source), _message(result, counts))
+
+    def gatherer(self, source: Tensor, result: Tensor) -> Callable[[], Wait]:
+        messages = _message(source), _message(result)
+        try:
+            request = self._communicator.Allgather_init(*messages)  # twice as fast to start
+        except NotImplementedError:
+            return lambda: partial(_poll, self._communicator.Iallgather(*messages))
+        wait = partial(_poll, request)
+
+        def start() -> Wait:
+            request.Start()
+            return wait
+
+        return start
 
     def all_to_all(
         self, source: Tensor, result: Tensor, sent: Counts, received: Counts, *, later: bool = False
     ) -> Wait:
-        return self._collective("Alltoallv", later, _message(source, sent), _message(result, received))
+        # Always pair by pair, because no rank knows whether another's part is too large for MPI's own all-to-all.
+        return self._trade(_pieces(source, sent), _pieces(result, received))
+
+
+class Roll:
+    def __init__(self) -> None:
+        self._communicator = MPI.COMM_WORLD.Dup()
+        self._said: list[MPI.Request] = []
+
+    @staticmethod
+    def is_possible() -> bool:
+        return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+    def say(self, text: str) -> None:
+        me, size = self._communicator.rank, self._communicator.size
+        self._said = [
+            self._communicator.Isend(text.encode(errors="replace"), rank) for rank in range(size) if rank != me
+        ]
+
+    def heard(self) -> dict[int, str]:
+        found, status = {}, MPI.Status()
+        while message := self._communicator.Improbe(status=status):
+            message.Recv(text := bytearray(status.Get_count()))
+            found[status.source] = text.decode()
+        return found
+
+    def end_job(self) -> None:
+        _abort()
+
+
+def _abort() -> None:
+    time.sleep(0.2)  # or the launcher may end the job before it has passed the last words on
+    MPI.COMM_WORLD.Abort(1)
 
 
 def abort_on_uncaught_exception() -> None:
@@ -85,11 +172,28 @@ def abort_on_uncaught_exception() -> None:
     report = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        sys.stderr = sys.__stderr__  # a hook around this one, as torch.distributed's is, may be holding the text back
-        report(kind, error, traceback)
-        sys.stdout.flush()
-        print(end="", file=sys.stderr, flush=True)
-        time.sleep(0.2)  # or the launcher may end the job before it has passed the traceback on
-        MPI.COMM_WORLD.Abort(1)
+        try:
+            sys.stderr = sys.__stderr__  # a hook around this one, as torch.distributed's is, may hold the text back
+            report(kind, error, traceback)
+            print(end="", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+        finally:
+            _abort()
 
     sys.excepthook = hook
+
+
+def at_clean_exit(function: Callable[[], None]) -> None:
+    """Not if MPI is over, in a forked child, or when mpi4py's runner is about to end the job for a failure."""
+    pid, statuses, set_abort_status = os.getpid(), [], mpi4py.run.set_abort_status
+
+    def note(status: Any) -> None:
+        statuses.append(getattr(status, "code", status))
+        set_abort_status(status)
+
+    def at_exit() -> None:
+        if os.getpid() == pid and not any(statuses) and not MPI.Is_finalized():
+            function()
+
+    mpi4py.run.set_abort_status = note
+    atexit.register(at_exit)

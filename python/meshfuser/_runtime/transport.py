@@ -1,5 +1,6 @@
 """The one interface behind which data moves between ranks."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -40,6 +41,9 @@ class Transport(Protocol):
 
     def all_gather(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait: ...
 
+    def gatherer(self, source: Tensor, result: Tensor) -> Callable[[], Wait]:
+        """Starts, each time it is called, the same small all-gather of equal parts, without blocking."""
+
     def all_to_all(
         self, source: Tensor, result: Tensor, sent: Counts, received: Counts, *, later: bool = False
     ) -> Wait: ...
@@ -60,9 +64,19 @@ class Staged:
         return partial(self._through, method)
 
 
+def reduce_scatter_by_exchange(transport: Transport, source: Tensor, result: Tensor, counts: Counts) -> Wait:
+    parts = result.new_empty(len(counts), len(result))
+    wait = transport.all_to_all(source, parts.view(-1), counts, [len(result)] * len(counts), later=True)
+    return lambda: (wait(), torch.sum(parts, 0, dtype=result.dtype, out=result))
+
+
 def gather_text(transport: Transport, size: int, text: str) -> list[str]:
-    """A short text from each of the `size` ranks that a CPU transport connects."""
-    mine = torch.tensor(list(text.encode().ljust(512, b"\0")), dtype=torch.uint8, device="cpu")
-    everyone = mine.new_empty(size, len(mine))
-    transport.all_gather(mine, everyone.view(-1), [len(mine)] * size)()
-    return [bytes(row).rstrip(b"\0").decode() for row in everyone.tolist()]
+    """A text from each of the `size` ranks that a CPU transport connects."""
+    mine = torch.frombuffer(bytearray(text.encode(errors="replace") + b"\0"), dtype=torch.uint8)
+    lengths = torch.empty(size, dtype=torch.int64, device="cpu")
+    transport.all_gather(lengths.new_tensor([len(mine)]), lengths, [1] * size)()
+    counts = lengths.tolist()
+    everyone = bytearray(sum(counts))
+    transport.all_gather(mine, torch.frombuffer(everyone, dtype=torch.uint8), counts)()
+    ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [everyone[begin : end - 1].decode() for begin, end in ends]

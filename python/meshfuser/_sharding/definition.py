@@ -1,13 +1,16 @@
 """A program as the user wrote it: ops in global shapes, some of which are open, and annotations."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from meshfuser._core import Cut, DeviceMesh, Expr, IterType, Layout, Val, Window
+from meshfuser._core import Cut, DataType, DeviceMesh, Expr, IterType, Layout, Val, Window
+from meshfuser._ops.factors import Factor
 from meshfuser._ops.graph import Graph
 from meshfuser._ops.shapes import Size
 
+# Limits, far above real use.
+MAX_VALUES, MAX_AXES = 500_000, 32
 _ids = itertools.count()
 
 
@@ -31,6 +34,22 @@ class Definition(Graph):
         # What a frontend was told of each input, to print it again. Plans go by the tensors that really come.
         self.input_notes: dict[Val, dict[str, object]] = {}
 
+    def _require_room(self) -> None:
+        if self.fusion.val_count >= MAX_VALUES:
+            raise RuntimeError(
+                f"a program has at most {MAX_VALUES:,} tensors and scalars. Compile a part of it, and call that in a loop"
+            )
+
+    def tensor(self, dtype: DataType, axes: Iterable[Factor], name: str | None = None) -> Val:
+        self._require_room()
+        if len(axes := list(axes)) > MAX_AXES:
+            raise RuntimeError(f"a tensor has at most {MAX_AXES} axes, but this one would have {len(axes)}. Merge some")
+        return super().tensor(dtype, axes, name)
+
+    def scalar(self, dtype: DataType, name: str | None = None) -> Val:
+        self._require_room()
+        return super().scalar(dtype, name)
+
     def add_input(self, val: Val) -> Val:
         self.version += 1
         self.input_positions[val] = len(self.input_positions)
@@ -40,6 +59,12 @@ class Definition(Graph):
     def meshes(self) -> list[tuple[Val, DeviceMesh]]:
         vals = map(self.fusion.val, range(self.fusion.val_count))
         return [(val, val.layout.mesh) for val in vals if val.layout.mesh]
+
+    def ranks(self, arrivals: Iterable[Layout] = ()) -> set[int]:
+        """Those that it names, in annotations or in its ops, and those of the DTensors that it is given."""
+        meshes = {mesh for _, mesh in self.meshes()} | {layout.mesh for layout in arrivals}
+        layouts = (getattr(expr.call.op, "result_layout", None) for expr in self.fusion.live_exprs())
+        return {rank for mesh in meshes.union(layout.mesh for layout in layouts if layout) for rank in mesh.ranks}
 
     def depth_first(self) -> list[Expr]:
         """The live ops, from the outputs, operands left to right. That does not depend on the order of definition."""

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from meshfuser._codegen import nvrtc
-from meshfuser._codegen.cache import binaries, cache_folder
+from meshfuser._codegen import cxx, nvrtc
+from meshfuser._codegen.cache import binaries
 from meshfuser._codegen.cuda import Cuda
 from meshfuser._codegen.kernel import translation_unit
 from meshfuser._codegen.tiling import C_TYPE
@@ -30,10 +30,9 @@ class KernelFault(AssertionError):
 
 @cache
 def runtime():
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    path = Path(tempfile.mkdtemp(dir=cache_folder()), "runtime.so")
-    subprocess.run([*COMPILE, "-O2", "-shared", HERE / "runtime.cpp", "-o", path], check=True)
-    library = ctypes.PyDLL(str(path), mode=ctypes.RTLD_GLOBAL)  # holding the GIL makes launches take turns
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([*COMPILE, "-O2", "-shared", HERE / "runtime.cpp", "-o", f"{folder}/runtime.so"], check=True)
+        library = ctypes.PyDLL(f"{folder}/runtime.so", ctypes.RTLD_GLOBAL)  # holding the GIL makes launches take turns
     library.shim_launch.restype = ctypes.c_char_p
     return library
 
@@ -57,7 +56,7 @@ class ShimBackend:
         """`edit` plants a fault."""
         self.edit = edit
 
-    def build(self, launches, output):
+    def build(self, launches):
         entries = [
             f'extern "C" void run_{x.name}(const void* words) '
             f"{{ mf::in_{x.name}::{x.name}(*(const mf::Arguments<{len(x.words)}>*)words); }}"
@@ -65,10 +64,12 @@ class ShimBackend:
         ]
         source = "\n".join([self.edit(translation_unit(self.target, launches)), *entries])
         checks = ["-fsanitize=thread,alignment", "-include", HERE / "device.h"]
-        subprocess.run(
-            [*COMPILE, *checks, "-xc++", "-c", "-", "-o", f"{output}.o"], input=source, text=True, check=True
-        )
-        subprocess.run(["g++", "-shared", f"{output}.o", "-o", output], check=True)
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run(
+                [*COMPILE, *checks, "-xc++", "-c", "-", "-o", "k.o"], input=source, text=True, check=True, cwd=folder
+            )
+            subprocess.run(["g++", "-shared", "k.o", "-o", "k.so"], check=True, cwd=folder)
+            return Path(folder, "k.so").read_bytes()
 
     def load(self, launches):
         with COMPILING, ThreadPoolExecutor(1) as pool:
@@ -77,9 +78,9 @@ class ShimBackend:
             source = translation_unit(self.target, launches)
             fault = "" if self.edit(source) == source else self.edit(source)
             toolchain = (HERE / "device.h").read_text() + translation_unit(self.target, []) + fault
-            paths = binaries(launches, toolchain, ".so", self.build)
-            assert all(path.read_bytes().startswith(b"\x7fELF") for path in compiled.result().values())
-        return [self.starter(ctypes.CDLL(str(paths[launch.name])), launch) for launch in launches]
+            built = binaries(launches, toolchain, self.build)
+            assert all(cubin.startswith(b"\x7fELF") for cubin in compiled.result().values())
+        return [self.starter(cxx.library(built[launch.name]), launch) for launch in launches]
 
     @staticmethod
     def starter(library, launch):

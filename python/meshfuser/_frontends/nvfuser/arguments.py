@@ -1,5 +1,6 @@
 """Checks on what users pass. A wrong Python type is a TypeError, and a broken rule a RuntimeError."""
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from meshfuser._core import DataType
 from meshfuser._dtypes import TORCH_DTYPE
 
 T = TypeVar("T")
+MAX_ENTRIES = 1 << 16  # as many as a mesh has ranks
 
 
 def instance(value: Any, expected: type[T], what: str) -> T:
@@ -29,7 +31,9 @@ def integer(value: Any, what: str) -> int:
 def sequence(values: Any, what: str) -> list[Any]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list, but got {type(values).__name__} {values!r}")
-    return list(values)
+    if len(entries := list(itertools.islice(values, MAX_ENTRIES + 1))) > MAX_ENTRIES:
+        raise RuntimeError(f"{what} may have at most {MAX_ENTRIES:,} entries")
+    return entries
 
 
 def integers(values: Any, what: str) -> list[int]:

@@ -1,7 +1,8 @@
 """FusionDefinition, for both of nvFuser's styles."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
@@ -26,12 +27,14 @@ from meshfuser._inputs import Context, check_inputs
 from meshfuser._ops.factors import DYNAMIC, Factor
 from meshfuser._plan import Plan
 from meshfuser._profile import FusionProfile
+from meshfuser._runtime import world
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.definition import Definition
 
 GlobalShapes = Sequence[Sequence[int] | None] | None
 Device = int | str | torch.device | None
+_DEFINING = threading.RLock()
 
 
 class _State:
@@ -183,7 +186,7 @@ class FusionDefinition:
         """That many new integer inputs, or the given integers and scalars."""
         count = values if size is None else size
         if isinstance(count, int):
-            if count < 0:
+            if not 0 <= count <= arguments.MAX_ENTRIES:
                 raise RuntimeError(f"a vector cannot have {count} entries")
             return Vector(self.define_scalar(dtype) for _ in range(count))
         entries = [
@@ -227,6 +230,13 @@ class FusionDefinition:
         state = self.__state
         if state.is_scheduled:
             return state.executable
+        with _DEFINING:
+            return self.__defined()
+
+    def __defined(self) -> Executable:
+        state = self.__state
+        if state.is_scheduled:
+            return state.executable
         if not state.is_defined and callable(define := getattr(self, "definition", None)):
             with self.__restarting_on_error():
                 define()
@@ -243,6 +253,17 @@ class FusionDefinition:
                 annotate()
         state.is_scheduled = True
         return state.executable
+
+    def _failing_together(self, inputs: Any) -> AbstractContextManager[None]:
+        """If a `multidevice_schedule` never got as far as naming a mesh, it is taken to mean all ranks."""
+        state = self.__state
+
+        def ranks() -> Iterable[int]:
+            named = state.definition.ranks() | _dtensors.ranks_among(inputs)
+            is_unfinished = hasattr(self, "multidevice_schedule") and not state.is_scheduled
+            return world.world().everyone if is_unfinished and not named else named
+
+        return world.FailingTogether(ranks)
 
     def _executable_in_use(self) -> Executable:
         """That of `fec`, which a script may have taken from a cache."""
@@ -266,13 +287,14 @@ class FusionDefinition:
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
         """Takes and returns this rank's shards. Uneven shards of a -1 extent need `global_shapes`."""
-        if not isinstance(inputs, list | tuple):
-            raise TypeError(f"execute takes a list of inputs, but got a {type(inputs).__name__}")
-        state, executable, context = self.__state, self._executable_in_use(), _context(global_shapes, device)
-        if save_repro_inputs:
-            state.repro_inputs = list(map(describe_input, inputs))
-        if print_repro:
-            print(self.repro_script_for(inputs))
+        with self._failing_together(inputs):
+            if not isinstance(inputs, list | tuple):
+                raise TypeError(f"execute takes a list of inputs, but got a {type(inputs).__name__}")
+            state, executable, context = self.__state, self._executable_in_use(), _context(global_shapes, device)
+            if save_repro_inputs:
+                state.repro_inputs = list(map(describe_input, inputs))
+            if print_repro:
+                print(self.repro_script_for(inputs))
         if profile:
             with PythonProfiler() as profiler:
                 outputs = executable.run(inputs, context)
@@ -304,13 +326,15 @@ class FusionDefinition:
         """The same as `execute`, since schedules within one device have no effect."""
         assert "fec" not in self.__dict__, "manual_execute cannot follow execute on one FusionDefinition"
         self.ke = KernelExecutor()
-        self.ke._executable = self.__ready()
+        with self._failing_together(inputs):
+            self.ke._executable = self.__ready()
         return self.ke._executable.run(inputs)
 
     def __validated(
         self, run: Callable[[], list[torch.Tensor]], inputs: Sequence[Any], references: Any, device: Device = None
     ) -> list[torch.Tensor]:
-        executable = self.__ready()
+        with self._failing_together(inputs):
+            executable = self.__ready()
         if references is None:
             # On copies of the inputs that it overwrites, and with the same draw from the generator.
             written = {
@@ -389,12 +413,12 @@ def clone(src_fd: FusionDefinition, dst_fd: FusionDefinition) -> None:
 
 def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> list[torch.Tensor]:
     """DTensors in and out. One that does not lie as its input is annotated is resharded first."""
-    dtensors = [x for x in in_dtensors if _dtensors.is_dtensor(x)]
-    names = {x.device_mesh.mesh_dim_names for x in dtensors}
-    if len(names) != 1:
-        raise RuntimeError(f"needs DTensors whose meshes have the same axis names, but got {names or 'no DTensor'}")
-    executable = fd._executable_in_use()
-    outputs = executable.run(in_dtensors, Context(for_dtensors=True))
-    assert executable.last_plan is not None
-    pairs = zip(outputs, executable.last_plan._returned(), strict=True)
+    with fd._failing_together(in_dtensors):
+        dtensors = [x for x in in_dtensors if _dtensors.is_dtensor(x)]
+        names = {x.device_mesh.mesh_dim_names for x in dtensors}
+        if len(names) != 1:
+            raise RuntimeError(f"needs DTensors whose meshes have the same axis names, but got {names or 'no DTensor'}")
+        executable = fd._executable_in_use()
+    outputs, plan = executable.run_with_plan(in_dtensors, Context(for_dtensors=True))
+    pairs = zip(outputs, plan._returned(), strict=True)
     return [_dtensors.wrap(local, val.shape, val.layout, dtensors[0]) for local, val in pairs]

@@ -10,13 +10,15 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from meshfuser import _dtensors, _torch
 from meshfuser._core import Layout, Signer, Val
-from meshfuser._executable import Executable, Runnable
+from meshfuser._executable import Executable
 from meshfuser._explicit import ForwardThread, Rules
 from meshfuser._frontends.pytorch.results import Result
 from meshfuser._frontends.pytorch.structures import rebuild
 from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._inputs import Context
 from meshfuser._plan import Plan
+from meshfuser._runnable import Runnable
+from meshfuser._runtime.world import FailingTogether
 from meshfuser._sharding.definition import Definition
 
 # Gives the shards of tensors and all that a trace and its program assume of them, or None if one is no tensor.
@@ -75,6 +77,7 @@ class Call:
             trace.structure is None and len(trace.results) == 1 and not (self._written or self._is_differentiable)
         )
         self._runnable: Runnable | None = None
+        self.group: Sequence[int] = ()
         self._found_apart: list[int] = []
         self._last_look: tuple[object, list[Tensor] | None] = None, None
 
@@ -99,8 +102,9 @@ class Call:
         return Executable(self.trace.definition).plan(shards, self._context)
 
     def compile(self, shards: list[Tensor]) -> None:
-        self._runnable = Executable(self.trace.definition).compile(shards, self._context)
-        self._wrappers = _wrappers(self.trace, self._runnable.plan, self._device, self.trace.results)
+        runnable = Executable(self.trace.definition).compile(shards, self._context)
+        self._wrappers = _wrappers(self.trace, runnable.plan, self._device, self.trace.results)
+        self._runnable, self.group = runnable, runnable.group
 
     def __call__(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Any:
         if self._runnable is None:
@@ -193,7 +197,8 @@ class _Differentiated(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = list(ctx.saved_tensors)
-        _torch.release_saved_tensors(ctx)
-        gradients = ctx.call.backward(saved, tangents, ctx.thread)
+        with FailingTogether(lambda: ctx.call.group):
+            saved = list(ctx.saved_tensors)
+            _torch.release_saved_tensors(ctx)
+            gradients = ctx.call.backward(saved, tangents, ctx.thread)
         return None, None, *map(gradients.get, range(len(ctx.call.trace.inputs)))

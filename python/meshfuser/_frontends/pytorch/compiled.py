@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import Placement
+from torch.distributed.tensor import DeviceMesh, Placement
 
 from meshfuser import _dtensors, _torch
 from meshfuser._explicit import Rules, current_rules
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.calls import Call, unwrapped, with_known_placements
+from meshfuser._frontends.pytorch.guards import reachable
 from meshfuser._frontends.pytorch.structures import Structure, flatten, rebuild
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._plan import Plan
+from meshfuser._runtime import world
+from meshfuser._runtime.agreement import caller
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.dtensor_forms import nearest_form
@@ -95,8 +98,19 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if dtensor_methods.active.methods:  # within another trace, it is part of that one
             return self._function(*args, **kwargs)
-        call, tensors, shards, rules = self.prepare(args, kwargs)
-        return call(tensors, shards, rules)
+        checks = caller.checks
+        try:
+            call, tensors, shards, rules = self.prepare(args, kwargs)
+            return call(tensors, shards, rules)
+        except Exception as error:
+            world.share_failure(error, checks, lambda: self.ranks(args, kwargs))
+            raise
+
+    def ranks(self, *arguments: Any) -> set[int]:
+        """Those that a call concerns, as far as can be told without a trace."""
+        found = reachable([self._function, *self._watched, *arguments])
+        meshes = (_dtensors.mesh_of(x) for x in found if isinstance(x, DeviceMesh))
+        return _dtensors.ranks_among(found) or {rank for mesh in meshes for rank in mesh.ranks}
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call's forward would do. It compiles and runs nothing."""

@@ -9,20 +9,18 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
 
-from meshfuser._runtime import distributed
+from meshfuser._runtime.stores import patience
 from meshfuser._runtime.world import World, world
 
 
 def _start_default_group(job: World, device: str) -> None:
     """DTensor's own collectives need it. Ours do not use it."""
-    everyone = tuple(range(job.size))
-    store = dist.HashStore() if job.size == 1 else distributed.shared_store(job.transport(everyone), job.rank, job.size)
-    if job.local_size == job.size:
+    store, is_local = (dist.HashStore(), True) if job.size == 1 else job.store(job.everyone)
+    if is_local:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    uses_nccl = device == "cuda" and (job.size == 1 or job.has_a_gpu_each(everyone, torch.device("cuda")))
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if uses_nccl else "gloo", store=store, rank=job.rank, world_size=job.size
-    )
+    uses_nccl = device == "cuda" and (job.size == 1 or job.has_a_gpu_each(job.everyone, torch.device("cuda")))
+    backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
+    dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.size, timeout=patience())
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 

@@ -14,6 +14,7 @@ from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import KEEP_PARTIAL, Outputs
 from meshfuser._frontends.pytorch.values import Untraceable
+from meshfuser._runtime.world import FailingTogether
 
 
 def _example(node: Any) -> Any:
@@ -59,15 +60,15 @@ def backend(graph: GraphModule, example_inputs: Sequence[Any], **options: Any) -
     def run(*args: Any) -> Any:
         nonlocal is_traceable
         if is_traceable:
-            try:
-                call, *arguments = compiled.prepare(
-                    [x.item() if box else x for x, box in zip(args, boxed, strict=True)], {}
-                )
-            except (Untraceable, _dtensors.ForeignPlacement, NotImplementedError) as error:
-                warnings.warn(f"meshfuser runs a graph as it was traced: {str(error).splitlines()[0]}", stacklevel=1)
-                is_traceable = False
-            else:
-                return call(*arguments)  # type: ignore[arg-type]
+            with FailingTogether(lambda: compiled.ranks(args)):
+                try:
+                    numbers = [x.item() if box else x for x, box in zip(args, boxed, strict=True)]
+                    call, *arguments = compiled.prepare(numbers, {})
+                except (Untraceable, _dtensors.ForeignPlacement, NotImplementedError) as error:
+                    reason, is_traceable = str(error).splitlines()[0], False
+                    warnings.warn(f"meshfuser runs a graph as it was traced: {reason}", stacklevel=1)
+                else:
+                    return call(*arguments)  # type: ignore[arg-type]
         return graph(*args)
 
     return run

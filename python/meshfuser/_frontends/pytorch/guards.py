@@ -86,6 +86,10 @@ def _walk(roots: Iterable[Any], is_thorough: bool = False) -> Iterator[tuple[Any
             yield x, slots
 
 
+def reachable(roots: Iterable[Any]) -> list[Any]:
+    return [x for x, _ in _walk(roots)]
+
+
 def holds_traced(root: Any) -> bool:
     has_attributes = hasattr(root, "__dict__") and not isinstance(root, type | ModuleType)
     return has_attributes and any(isinstance(x, Traced) for x, _ in _walk([vars(root)], is_thorough=True))

@@ -12,6 +12,7 @@ from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._frontends.thunder import internals
+from meshfuser._runtime.world import FailingTogether
 
 # These read values on the host, talk to other ranks, or keep state of Thunder's own.
 _LEFT_ALONE = ("item", "distributed", "dtensor", "rng_state", "philox", "nonzero", "argwhere", "unique")
@@ -40,13 +41,15 @@ def _fusion(region: Callable[..., Any], count: int, gradients: Sequence[int]) ->
 
     @torch.no_grad()
     def run(*args: Any) -> Any:
-        try:
-            call, *arguments = compiled.prepare(args, {})
-        except Untraceable as error:
-            warnings.warn(f"meshfuser runs a region of Thunder's op by op: {error}", stacklevel=1)
-            with implicit_replication():
-                return function(*args)
-        return call(*arguments)  # type: ignore[arg-type]
+        with FailingTogether(lambda: compiled.ranks(args)):
+            try:
+                call, *arguments = compiled.prepare(args, {})
+            except Untraceable as error:
+                warnings.warn(f"meshfuser runs a region of Thunder's op by op: {error}", stacklevel=1)
+            else:
+                return call(*arguments)  # type: ignore[arg-type]
+        with implicit_replication():
+            return function(*args)
 
     return run
 

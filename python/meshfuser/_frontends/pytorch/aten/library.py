@@ -57,6 +57,10 @@ def _inferred(c: Context, op: _torch.OpOverload, arguments: Any, meta_of: Callab
     return mapped(lambda x: like(x, "meta"), fakes)
 
 
+def _is_plain(x: Any) -> bool:
+    return all(map(_is_plain, x)) if isinstance(x, list | tuple) else isinstance(x, int | float | complex | str)
+
+
 def foreign(
     c: Context,
     op: _torch.OpOverload,
@@ -98,7 +102,8 @@ def foreign(
     shapes = [*(val.shape for val in vals), *(shape for _, shape in results)]
     labels = [(None,) * len(shape) for shape in shapes] if is_random or written else _labels(op, named, shapes)
     title = f"{op.namespace}.{op.overloadpacket.__name__}"
-    found = c.b.apply_many(Foreign(title, call, tuple(results), tuple(labels)), *vals)
+    options = ", ".join(f"{name}={x}" for name, x in named.items() if name != "device" and _is_plain(x))
+    found = c.b.apply_many(Foreign(title, call, tuple(results), tuple(labels), options or None), *vals)
     c.check, returned = None if outputs else found[0], len(tensors_in(metas))
     return (
         metas,

@@ -1,0 +1,76 @@
+"""A compiled program, and what surrounds each run of it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfuser import _claims, _profile, _torch
+from meshfuser._core import Program
+from meshfuser._explicit import Rules
+from meshfuser._plan import Arguments, make_plan
+from meshfuser._runtime import world
+from meshfuser._runtime.agreement import Agreement, Claim
+from meshfuser._runtime.assemble import assemble, load
+from meshfuser._runtime.transport import Group
+from meshfuser._sharding.definition import Definition
+
+
+class Runnable:
+    """A definition, compiled for one kind of inputs. Making one involves no other rank."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        arguments: Arguments,
+        preparations: Mapping[int, Callable[[Tensor], Tensor]],
+        group: Group,
+    ) -> None:
+        self.plan = plan = make_plan(definition, arguments)
+        self.group, self._device, self._id = group, arguments.device, definition.id
+        self._parts = plan._host, plan._generated, load(plan._generated, plan._spares, arguments.device)
+        self._preparations = preparations
+        self._agreement: Agreement | None = None
+        self._program = None if group else self._assembled(None)
+        if group:
+            self._job = world.world()
+            self._claim = Claim(lambda: list(_claims.facts(definition, arguments, plan._sharded)))
+
+    def _assembled(self, agreement: Agreement | None) -> Program:
+        return assemble(*self._parts, self._device, self._preparations, agreement)
+
+    def run(self, inputs: list[Any], rules: Rules | None, compile_seconds: float = 0) -> list[Tensor]:
+        if rules:
+            rules.enforce(self.plan._implicit_moves)
+        if not self.group:
+            return self._run(inputs, compile_seconds)
+        self._job.take_turn(self.group)
+        try:
+            if self._program is None:
+                self._connect()
+            elif self._agreement:
+                self._agreement.start(self._claim)  # the program settles it before it sends anything
+            return self._run(inputs, compile_seconds)
+        except Exception as error:
+            self._job.agreement(self.group).break_off(error)
+            raise
+        finally:
+            self._job.turns.release()
+
+    def _connect(self) -> None:
+        """Connections are made together, so the first run's check comes before everything."""
+        agreement = self._job.agreement(self.group)
+        if agreement.is_wanted:
+            agreement.confirm(self._claim)
+            self._agreement = agreement
+        self._program = self._assembled(self._agreement)
+
+    def _run(self, inputs: list[Any], compile_seconds: float) -> list[Tensor]:
+        assert self._program is not None
+        if _torch.is_any_autocast_enabled() and torch.is_autocast_enabled(self._device.type):
+            with torch.autocast(self._device.type, enabled=False):  # it would change the dtypes of library calls
+                return self._run(inputs, compile_seconds)
+        if _profile.state.depth:
+            return _profile.profiled(self._program, self.plan, self._device, inputs, self._id, compile_seconds)
+        return self._program.run(inputs)
