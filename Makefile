@@ -2,20 +2,30 @@
 PYTHON ?= python3
 # The release that development uses. The package itself takes 2.11 and later.
 TORCH ?= torch==2.13.0
+# With MPI=system, .venv gets no MPI of its own.
+MPI ?= mpich
+RANKS ?= 1 2 3 4
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
+COMMA := ,
 PYTEST := -m pytest -q
 TORCHRUN := -m torch.distributed.run --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: build demo test test-full test-gpu bench lint format clean
+# Open MPI refuses to run as root, as containers do, or with more ranks than cores, unless it is told.
+export OMPI_ALLOW_RUN_AS_ROOT := 1
+export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
+export OMPI_MCA_rmaps_base_oversubscribe := 1
+export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
+
+.PHONY: build demo test test-ranks test-full test-gpu test-packages sanitize bench lint format clean
 
 build: .venv/built
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q "$(TORCH)" "setuptools>=77" nanobind cmake
-	$(BIN)/python -m pip install -q --no-build-isolation -e ".[mpich,cuda,hf,thunder,test,lint]"
+	$(BIN)/python -m pip install -q --no-build-isolation -e ".[$(if $(filter mpich,$(MPI)),mpich$(COMMA))cuda,hf,thunder,test,lint]"
 	touch $@ .venv/built
 
 .venv/built: $(NATIVE) | .venv/installed
@@ -26,25 +36,44 @@ demo: build
 	$(BIN)/meshfuser run -n 2 examples/sharded_linear.py
 	$(BIN)/meshfuser run -n 2 examples/mlp.py
 
-test: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
-test: export PYTHONMALLOC := debug
-test: build
+test test-ranks test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
+test test-ranks: export PYTHONMALLOC := debug
+test: build test-ranks
 	$(BIN)/python $(PYTEST) -n auto -m "not mpi"
-	for ranks in 1 2 3 4; do $(BIN)/mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi tests/mpi || exit; done
 	$(BIN)/python $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi tests/mpi
 
-test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
+test-ranks: build
+	for ranks in $(RANKS); do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi tests/mpi || exit; done
+
 test-full: build
-	$(BIN)/python $(PYTEST) -n auto --full tests/test_ops.py tests/test_random_programs.py
-	for ranks in 1 2 3 4; do $(BIN)/meshfuser run -n $$ranks $(PYTEST) --only-mpi --full tests/mpi/test_real_models.py || exit; done
+	$(BIN)/python $(PYTEST) -n auto --full tests/test_ops.py tests/test_random_programs.py tests/test_misuse.py
+	$(BIN)/meshfuser run -n 2 $(PYTEST) --only-mpi --full tests/mpi/test_large.py
+	for ranks in $(RANKS); do $(BIN)/meshfuser run -n $$ranks $(PYTEST) --only-mpi --full tests/mpi/test_real_models.py || exit; done
+
+test-packages:
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" .ci/packages
+
+# The extension and the generated CPU kernels, under ASan and UBSan. Python itself leaks, so leaks are not looked for.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
+SANITIZED = PYTHONPATH=$(CURDIR)/build/sanitize MESHFUSER_CACHE_DIR=$(CURDIR)/build/sanitize/kernels \
+	LD_PRELOAD="$(shell g++ -print-file-name=libasan.so) $(shell g++ -print-file-name=libstdc++.so)" PYTHONMALLOC=malloc \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 CXX="env LD_PRELOAD= g++ $(SANITIZERS) -O1"
+sanitize: build
+	cmake -S . -B build/sanitize/cmake -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="$(SANITIZERS) -O1" \
+		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	cmake --build build/sanitize/cmake --target _core --parallel $$(nproc)
+	rm -rf build/sanitize/meshfuser
+	cp -r python/meshfuser build/sanitize/
+	cp build/sanitize/cmake/_core.*.so build/sanitize/meshfuser/
+	$(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys -n auto -k "not cuda" \
+		$(patsubst %,tests/test_%.py,ir misuse errors kernels products sharding random_programs random_values streams threads)
+	mpirun -np 2 env $(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys --only-mpi \
+		$(patsubst %,tests/mpi/test_%.py,collectives examples tensor_parallel)
 
 # Uses $(PYTHON)'s own torch, nanobind, CMake, cuda-bindings, pytest, pytest-xdist and hypothesis, and downloads nothing.
 test-gpu: export PATH := $(subst $(BIN):,,$(PATH))
 test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu
 test-gpu: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
-# GPU containers often run as root, which Open MPI refuses unless it is told twice.
-test-gpu: export OMPI_ALLOW_RUN_AS_ROOT := 1
-test-gpu: export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 test-gpu: LAUNCH = $(if $(shell command -v mpirun),-m meshfuser run -n,$(TORCHRUN) --nproc-per-node)
 test-gpu:
 	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .

@@ -232,7 +232,7 @@ def test_sizes_that_vary_compile_no_new_kernels(device, tmp_path, monkeypatch):
         for rows in sizes:
             wholes = [torch.randn(rows, 64, requires_grad=True), torch.randn(64, requires_grad=True)]
             check(function, wholes, on(device, wholes), lambda _: compiled)
-        return set(tmp_path.glob("*/kernel_*"))
+        return set(tmp_path.glob("*.kernel"))
 
     monkeypatch.setenv("MESHFUSER_CACHE_DIR", str(tmp_path))
     compiled = meshfuser.compile(function)

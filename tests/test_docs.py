@@ -1,11 +1,14 @@
 """The docs' examples run, and their lists of names are the real ones."""
 
+import enum
+import pkgutil
 import re
 import sys
 
 import pytest
 
 import meshfuser
+from meshfuser._plan import Plan
 from support.processes import MESHFUSER, ROOT, needs_mpirun, run, script
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,6 +36,42 @@ def test_examples_run(page, tmp_path):
 def test_the_readmes_examples_on_three_ranks(tmp_path, position):
     path = script(tmp_path, examples(PAGES[0])[position])
     assert run(*MESHFUSER, "run", "-n", 3, path).stdout.count("all_reduce of") == 3
+
+
+@needs_mpirun
+def test_the_debugging_page_shows_the_real_message(tmp_path):
+    page = ROOT / "docs/debugging.md"
+    shown = re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL)[0]
+    assert run(*MESHFUSER, "run", "-n", 3, script(tmp_path, examples(page)[0])).stdout.count(shown) == 3
+
+
+def test_no_other_module_looks_public():
+    modules = {name for _, name, _ in pkgutil.iter_modules(meshfuser.__path__) if not name.startswith("_")}
+    assert modules <= {*meshfuser.__all__, "thunder"}
+
+
+def test_the_api_page_names_every_member_of_a_public_class():
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", (ROOT / "docs/api.md").read_text()))))
+    named = [getattr(module, name) for module in (meshfuser, meshfuser.multidevice) for name in module.__all__]
+    classes = [x for x in [*named, Plan] if isinstance(x, type) and not issubclass(x, enum.Enum)]
+    members = {(x.__name__, name) for x in classes for name in [*vars(x), *vars(x).get("__annotations__", ())]}
+    assert sorted((owner, name) for owner, name in members if name[0] != "_" and name not in words) == []
+
+
+def test_imports_point_down():
+    """In the order that the architecture page gives."""
+    sentence = re.search(r"Imports point(.*?)\.\n", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
+    layers = re.findall(r"`(\w+)`", sentence)
+    for position, layer in enumerate(layers):
+        sources = "".join(path.read_text() for path in (ROOT / "python/meshfuser" / layer).rglob("*.py"))
+        assert sources and not set(re.findall(r"from meshfuser(?:\.| import )(\w+)", sources)) & set(layers[:position])
+
+
+def test_the_api_page_lists_exactly_the_settings():
+    sources = "".join(path.read_text() for path in (ROOT / "python").rglob("*.py"))
+    assert set(re.findall(r"MESHFUSER_\w+", sources)) == set(
+        re.findall(r"MESHFUSER_\w+", (ROOT / "docs/api.md").read_text())
+    )
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_fsdp_holds_one_gathered_weight_and_the_one_being_fetched(monkeypatch):
         call = getattr(Mailboxes, name)
 
         def watched(self, source, result, *args, **kwargs):
-            if self.rank == 0:
+            if self.rank == 0 and source.is_floating_point():  # not the ranks' checks
                 buffers[name].append(weakref.ref((result if name == "all_gather" else source).untyped_storage()))
                 most[name] = max(most.get(name, 0), sum(buffer() is not None for buffer in buffers[name]))
             return call(self, source, result, *args, **kwargs)

@@ -15,7 +15,7 @@ using Shape = std::vector<int64_t>;
 inline constexpr int64_t kDynamic = -1;
 
 // Limits, far above real use. Beyond them planning would take hours, where a refusal takes no time.
-inline constexpr size_t kMaxRanks = 1 << 16, kMaxTransforms = 256, kMaxChunks = 4096;
+inline constexpr size_t kMaxRanks = 1 << 16, kMaxTransforms = 256, kMaxChunks = 4096, kMaxStripes = 1 << 24;
 
 template <class... Parts>
 std::string str(const Parts&... parts) {

@@ -62,6 +62,9 @@ Runs positions_within(const Runs& part, const Runs& whole) {
 
 Runs Cut::owned(int64_t extent, int64_t parts, int64_t coordinate) const {
   Runs runs;
+  require(periods.empty() || size_t(extent / std::ranges::min(periods)) <= kMaxStripes,
+          "an axis is cut into at most ", kMaxStripes, " stripes, which one of ", extent,
+          " would exceed. Split it in larger blocks");
   for_each_piece(0, extent, periods, [&](int64_t begin, int64_t length) {
     const int64_t size = block.value_or(ceil_div(length, parts));
     const int64_t first = std::min(multiply(coordinate, size), length);

@@ -1,6 +1,5 @@
 """Torch functions of DTensors give the unsharded answer, through each frontend."""
 
-import itertools
 import random
 
 import pytest
@@ -158,7 +157,8 @@ def test_code_on_local_shards_keeps_its_meaning(line, frontend):
 
 
 @pytest.mark.filterwarnings("error:meshfuser runs")
-@pytest.mark.parametrize(("frontend", "by_sequence"), itertools.product([meshfuser.compile, through_dynamo], [0, 1]))
+@pytest.mark.parametrize("frontend", [meshfuser.compile, through_dynamo])
+@pytest.mark.parametrize("by_sequence", [0, 1])
 def test_modules_from_parallelize_module(line, sent, frontend, by_sequence):
     def make():
         torch.manual_seed(0)

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,26 @@ def test_padded_batches_in_a_cache_that_grows(line, monkeypatch, options):
     expected = plain.generate(**inputs, max_new_tokens=5, **options)
     torch.manual_seed(5 + line.get_rank())
     assert torch.equal(model.generate(**inputs, max_new_tokens=5, **options), expected)
+
+
+@op_by_op
+def test_a_model_that_needs_a_cache_of_the_exact_length_generates_without_one(line):
+    def make():
+        return tiny("GPTNeoForCausalLM", num_layers=2, attention_types=[[["global", "local"], 1]], window_size=4)
+
+    ids, model = torch.randint(3, 53, (1, 6)), meshfuser.parallelize(make(), line)
+    assert torch.equal(
+        model.generate(ids.to(line.device_type), max_new_tokens=3).cpu(), make().generate(ids, max_new_tokens=3)
+    )
+
+
+@op_by_op
+def test_prompts_that_differ_between_ranks_are_refused(line):
+    model = meshfuser.parallelize(tiny("GPT2LMHeadModel"), line)
+    with (
+        pytest.raises(RuntimeError, match=r"rank 1: has for argument 0 a tensor") if line.size() > 1 else nullcontext()
+    ):
+        model.generate(torch.full((1, 4), 3 + line.get_rank(), device=line.device_type), max_new_tokens=1)
 
 
 @op_by_op

@@ -26,7 +26,7 @@ FAMILIES = {
 def tiny(family, **changes):
     torch.manual_seed(0)
     kind = getattr(transformers, family)
-    model = kind(kind.config_class(**FAMILIES[family] | {"initializer_range": 0.3} | changes)).eval()
+    model = kind(kind.config_class(**FAMILIES.get(family, TEXT) | {"initializer_range": 0.3} | changes)).eval()
     for x in model.parameters():  # biases start at zero, which would hide one that is added twice
         x.data.add_(torch.randn_like(x) / 10)
     return model

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import itertools
 import os
 import platform
 import re
@@ -89,7 +90,9 @@ def load(target: Cpu, launches: Sequence[Launch]) -> dict[str, int]:
     """By name, the address of each function."""
     found = compiler()
     assert found is not None
-    command = [found[0], *FLAGS, *found[1:]]
+    # Ours come after a command such as `ccache g++`, and before the user's, which then override them.
+    words = list(itertools.takewhile(lambda word: not word.startswith("-"), found))
+    command = [*words, *FLAGS, *found[len(words) :]]
     # The compiler is known by its file, so a warm cache starts no process.
     program = os.stat(found[0])
     toolchain = [

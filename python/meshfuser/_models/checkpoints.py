@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshfuser import _dtensors
 from meshfuser._models.planning import is_hugging_face
 from meshfuser._models.sharded import shard_of, spec_of
 from meshfuser._runtime import world
+from meshfuser._runtime.agreement import Disagreement
 
 FILE_BYTES = 2 << 30  # the first rank holds one file's tensors at a time
 _OLD_SUFFIXES = {"weight": "gamma", "bias": "beta"}
@@ -124,8 +126,10 @@ def _optimizer_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict
 
 def load(model: nn.Module, source: PathLike, optimizer: torch.optim.Optimizer | None = None) -> None:
     """Overwrites the model's values, and the optimizer's state, from a folder or a hub name."""
-    checkpoint = Checkpoint(source, model)
-    stored, parameters = _contents(checkpoint.folder, "optimizer") if optimizer else {}, dict(model.named_parameters())
+    with world.together(_dtensors.ranks_among(list(model.parameters()))) as agreed:
+        agreed.append("loads a model")
+        checkpoint, parameters = Checkpoint(source, model), dict(model.named_parameters())
+        stored = _contents(checkpoint.folder, "optimizer") if optimizer else {}
     checkpoint.fill(model)
     for key, (path, shape) in stored.items():
         name, _, field = key.rpartition("/")
@@ -147,7 +151,8 @@ def _on_first_rank(what: str, action: Callable[[], object]) -> None:
             if job.rank == 0:
                 action()
     except Exception as error:
-        raise RuntimeError(f"could not {what}: {error}. What was there before is unchanged") from error
+        cause = error if isinstance(error, Disagreement) else f"{type(error).__name__}: {error}"
+        raise RuntimeError(f"could not {what}: {cause}. What was there before is unchanged") from error
 
 
 def _stage(tensors: Mapping[str, Tensor], stem: str, staging: Callable[[], Path], what: str) -> None:

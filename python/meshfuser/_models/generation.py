@@ -118,7 +118,9 @@ class Decoder:
         self._noted: list[_Buffer] = []
         self._generate = model.generate
         self._period: object = None
-        if model.config.is_encoder_decoder:
+        # Transformers marks the models whose attention is right when a cache has more room than tokens.
+        self._takes_cache = getattr(model, "_can_compile_fullgraph", False) and not model.config.is_encoder_decoder
+        if not self._takes_cache:
             model.generation_config.use_cache = False
 
     def _named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -142,9 +144,7 @@ class Decoder:
     def _call(self, named: dict[str, Any]) -> Any:
         cache, mask = named.get("cache"), named.get("attention_mask")
         obstacles = sorted(named.keys() - _UNDERSTOOD) + ["gradients"] * torch.is_grad_enabled()
-        obstacles += ["an encoder"] * self._model.config.is_encoder_decoder + ["a 4-D mask"] * (
-            getattr(mask, "ndim", 2) != 2
-        )
+        obstacles += ["this model"] * (not self._takes_cache) + ["a 4-D mask"] * (getattr(mask, "ndim", 2) != 2)
         if cache is not None and obstacles:
             raise RuntimeError(f"a sharded cache does not go with {' or '.join(obstacles)}. Pass use_cache=False")
         if cache is None and (obstacles or not named.get("use_cache", getattr(self._config, "use_cache", False))):
