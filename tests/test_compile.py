@@ -256,3 +256,30 @@ def test_torch_compile_follows_sizes_and_numbers_that_change(without_compiler):
     for rows in range(2, 6):
         arguments = torch.randn(rows, 4), rows / 3, rows
         assert_matches([compiled(*arguments)], function(*arguments))
+
+
+def test_a_repeated_call_runs_natively_until_anything_changes(monkeypatch):
+    module, x = torch.nn.Linear(4, 4).requires_grad_(False), torch.randn(3, 4)
+    compiled = meshfuser.compile(lambda x: module(x) * (2 if module.training else 3))
+
+    def assert_right(x):
+        for _ in range(2):
+            found, expected = compiled(x), module(x) * (2 if module.training else 3)
+            assert_matches([found], expected)
+            assert found.requires_grad == expected.requires_grad
+
+    assert_right(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(compiled, "prepare", lambda *_: pytest.fail("it went through Python"))
+        assert_right(x + 1)
+    for change in (module.eval, lambda: setattr(module.weight, "data", torch.randn(4, 4).t()), module.bias.zero_):
+        change()
+        assert_right(x)
+    for other in (torch.randn(4, 3).t(), x[:2], x._neg_view(), x.clone().requires_grad_()):
+        assert_right(other), assert_right(x)
+    with torch.autocast("cpu"):
+        assert_right(x)
+    module.requires_grad_()
+    with torch.no_grad():
+        assert_right(x)
+    assert_right(x)

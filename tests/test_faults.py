@@ -18,9 +18,9 @@ RUN, MPIRUN = [*MESHFUSER, "run", "-n"], [find_mpirun(), "-n", 2, sys.executable
 SHORT_LIMIT = "os.environ['MESHFUSER_TIMEOUT'] = '2'\n"  # only once the first compile is over
 # It goes wrong between the check and the collective.
 IN_MID_CALL = """
-from meshfuser._runtime.agreement import Agreement
-settle = Agreement.settle
-Agreement.settle = lambda *arguments: (settle(*arguments), rank == 1 and armed and {fault})
+agreement = meshfuser._runtime.world.world().agreement(tuple(range(all_ranks().size)))
+settle = agreement.settle
+agreement.settle = lambda: (settle(), rank == 1 and armed and {fault})
 armed = False
 fd = type(fd)()
 with fd:

@@ -109,8 +109,9 @@ def test_a_folder_that_cannot_be_made(folder, compiles):
 
 def test_hosts_with_different_cpus_keep_their_own_kernels(folder, compiles, monkeypatch):
     compiles()
+    features = {*cxx.cpu_features(), "a later extension"}
     with monkeypatch.context() as patch:
-        patch.setattr(cxx, "cpu_features", lambda features=cxx.cpu_features(): {*features, "a later extension"})
+        patch.setattr(cxx, "cpu_features", lambda: features)
         assert compiles() and not compiles()
     assert not compiles()
 

@@ -18,7 +18,8 @@ block, inputs, expected = transformer.build(all_ranks())
 torch.testing.assert_close(block.execute(inputs), expected, rtol=2e-4, atol=2e-4)
 assert [collective.kind for collective in block.plan(inputs).collectives] == ["all_reduce"] * 4
 assert meshfuser.Communicator.instance().local_size() == 1
-os.dup2(os.open(f"{os.path.dirname(__file__)}/rank{rank}.log", os.O_CREAT | os.O_WRONLY), 2)  # the launcher is cut off too
+# The launcher will be cut off too.
+os.dup2(os.open(f"{os.path.dirname(__file__)}/rank{rank}.log", os.O_CREAT | os.O_WRONLY), 2)
 meshfuser.Communicator.instance().barrier()
 os.environ["MESHFUSER_TIMEOUT"] = "%d"
 ready()

@@ -1,6 +1,6 @@
 #include "bindings/bindings.h"
-#include "runtime/program.h"
-#include "runtime/signature.h"
+#include "runtime/shortcut.h"
+#include "runtime/waits.h"
 
 namespace meshfuser {
 
@@ -19,7 +19,10 @@ void bind_runtime(nb::module_& m) {
            "grain"_a);
 
   nb::class_<LibraryFunction>(m, "LibraryFunction")
-      .def(nb::init<uintptr_t, std::string>(), "address"_a, "name"_a);
+      .def(nb::init<uintptr_t, std::string>(), "address"_a, "name"_a)
+      .def_rw("waiting", &LibraryFunction::waiting);
+
+  m.attr("ADD_FLOATS") = LibraryFunction{reinterpret_cast<uintptr_t>(&add_floats), "add_floats"};
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<size_t, size_t, std::vector<size_t>, size_t>(), "slots"_a, "inputs"_a, "outputs"_a,
@@ -30,13 +33,35 @@ void bind_runtime(nb::module_& m) {
       .def("add_mark", &Program::add_mark)
       .def("run", &Program::run, "inputs"_a, "observer"_a = nb::none());
 
-  m.def("unchanged", &unchanged, "getters"_a, "values"_a, "containers"_a, "lengths"_a);
+  m.def("unchanged", &unchanged, "conditions"_a);
 
   nb::class_<Signer>(m, "Signer")
       .def(nb::init<nb::handle, nb::handle, nb::str, nb::str>(), "tensor_type"_a,
            "wrapper_type"_a.none() = nb::none(), "shard"_a = "", "description"_a = "")
       .def("sign", &Signer::sign, "inputs"_a, "by_value"_a)
       .def("unwrap", &Signer::unwrap, nb::sig("def unwrap(self, inputs: Sequence[object], /) -> typing.Any"));
+
+  nb::class_<Company>(m, "Company")
+      .def(nb::init<nb::callable, nb::callable, nb::callable, nb::callable>(), "try_to_lock"_a, "unlock"_a,
+           "start_check"_a, "on_error"_a);
+
+  nb::class_<Shortcut>(m, "Shortcut")
+      .def(nb::init<Signer, nb::tuple, nb::tuple, const Program&, std::optional<Company>, nb::callable>(),
+           "signer"_a, "arguments"_a, "captured"_a, "program"_a, "company"_a.none(), "finish"_a,
+           nb::keep_alive<1, 5>())
+      .def("call", &Shortcut::call, "conditions"_a, "captured"_a, "arguments"_a);
+
+  m.def("mark_wait", &mark_wait, "what"_a.none());
+  m.def("marked_wait", &marked_wait);
+  m.def("ballots_cast", &ballots_cast);
+
+  nb::class_<Ballot>(m, "Ballot")
+      .def(nb::init<nb::bytearray, nb::bytearray, nb::callable, nb::callable, nb::callable>(), "mine"_a,
+           "everyone"_a, "start"_a, "is_done"_a, "explain"_a)
+      .def("cast", &Ballot::cast, "token"_a, "claim"_a)
+      .def("count", &Ballot::count)
+      .def("settle", &Ballot::settle)
+      .def_rw("waiting", &Ballot::waiting);
 }
 
 }  // namespace meshfuser

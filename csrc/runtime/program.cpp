@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "ir/base.h"
+#include "runtime/waits.h"
 
 namespace meshfuser {
 namespace {
@@ -14,6 +15,11 @@ const nb::object& filled(const std::vector<nb::object>& slots, size_t slot) {
 }
 
 }  // namespace
+
+int add_floats(const float* terms, float* total, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) total[i] += terms[i];
+  return 0;
+}
 
 Program::Program(size_t slots, size_t inputs, std::vector<size_t> outputs, size_t scratch_bytes)
     : slots_(slots), inputs_(inputs), scratch_bytes_(scratch_bytes), outputs_(std::move(outputs)) {
@@ -32,6 +38,11 @@ void Program::add_free(size_t slot) { instructions_.emplace_back(Free{slot}); }
 
 void Program::add_mark() { instructions_.emplace_back(Mark{}); }
 
+void Program::Slots::put(size_t slot, nb::object value) {
+  at(slot) = std::move(value);
+  addresses[slot] = 0;
+}
+
 void Program::Call::run(Slots& slots) const {
   std::vector<PyObject*> arguments;
   arguments.reserve(inputs.size());
@@ -39,9 +50,9 @@ void Program::Call::run(Slots& slots) const {
   nb::object result =
       checked(PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), nullptr));
   if (outputs.size() == 1) {
-    slots.at(outputs[0]) = std::move(result);
+    slots.put(outputs[0], std::move(result));
   } else {
-    for (size_t i = 0; i < outputs.size(); ++i) slots.at(outputs[i]) = result[i];
+    for (size_t i = 0; i < outputs.size(); ++i) slots.put(outputs[i], result[i]);
   }
 }
 
@@ -55,7 +66,8 @@ void Program::Kernel::run(Slots& slots) const {
     }
     const nb::object& source = filled(slots, patch.slot);
     if (patch.kind == PatchKind::address) {
-      word = address_of(source);
+      int64_t& address = slots.addresses[patch.slot];
+      word = address = address ? address : address_of(source);
     } else if (patch.kind == PatchKind::integer) {
       word = nb::cast<int64_t>(checked(PyNumber_Long(source.ptr())));
     } else {
@@ -66,12 +78,18 @@ void Program::Kernel::run(Slots& slots) const {
   }
 
   if (const auto* library = std::get_if<LibraryFunction>(&target)) {
-    using Function = int (*)(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t);
-    arguments.resize(6);
+    using I = int64_t;
+    using Function = int (*)(I, I, I, I, I, I, I, I, I, I, I, I);
+    arguments.resize(12);
     const int64_t* a = arguments.data();
-    nb::gil_scoped_release unlocked;
-    const int status = reinterpret_cast<Function>(library->address)(a[0], a[1], a[2], a[3], a[4], a[5]);
-    return require(status == 0, library->name, " failed with the code ", status);
+    mark_wait(library->waiting);
+    {
+      nb::gil_scoped_release unlocked;
+      const int status = reinterpret_cast<Function>(library->address)(a[0], a[1], a[2], a[3], a[4], a[5],
+                                                                      a[6], a[7], a[8], a[9], a[10], a[11]);
+      require(status == 0, library->name, " failed with the code ", status);
+    }
+    return mark_wait(Py_None);
   }
   const auto* host = std::get_if<HostFunction>(&target);
   if (!host) {
@@ -89,13 +107,22 @@ void Program::Kernel::run(Slots& slots) const {
 }
 
 nb::list Program::run(nb::list inputs, nb::handle observer) const {
+  std::vector<nb::object> taken;
+  taken.reserve(slots_);
+  for (nb::handle input : inputs) taken.push_back(nb::borrow(input));
+  inputs.clear();
+  return run_on(std::move(taken), {}, observer);
+}
+
+nb::list Program::run_on(std::vector<nb::object> inputs, std::vector<int64_t> addresses,
+                         nb::handle observer) const {
   require(inputs.size() == inputs_, "the program takes ", inputs_, " inputs, but got ", inputs.size());
-  Slots slots(slots_);
+  Slots slots{std::move(inputs), std::move(addresses)};
+  slots.resize(slots_);
+  slots.addresses.resize(slots_);
   constexpr uintptr_t line = 64;
   const auto scratch = std::make_unique_for_overwrite<char[]>(scratch_bytes_ + line);
   slots.scratch = (reinterpret_cast<uintptr_t>(scratch.get()) + line) / line * line;
-  for (size_t i = 0; i < inputs_; ++i) slots[i] = inputs[i];
-  inputs.clear();
   for (const auto& instruction : instructions_) {
     std::visit([&](const auto& step) { step.run(slots); }, instruction);
     if (!observer.is_none() && std::holds_alternative<Mark>(instruction)) observer();

@@ -25,11 +25,15 @@ struct HostFunction {
   int64_t tasks, grain;
 };
 
-// A C function of up to six integers or pointers that returns zero if it succeeds, such as MPI_Allreduce.
+// A C function of up to twelve integers or pointers that returns zero if it succeeds, such as MPI_Allreduce.
 struct LibraryFunction {
   uintptr_t address;
   std::string name;
+  nb::object waiting = nb::none();  // marked as the wait while it runs
 };
+
+// Such a function: adds `count` floats to those at `total`.
+int add_floats(const float* terms, float* total, int64_t count);
 
 using Target = std::variant<HostFunction, LibraryFunction, nb::callable>;
 
@@ -50,12 +54,15 @@ class Program {
   // `observer`, unless it is None, is called at each mark. It empties `inputs`, so that one which nobody else
   // holds is freed at its last use.
   nb::list run(nb::list inputs, nb::handle observer) const;
+  // The same, given the addresses of the first inputs' data.
+  nb::list run_on(std::vector<nb::object> inputs, std::vector<int64_t> addresses, nb::handle observer) const;
 
  private:
   struct Slots : std::vector<nb::object> {
-    using vector::vector;
+    std::vector<int64_t> addresses;  // of the tensors in the slots, or zero until a kernel has asked
     uintptr_t scratch = 0;
     std::vector<int64_t> words;
+    void put(size_t slot, nb::object value);
   };
 
   struct Call {
@@ -71,7 +78,7 @@ class Program {
   };
   struct Free {
     size_t slot;
-    void run(Slots& slots) const { slots.at(slot).reset(); }
+    void run(Slots& slots) const { slots.put(slot, {}); }
   };
 
   struct Mark {

@@ -2,6 +2,8 @@
 
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
+
 #include "ir/base.h"
 
 namespace meshfuser {
@@ -22,12 +24,31 @@ bool is_instance(nb::handle object, nb::handle type) {
 
 bool flag(nb::handle object, nb::handle attribute) { return nb::getattr(object, attribute).is(Py_True); }
 
-nb::tuple joined(const std::vector<int64_t>& words, nb::list& objects) {
-  objects.append(nb::bytes(words.data(), words.size() * sizeof(int64_t)));
-  return nb::tuple(objects);
+nb::list as_list(const std::vector<nb::object>& objects) {
+  nb::list list;
+  for (const nb::object& object : objects) list.append(object);
+  return list;
 }
 
 }  // namespace
+
+Signature::Signature() {
+  words.reserve(120);
+  objects.reserve(32);
+  shards.reserve(16);
+  addresses.reserve(16);
+}
+
+bool Signature::matches(const Signature& other) const {
+  const auto same = [](const nb::object& a, const nb::object& b) { return a.is(b) || a.equal(b); };
+  return words == other.words && std::ranges::equal(objects, other.objects, same);
+}
+
+nb::tuple Signature::hashable() const {
+  nb::list parts = as_list(objects);
+  parts.append(nb::bytes(words.data(), words.size() * sizeof(int64_t)));
+  return nb::tuple(parts);
+}
 
 Signer::Signer(nb::handle tensor_type, nb::handle wrapper_type, nb::str shard, nb::str description)
     : tensor_type_(nb::borrow(tensor_type)),
@@ -41,11 +62,12 @@ Signer::Signer(nb::handle tensor_type, nb::handle wrapper_type, nb::str shard, n
   if (api_ && (api_->major != 1 || !api_->view)) api_ = nullptr;
 }
 
-void Signer::describe(nb::handle tensor, std::vector<int64_t>& words, nb::list& objects) const {
+void Signer::describe(nb::handle tensor, Signature& signature) const {
+  auto& [words, objects, shards, addresses] = signature;
   static const nb::handle is_neg = name("is_neg"), is_conj = name("is_conj");
   static const nb::handle attributes[] = {name("dtype"), name("device"), name("shape")},
                           stride = name("stride");
-  objects.append(tensor.type());
+  objects.push_back(nb::borrow(tensor.type()));
   words.push_back(call_method(tensor, is_neg).is(Py_True));
   nb::dlpack::dltensor view;
   constexpr auto complex = uint8_t(nb::dlpack::dtype_code::Complex);
@@ -56,63 +78,71 @@ void Signer::describe(nb::handle tensor, std::vector<int64_t>& words, nb::list& 
                                view.device.device_type, view.device.device_id, address ? address % 16 : -1});
     words.insert(words.end(), view.shape, view.shape + view.ndim);
     words.insert(words.end(), view.strides, view.strides + view.ndim);
+    addresses.push_back(address);
     return;
   }
   PyErr_Clear();  // DLPack has no word for some tensors, such as those on the meta device
-  for (nb::handle attribute : attributes) objects.append(nb::getattr(tensor, attribute));
-  for (nb::handle method : {stride, is_conj}) objects.append(call_method(tensor, method));
-  words.insert(words.end(), {-1, address_of(tensor) % 16});
+  for (nb::handle attribute : attributes) objects.push_back(nb::getattr(tensor, attribute));
+  for (nb::handle method : {stride, is_conj}) objects.push_back(call_method(tensor, method));
+  addresses.push_back(address_of(tensor));
+  words.insert(words.end(), {-1, addresses.back() % 16});
 }
 
 nb::tuple Signer::sign(nb::list inputs, const std::vector<size_t>& by_value) const {
   static const nb::handle requires_grad = name("requires_grad");
-  std::vector<int64_t> words;
-  nb::list objects;
+  Signature signature;
   for (nb::handle input : inputs) {
     if (is_instance(input, tensor_type_)) {
-      words.push_back(flag(input, requires_grad));
-      describe(input, words, objects);
+      signature.words.push_back(flag(input, requires_grad));
+      describe(input, signature);
     } else {
-      objects.append(input.type());
+      signature.objects.push_back(nb::borrow(input.type()));
     }
   }
   for (size_t position : by_value) {
     require(position < inputs.size(), "there is no input ", position);
-    objects.append(inputs[position]);
+    signature.objects.push_back(inputs[position]);
   }
-  return joined(words, objects);
+  return signature.hashable();
 }
 
-nb::object Signer::unwrap(nb::handle inputs) const {
+bool Signer::add(nb::handle inputs, Signature& signature) const {
   static const nb::handle requires_grad = name("requires_grad"), is_leaf = name("is_leaf"),
                           wait = name("wait");
-  std::vector<int64_t> words;
-  words.reserve(128);
-  nb::list shards, objects;
   for (nb::handle input : inputs) {
-    if (!is_instance(input, tensor_type_)) return nb::none();
-    words.push_back(flag(input, requires_grad) ? 1 + flag(input, is_leaf) : 0);
+    if (!is_instance(input, tensor_type_)) return false;
+    signature.words.push_back(flag(input, requires_grad) ? 1 + flag(input, is_leaf) : 0);
     nb::object shard = nb::borrow(input);
     if (is_instance(input, wrapper_type_)) {
-      objects.append(nb::getattr(input, description_));
+      signature.objects.push_back(nb::getattr(input, description_));
       shard = nb::getattr(input, shard_);
     }
     // The result of one of torch's own collectives has no memory until it is waited for.
     if (!shard.type().is(tensor_type_) && nb::hasattr(shard, wait)) shard = call_method(shard, wait);
     require(is_instance(shard, tensor_type_), "a shard must be a tensor");
-    describe(shard, words, objects);
-    shards.append(shard);
+    describe(shard, signature);
+    signature.shards.push_back(std::move(shard));
   }
-  return nb::make_tuple(shards, joined(words, objects));
+  return true;
 }
 
-bool unchanged(nb::list getters, nb::list values, nb::list containers, nb::list lengths) {
+nb::object Signer::unwrap(nb::handle inputs) const {
+  Signature signature;
+  if (!add(inputs, signature)) return nb::none();
+  return nb::make_tuple(as_list(signature.shards), signature.hashable());
+}
+
+bool unchanged(nb::tuple conditions) {
+  const auto part = [&](size_t i) { return nb::cast<nb::list>(conditions[i]); };
+  const nb::list getters = part(0), values = part(1), containers = part(2), lengths = part(3);
   for (size_t i = 0; i < std::min(containers.size(), lengths.size()); ++i) {
     if (nb::len(nb::object(containers[i])) != nb::cast<size_t>(lengths[i])) return false;
   }
   for (size_t i = 0; i < std::min(getters.size(), values.size()); ++i) {
     const nb::object value = values[i];
-    if (!checked(PyObject_CallNoArgs(nb::object(getters[i]).ptr())).is(value)) return false;
+    const nb::object now = nb::steal(PyObject_CallNoArgs(nb::object(getters[i]).ptr()));
+    if (!now.is_valid()) PyErr_Clear();  // a list has shrunk, or a cell is empty
+    if (!now.is(value)) return false;
   }
   return true;
 }

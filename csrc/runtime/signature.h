@@ -8,6 +8,18 @@
 
 namespace meshfuser {
 
+struct Signature {
+  std::vector<int64_t> words;
+  std::vector<nb::object> objects;
+  // These two are not compared.
+  std::vector<nb::object> shards;
+  std::vector<int64_t> addresses;
+
+  Signature();
+  bool matches(const Signature& other) const;
+  nb::tuple hashable() const;
+};
+
 class Signer {
  public:
   // A wrapper, such as a DTensor, has its shard and a hashable description of the rest in these attributes.
@@ -15,17 +27,21 @@ class Signer {
 
   // `by_value` lists the numbers that decide a shape.
   nb::tuple sign(nb::list inputs, const std::vector<size_t>& by_value) const;
-  // The inputs' shards, and a summary that covers the wrappers and autograd too. None unless all are tensors.
+  // Adds the inputs' shards, and a summary that covers the wrappers and autograd too. False unless all are
+  // tensors.
+  bool add(nb::handle inputs, Signature& signature) const;
+  // The same as a list and a key, or None.
   nb::object unwrap(nb::handle inputs) const;
 
  private:
-  void describe(nb::handle tensor, std::vector<int64_t>& words, nb::list& objects) const;
+  void describe(nb::handle tensor, Signature& signature) const;
 
   nb::object tensor_type_, wrapper_type_, shard_, description_;
   const struct ExchangeApi* api_;
 };
 
-// Whether each getter still gives that very value, and each container still has that length.
-bool unchanged(nb::list getters, nb::list values, nb::list containers, nb::list lengths);
+// Takes getters, values, containers and lengths. Tells whether each getter still gives that very value, and
+// each container still has that length.
+bool unchanged(nb::tuple conditions);
 
 }  // namespace meshfuser

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from meshfuser import _dtensors
-from meshfuser._core import Signer
+from meshfuser._core import Signer, ballots_cast
 from meshfuser._explicit import current_rules
 from meshfuser._inputs import Context, check_inputs, needs_resolving, resolved
 from meshfuser._plan import Plan, make_plan
 from meshfuser._runnable import Runnable
 from meshfuser._runtime import world
-from meshfuser._runtime.agreement import caller
 from meshfuser._sharding.definition import Definition
 
 MAX_PROGRAMS = 256
@@ -107,7 +106,7 @@ class Executable:
         return self.run_with_plan(inputs, context)[0]
 
     def run_with_plan(self, inputs: Sequence[Any], context: Context) -> tuple[list[Tensor], Plan]:
-        checks = caller.checks
+        checks = ballots_cast()
         try:
             flat, compile_seconds = list(inputs), 0.0
             try:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from meshfuser import _claims, _profile, _torch
-from meshfuser._core import Program
+from meshfuser._core import Company, Program
 from meshfuser._explicit import Rules
 from meshfuser._plan import Arguments, make_plan
 from meshfuser._runtime import world
 from meshfuser._runtime.agreement import Agreement, Claim
 from meshfuser._runtime.assemble import assemble, load
-from meshfuser._runtime.transport import Group
+from meshfuser._runtime.transport import Group, done
+from meshfuser._runtime.watch import end_wait
 from meshfuser._sharding.definition import Definition
 
 
@@ -50,13 +51,27 @@ class Runnable:
             if self._program is None:
                 self._connect()
             elif self._agreement:
-                self._agreement.start(self._claim)  # the program settles it before it sends anything
-            return self._run(inputs, compile_seconds)
-        except Exception as error:
-            self._job.agreement(self.group).break_off(error)
+                self._agreement.starter(self._claim)()  # the program settles it before it sends anything
+            outputs = self._run(inputs, compile_seconds)
+        except BaseException as error:
+            self._break_off(error)
             raise
+        self._job.turns.release()
+        return outputs
+
+    def _break_off(self, error: BaseException) -> None:
+        try:
+            self._agreement.break_off(error) if self._agreement else end_wait(error)
         finally:
             self._job.turns.release()
+
+    def native_parts(self) -> tuple[Program, Company | None]:
+        """What a later `run` comes to on the main thread, outside explicit mode, autocast and the profiler."""
+        assert self._program is not None
+        if not self.group:
+            return self._program, None
+        start, turns = self._agreement.starter(self._claim) if self._agreement else done, self._job.turns
+        return self._program, Company(turns.try_to_acquire, turns.release, start, self._break_off)
 
     def _connect(self) -> None:
         """Connections are made together, so the first run's check comes before everything."""

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -155,6 +156,13 @@ def explicit_context(enable: bool, strict: bool, mode: str) -> Any:
 def active_explicit_context() -> Any:
     module = sys.modules.get("torch.distributed.tensor._utils")
     return module and module.ExplicitRedistributionContext._local.__dict__.get("_active")
+
+
+def explicit_context_getter() -> Callable[[], Any]:
+    """The same as `active_explicit_context`, with no Python in it."""
+    from torch.distributed.tensor._utils import ExplicitRedistributionContext
+
+    return partial(getattr, ExplicitRedistributionContext._local, "_active", None)
 
 
 def explicit_settings(context: Any) -> tuple[bool, bool, bool]:

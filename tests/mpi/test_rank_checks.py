@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 import meshfuser
 from meshfuser import DeviceMesh, FusionDefinition, ops
 from meshfuser._codegen import cxx
-from meshfuser._runtime.agreement import caller
+from meshfuser._core import ballots_cast
 from support.dtensors import placed, through_dynamo, whole
 from support.programs import split
 
@@ -126,7 +126,7 @@ def test_strides_and_cached_plans_may_differ(mesh, odd):
 
 
 def test_one_check_for_each_call_and_none_without_a_mesh(multidevice_test, mesh):
-    before, fd = caller.checks, Sum(mesh)
+    before, fd = ballots_cast(), Sum(mesh)
     for _ in range(3):
         fd.check()
     fd.plan([torch.ones(2, 3)])
@@ -136,7 +136,7 @@ def test_one_check_for_each_call_and_none_without_a_mesh(multidevice_test, mesh)
         alone.execute([torch.ones(2)])
         with raising("takes 1 inputs"):
             alone.execute([])
-    assert caller.checks == before + 3
+    assert ballots_cast() == before + 3
 
 
 @pytest.mark.mpi(min_size=3)
@@ -167,6 +167,20 @@ def test_torch_programs(line, odd, frontend):
     with raising("rank 1: has the input"):
         function(placed(x, line, Shard(int(odd))), 2)
     torch.testing.assert_close(whole(function(sharded, 2)), (x * 2).relu())
+
+
+def test_repeated_calls_are_checked_too(line, odd):
+    """They take a native shortcut, here on all ranks or on all but one."""
+    x = placed(torch.ones(2 * line.size()), line, Shard(0))
+    first, second = meshfuser.compile(lambda x: x.sum()), meshfuser.compile(lambda x: (x + x).sum())
+    for _ in range(2):
+        assert [whole(f(x)) for f in (first, second)] == [2 * line.size(), 4 * line.size()]
+        with raising("rank 1: computes"):
+            (second if odd else first)(x)
+        with raising("takes 1 positional argument"):
+            first(*[x] * (1 + odd))
+    with ThreadPoolExecutor(1, "other") as pool:  # so no error kept the turn
+        assert whole(pool.submit(first, x).result()) == 2 * line.size()
 
 
 def test_a_trace_that_fails_before_it_meets_a_dtensor(line, odd):

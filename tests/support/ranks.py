@@ -9,6 +9,7 @@ import torch
 
 from meshfuser._runtime import world
 from meshfuser._runtime.agreement import caller
+from meshfuser._runtime.transport import repeatable
 from support.programs import assert_matches, define, kinds, shards
 
 
@@ -41,7 +42,7 @@ class Mailboxes:
         return self.all_to_all(source.repeat(len(counts)), result, [len(source)] * len(counts), counts, later)
 
     def gatherer(self, source, result):
-        return lambda: self.all_gather(source, result, [len(source)] * len(self.group), "check")
+        return repeatable(lambda: self.all_gather(source, result, [len(source)] * len(self.group), "check"))
 
     def all_to_all(self, source, result, sent, received, later=False):
         pieces = self.trade(source.split(sent), later)

@@ -31,7 +31,7 @@ def _cache_name(among: Sequence[str]) -> str:
 
 
 def _summary(argument: Any) -> str:
-    """Of tokens and numbers, which every rank must be given alike. Others, such as a streamer, may be one rank's own."""
+    """Of tokens and numbers, which every rank must be given alike. A streamer, say, may be one rank's own."""
     if isinstance(argument, Tensor) and not argument.is_floating_point():
         return (
             f"a tensor of shape {list(argument.shape)} with the checksum {hash(tuple(argument.flatten().tolist())):x}"

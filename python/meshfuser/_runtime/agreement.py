@@ -10,12 +10,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from meshfuser._runtime.transport import Group, Transport, Wait, gather_text
-from meshfuser._runtime.watch import Waiting, ranks_text, stop_waiting
+from meshfuser._core import Ballot
+from meshfuser._runtime.transport import Group, Transport, gather_text
+from meshfuser._runtime.watch import Waiting, end_wait, ranks_text
 
 # What must be the same on all ranks, and the same as a sentence that follows "rank 1".
 Fact = tuple[str, str]
@@ -39,7 +41,7 @@ class Claim:
     def __init__(self, facts: Callable[[], Sequence[Fact]], has_failed: bool = False) -> None:
         self.facts, self._mark = facts, _FAILED if has_failed else _SOUND
         self._digest = hashlib.blake2b(json.dumps([compared for compared, _ in facts()]).encode()).digest()
-        self.tokens: dict[str, bytes] = {}
+        self._latest = "", b""
 
     @classmethod
     def of(cls, *sentences: str) -> "Claim":
@@ -51,9 +53,10 @@ class Claim:
         return cls(lambda: [fact(text)], has_failed=True)
 
     def token(self, thread: str) -> bytes:
-        digest = hashlib.blake2b(self._digest + thread.encode(errors="replace"), digest_size=TOKEN_BYTES - 1)
-        self.tokens = {thread: (token := self._mark + digest.digest())}
-        return token
+        if self._latest[0] != thread or not self._latest[1]:
+            digest = hashlib.blake2b(self._digest + thread.encode(errors="replace"), digest_size=TOKEN_BYTES - 1)
+            self._latest = thread, self._mark + digest.digest()
+        return self._latest[1]
 
 
 _VALUES_ARE_SOUND = Claim.of("is in the middle of a call")
@@ -61,8 +64,6 @@ _VALUES_ARE_SOUND = Claim.of("is in the middle of a call")
 
 class _Caller(threading.local):
     """Ranks pair their calls by order, and threads have none. So each call also says which thread made it."""
-
-    checks = 0  # how many it has taken part in
 
     def __init__(self) -> None:
         self.thread = threading.current_thread()
@@ -74,19 +75,22 @@ caller = _Caller()
 
 
 class Turns:
-    """Lets one thread at a time talk to other ranks. Threads that once overlapped may be paired wrongly from then on."""
+    """Lets one thread at a time talk to other ranks. Those that once overlapped may be paired wrongly ever after.
+
+    The main thread is never refused, so for it `try_to_acquire` will do.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._holder: threading.Thread | None = None
         self._racers = weakref.WeakSet[threading.Thread]()
         self._has_raced = False
-        self.release = self._lock.release
+        self.try_to_acquire, self.release = partial(self._lock.acquire, False), self._lock.release
 
     def acquire(self) -> RuntimeError | None:
         """The reason to refuse the call, if there is one. The turn is taken either way."""
         thread = caller.thread
-        if not self._lock.acquire(False):
+        if not self.try_to_acquire():
             self._racers.update(filter(None, [thread, self._holder]))
             self._has_raced = True
             self._lock.acquire()
@@ -105,56 +109,42 @@ class Agreement:
     def __init__(self, transport: Transport, group: Group, rank: int) -> None:
         self._transport, self._group, self._rank = transport, group, rank
         self._mine, self._everyone = bytearray(TOKEN_BYTES), bytearray(TOKEN_BYTES * len(group))
-        self._send = transport.gatherer(*(torch.frombuffer(x, dtype=torch.uint8) for x in (self._mine, self._everyone)))
-        self._usual = self._waiting = Waiting(CHECK, group)
-        self._pending: tuple[Claim, Wait] | None = None
+        buffers = (torch.frombuffer(x, dtype=torch.uint8) for x in (self._mine, self._everyone))
+        self._ballot = Ballot(self._mine, self._everyone, *transport.gatherer(*buffers), self._disagree)
+        self._ballot.waiting = self._usual = Waiting(CHECK, group)
+        self.settle = self._ballot.settle  # ends a check that was started. It raises on every rank or on none
         wishes = gather_text(transport, len(group), os.environ.get("MESHFUSER_CHECK_RANKS", ""))
         self.is_wanted = any(wish != "0" for wish in wishes)
 
-    def start(self, claim: Claim) -> None:
-        if self._pending:  # an interrupt came between a start and its end
-            self.abandon()
-        name = caller.name
-        self._mine[:] = claim.tokens.get(name) or claim.token(name)
-        caller.checks += 1
-        self._pending = claim, self._send()
+    def starter(self, claim: Claim) -> Callable[[], None]:
+        """Starts a check, for the calling thread."""
+        return partial(self._ballot.cast, claim.token(caller.name), claim)
 
-    def settle(self, waiting: Waiting | None = None) -> None:
-        """Raises on every rank or on none."""
-        if self._pending:
-            claim, wait = self._pending
-            with waiting or self._waiting:
-                wait()
-            self._pending, self._waiting = None, self._usual
-            if self._everyone != self._mine * len(self._group):
-                raise Disagreement(self._explanation(claim))
+    def _hold(self, claim: Claim, waiting: Waiting, end: Callable[[], object]) -> None:
+        self._ballot.waiting = waiting
+        try:
+            self.starter(claim)()
+            end()
+        except BaseException as error:
+            end_wait(error)
+            raise
+        finally:
+            self._ballot.waiting = self._usual
 
     def confirm(self, claim: Claim, waiting: Waiting | None = None) -> None:
-        self.start(claim)
-        self.settle(waiting)
-
-    def abandon(self, waiting: Waiting | None = None) -> None:
-        """Sees a started check through, for the others' sake."""
-        try:
-            self.settle(waiting)
-        except Disagreement:
-            return
+        self._hold(claim, waiting or self._usual, self.settle)
 
     def confess(self, error: BaseException) -> None:
         """Takes part as a rank that has failed. The caller then raises its own error."""
-        self.start(Claim.failure(error))
-        self.abandon(self._after(error))
+        summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        waiting = Waiting(f"{CHECK} (having failed with {summary})", self._group)
+        self._hold(Claim.failure(error), waiting, self._ballot.count)
 
     def break_off(self, error: BaseException) -> None:
-        """After an error in mid-run. If others go on to a collective, only the time limit ends it, and this says why."""
-        stop_waiting()
-        self.abandon()
-        if not isinstance(error, Disagreement):
-            self._waiting = self._after(error)
-
-    def _after(self, error: BaseException) -> Waiting:
-        summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-        return Waiting(f"{CHECK} (having failed with {summary})", self._group)
+        """After an error in mid-run, it sees a started check through, for the others' sake."""
+        end_wait(error)
+        if isinstance(error, Exception):
+            self._ballot.count()
 
     def confirm_values(self) -> None:
         """The check after ops that may refuse their operands' values."""
@@ -174,6 +164,9 @@ class Agreement:
 
         return call
 
+    def _disagree(self, claim: Claim) -> None:
+        raise Disagreement(self._explanation(claim))
+
     def _explanation(self, claim: Claim) -> str:
         parties: dict[bytes, list[int]] = {}
         for position, rank in enumerate(self._group):
@@ -183,7 +176,7 @@ class Agreement:
         shown = failed[:_CLAIMS_SHOWN] or sorted(parties, key=lambda token: -len(parties[token]))[:_CLAIMS_SHOWN]
         speaks = bytes(self._mine) in shown and parties[bytes(self._mine)][0] == self._rank
         thread = fact(f"calls from the thread {caller.name!r}, and threads are paired by name")
-        with self._waiting:
+        with self._usual:
             texts = gather_text(
                 self._transport, len(self._group), json.dumps([thread, *claim.facts()]) if speaks else ""
             )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from meshfuser._codegen.kernel import Generated, Launch
 from meshfuser._codegen.printer import Word
-from meshfuser._core import Expr, LibraryFunction, Patch, PatchKind, Program, Val
+from meshfuser._core import Expr, Patch, PatchKind, Program, Val
 from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._loops.tracer import ON_HOST
 from meshfuser._lowering.localize import Confirm, Exchange, has_effect
@@ -20,11 +20,10 @@ from meshfuser._ops.views import View
 from meshfuser._runtime import world
 from meshfuser._runtime.agreement import Agreement
 from meshfuser._runtime.backend import Starter, backend
-from meshfuser._runtime.collectives import exchange, native_sum, shared_seed, waiting_for
+from meshfuser._runtime.collectives import exchange, native_sum, shared_seed
 from meshfuser._runtime.memory import allocator
 from meshfuser._runtime.scratch import scratch_offsets
 from meshfuser._runtime.transport import done
-from meshfuser._runtime.watch import stop_waiting
 from meshfuser._sharding.overlap import Phase
 from meshfuser._strides import Strides, dense_strides, same_strides
 
@@ -93,14 +92,15 @@ def _write_back(destination: Tensor, source: Tensor) -> None:
     _without_repeats(destination, strides).copy_(_without_repeats(source, strides))
 
 
-def _native_sums(host: HostProgram, device: torch.device) -> dict[Step, tuple[LibraryFunction, list[Word]]]:
-    found: dict[Step, tuple[LibraryFunction, list[Word]]] = {}
+def _native_sums(host: HostProgram, device: torch.device) -> dict[Step, list[tuple[Any, Sequence[Word]]]]:
+    found: dict[Step, list[tuple[Any, Sequence[Word]]]] = {}
     for step in host.steps:
         if isinstance(step, Library) and isinstance(op := step.expr.call.op, Exchange):
             vals = [val for val in (*step.reads, *step.writes) if not val.is_scalar]
             is_dense = all(same_strides(val.shape, host.strides[val], dense_strides(val.shape)) for val in vals)
-            if is_dense and (call := native_sum(op, device)):
-                found[step] = call[0], [*((val, PatchKind.address) for val in vals), *call[1]]
+            if is_dense and (calls := native_sum(op, device)):
+                named = {"source": (vals[0], PatchKind.address), "result": (vals[1], PatchKind.address)}
+                found[step] = [(f, [x if isinstance(x, int) else named[x] for x in words]) for f, words in calls]
     return found
 
 
@@ -133,9 +133,7 @@ def assemble(
     """
     _connect(host, device)
     starters = iter(loaded)
-    natives: dict[Step, list[tuple[Any, Sequence[Word]]]] = {
-        step: [call] for step, call in _native_sums(host, device).items()
-    }
+    natives = _native_sums(host, device)
     natives |= {step: [(next(starters), x.words) for x in kernel.launches] for step, kernel in kernels.items()}
     workspaces: dict[Step, Sequence[Val]] = {step: kernel.workspaces for step, kernel in kernels.items()}
     uses = {step: [*step.reads, *step.writes, *workspaces.get(step, ())] for step in host.steps}
@@ -168,11 +166,7 @@ def assemble(
         if agreement and step is first_effect:
             call(agreement.settle, [], [])
         match step:
-            case Library(expr) if step in natives:
-                call(waiting_for(expr.call.op).__enter__, [], [])
-                run_natively(step)
-                call(stop_waiting, [], [])
-            case Fused():
+            case _ if step in natives:
                 run_natively(step)
             case Library(expr):
                 for val in expr.inputs:

@@ -41,7 +41,7 @@ class Request:
             self._land()
 
 
-def waiting_for(op: Exchange) -> Waiting:
+def _waiting_for(op: Exchange) -> Waiting:
     return Waiting(f"the {op.kind} of {op.tensor}", op.group)
 
 
@@ -49,12 +49,15 @@ def _summable(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
-def native_sum(op: Exchange, device: torch.device) -> NativeCall | None:
+def native_sum(op: Exchange, device: torch.device) -> list[NativeCall] | None:
     """An all-reduce that the executor can make itself. For one token, Python's part would be most of a layer's time."""
     is_plain = (op.kind, op.operator, op.phase) == ("all_reduce", "sum", Phase.WHOLE) and device.type == "cpu"
     if not is_plain or 0 in op.shapes[1]:
         return None
-    return world.world().transport(op.group, device).native_all_reduce(math.prod(op.shapes[1]), TORCH_DTYPE[op.dtype])
+    transport = world.world().transport(op.group, device)
+    if calls := transport.native_all_reduce(math.prod(op.shapes[1]), TORCH_DTYPE[op.dtype]):
+        calls[0][0].waiting = _waiting_for(op)
+    return calls
 
 
 def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
@@ -72,7 +75,7 @@ def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
     sums = op.operator in ("sum", "avg") and dtype is not torch.bool
     sends_whole = op.kind in ("all_reduce", "all_gather")
     allocate = allocator([math.prod(shape) if sums else sum(received.counts)], [1], dtype, device)
-    summed_counts, waiting = [n * (1 + dtype.is_complex) for n in sent.counts], waiting_for(op)
+    summed_counts, waiting = [n * (1 + dtype.is_complex) for n in sent.counts], _waiting_for(op)
 
     def unpacked(flat: Tensor) -> Tensor:
         if not op.operator:

@@ -1,7 +1,6 @@
 """The torch.distributed transports: NCCL and gloo. They are built directly, so the default group stays the user's."""
 
 import os
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from meshfuser import _torch
 from meshfuser._runtime.stores import LOOPBACK, network, patience
-from meshfuser._runtime.transport import Counts, Group, Wait, reduce_scatter_by_exchange
+from meshfuser._runtime.transport import Counts, Group, Repeatable, Wait, reduce_scatter_by_exchange, repeatable
 
 _FOREVER = timedelta(days=20)  # the most that a count of milliseconds in 32 bits allows
 
@@ -44,8 +43,8 @@ class Distributed:
             return self._backend._allgather_base(_bytes(result), _bytes(source)).wait
         return self.all_to_all(source.repeat(len(counts)), result, [len(source)] * len(counts), counts)
 
-    def gatherer(self, source: Tensor, result: Tensor) -> Callable[[], Wait]:
-        return lambda: self._backend._allgather_base(result, source).wait
+    def gatherer(self, source: Tensor, result: Tensor) -> Repeatable:
+        return repeatable(lambda: self._backend._allgather_base(result, source).wait)
 
     def all_to_all(
         self, source: Tensor, result: Tensor, sent: Counts, received: Counts, *, later: bool = False

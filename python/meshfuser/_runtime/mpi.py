@@ -17,12 +17,22 @@ from mpi4py import MPI
 from torch import Tensor
 
 from meshfuser._codegen.cxx import address
-from meshfuser._core import LibraryFunction
-from meshfuser._runtime.transport import Counts, Group, NativeCall, Wait, done, reduce_scatter_by_exchange
+from meshfuser._core import ADD_FLOATS, LibraryFunction
+from meshfuser._runtime.transport import (
+    Counts,
+    Group,
+    NativeCall,
+    Repeatable,
+    Wait,
+    done,
+    reduce_scatter_by_exchange,
+    repeatable,
+)
 
 T = TypeVar("T")
 # Before version 4, MPI counts in 32 bits, and some libraries count bytes that way inside. Larger messages go in pieces.
 PIECE_BYTES = 1 << 30
+_STATUS = (ctypes.c_int64 * 16)()  # room for any MPI's, which nobody reads
 _SUMMED = {
     torch.float32: MPI.FLOAT,
     torch.float64: MPI.DOUBLE,
@@ -32,6 +42,10 @@ _SUMMED = {
     torch.int64: MPI.INT64_T,
 }
 _OPAQUE = {1: MPI.UINT8_T, 2: MPI.UINT16_T, 4: MPI.UINT32_T, 8: MPI.UINT64_T, 16: MPI.C_DOUBLE_COMPLEX}
+
+
+def _function(name: str) -> LibraryFunction:
+    return LibraryFunction(address(MPI.__file__, name), name)
 
 
 def _message(tensor: Tensor, counts: Sequence[int] | None = None) -> Any:
@@ -50,16 +64,6 @@ def _pieces(tensor: Tensor, counts: Counts) -> list[tuple[int, Any]]:
         for rank, (begin, end) in enumerate(itertools.pairwise(ends))
         for start in range(begin, end, PIECE_BYTES)
     ]
-
-
-def _poll(request: MPI.Request) -> None:
-    """Unlike MPI's own wait, this sees Ctrl-C, and leaves the core to ranks that share it."""
-    turns = 0
-    while not request.Test():
-        if (turns := turns + 1) > 50_000:
-            time.sleep(5e-4)
-        elif turns > 50:
-            os.sched_yield()
 
 
 class Mpi:
@@ -91,18 +95,34 @@ class Mpi:
         requests += [self._communicator.Isend(piece, rank) for rank, piece in sent]
         return partial(MPI.Request.Waitall, requests)
 
+    def _swaps(self, dtype: torch.dtype) -> bool:
+        """Two ranks each add the other's piece. For 24 KB, MPICH's own all-reduce takes four times as long."""
+        return self.size == 2 and dtype is torch.float32
+
     def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait:
+        if self._swaps(source.dtype):
+            counts = [len(source) * (rank != self.rank) for rank in range(2)]
+            wait = self.all_to_all(source, result, counts, counts)
+            return lambda: (wait(), result.add_(source))
         if source.nbytes <= PIECE_BYTES:
             return self._collective("Allreduce", later, _message(source), _message(result))
         pairs = zip(*(x.split(PIECE_BYTES // x.itemsize) for x in (source, result)), strict=True)
         waits = [self.all_reduce(*pair, later=later) for pair in pairs]
         return lambda: [wait() for wait in waits]
 
-    def native_all_reduce(self, count: int, dtype: torch.dtype) -> NativeCall | None:
+    def native_all_reduce(self, count: int, dtype: torch.dtype) -> list[NativeCall] | None:
         if dtype not in _SUMMED or count * dtype.itemsize > PIECE_BYTES:
             return None
-        handles = (ctypes.c_int64(x.handle).value for x in (_SUMMED[dtype], MPI.SUM, self._communicator))
-        return LibraryFunction(address(MPI.__file__, "MPI_Allreduce"), "MPI_Allreduce"), [count, *handles]
+        kind, byte, add, communicator = (
+            ctypes.c_int64(x.handle).value for x in (_SUMMED[dtype], MPI.BYTE, MPI.SUM, self._communicator)
+        )
+        if not self._swaps(dtype):
+            return [(_function("MPI_Allreduce"), ["source", "result", count, kind, add, communicator])]
+        piece = count * dtype.itemsize, byte, 1 - self.rank, 0
+        return [
+            (_function("MPI_Sendrecv"), ["source", *piece, "result", *piece, communicator, ctypes.addressof(_STATUS)]),
+            (ADD_FLOATS, ["source", "result", count]),
+        ]
 
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
         if source.nbytes > PIECE_BYTES:
@@ -115,19 +135,13 @@ class Mpi:
             return self._trade(sent, _pieces(result, counts))
         return self._collective("Allgatherv", later, _message(source), _message(result, counts))
 
-    def gatherer(self, source: Tensor, result: Tensor) -> Callable[[], Wait]:
+    def gatherer(self, source: Tensor, result: Tensor) -> Repeatable:
         messages = _message(source), _message(result)
         try:
-            request = self._communicator.Allgather_init(*messages)  # twice as fast to start
+            request = self._communicator.Allgather_init(*messages)  # it takes half the time
         except NotImplementedError:
-            return lambda: partial(_poll, self._communicator.Iallgather(*messages))
-        wait = partial(_poll, request)
-
-        def start() -> Wait:
-            request.Start()
-            return wait
-
-        return start
+            return repeatable(lambda: self._communicator.Iallgather(*messages).Test)
+        return request.Start, request.Test
 
     def all_to_all(
         self, source: Tensor, result: Tensor, sent: Counts, received: Counts, *, later: bool = False

@@ -22,7 +22,7 @@ def patience() -> timedelta:
 
 
 def network() -> str:
-    """The same in processes that can reach each other over loopback. A host's name does not tell: containers share it."""
+    """The same in processes that can reach each other over loopback. Containers may share a host's name."""
     with suppress(OSError):
         return (
             Path("/proc/sys/kernel/random/boot_id").read_text()

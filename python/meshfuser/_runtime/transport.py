@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -12,8 +12,8 @@ from meshfuser._core import LibraryFunction
 
 Group = tuple[int, ...]  # ranks, rising
 Counts = Sequence[int]
-# A function, and its arguments after the addresses of the source and the result.
-NativeCall = tuple[LibraryFunction, list[int]]
+# A function, and its arguments. The two names stand for the addresses of those tensors.
+NativeCall = tuple[LibraryFunction, Sequence[int | Literal["source", "result"]]]
 
 
 # Returns once the result is there. On a GPU it may instead order the current stream after it.
@@ -22,6 +22,15 @@ Wait = Callable[[], object]
 
 def done() -> None:
     """The Wait of a collective that has already finished."""
+
+
+# Starts a collective, any number of times. The second gives False until that has finished, or else waits for it.
+Repeatable = tuple[Callable[[], object], Callable[[], object]]
+
+
+def repeatable(begin: Callable[[], Callable[[], object]]) -> Repeatable:
+    latest: dict[None, Callable[[], object]] = {}
+    return lambda: latest.update({None: begin()}), lambda: latest[None]()
 
 
 class Transport(Protocol):
@@ -34,15 +43,15 @@ class Transport(Protocol):
 
     def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait: ...
 
-    def native_all_reduce(self, count: int, dtype: torch.dtype) -> NativeCall | None:
-        """The same as a C function, if there is one."""
+    def native_all_reduce(self, count: int, dtype: torch.dtype) -> list[NativeCall] | None:
+        """The same as calls of C functions, if there are such. It must match `all_reduce` on another rank."""
 
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait: ...
 
     def all_gather(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait: ...
 
-    def gatherer(self, source: Tensor, result: Tensor) -> Callable[[], Wait]:
-        """Starts, each time it is called, the same small all-gather of equal parts, without blocking."""
+    def gatherer(self, source: Tensor, result: Tensor) -> Repeatable:
+        """A small all-gather of equal parts."""
 
     def all_to_all(
         self, source: Tensor, result: Tensor, sent: Counts, received: Counts, *, later: bool = False

@@ -16,6 +16,7 @@ from types import TracebackType
 from typing import Protocol
 
 from meshfuser._callers import callers_line
+from meshfuser._core import mark_wait, marked_wait
 
 DEFAULT_TIMEOUT = 600.0
 TICK = 0.25
@@ -41,9 +42,6 @@ def ranks_text(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(parts)}"
 
 
-_current: tuple["Waiting", int] | None = None  # with its thread. A new tuple tells each wait from the one before
-
-
 @dataclass(frozen=True)
 class Waiting:
     """Around anything that blocks until other ranks have done their part."""
@@ -56,18 +54,25 @@ class Waiting:
         return f"{self.what} among {ranks_text(self.group)}"
 
     def __enter__(self) -> None:
-        global _current
-        _current = self, threading.get_ident()
+        mark_wait(self)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        stop_waiting()
-        if isinstance(error, RuntimeError):
-            raise RuntimeError(f"{self} broke off, most likely because one of them has ended: {error}") from None
+        end_wait(error)
 
 
-def stop_waiting() -> None:
-    global _current
-    _current = None
+def end_wait(error: BaseException | None) -> None:
+    """A transport's own error does not say what was waited for."""
+    waiting, _ = marked_wait()
+    mark_wait(None)
+    if waiting and isinstance(error, RuntimeError):
+        raise RuntimeError(f"{waiting} broke off, most likely because one of them has ended: {error}") from None
+
+
+def _waiting_line() -> str:
+    """That of the thread that is in our code."""
+    frames, package = sys._current_frames(), str(Path(__file__).parents[1])
+    ours = (x for x in frames.values() if x.f_code.co_filename.startswith(package) and x.f_globals is not globals())
+    return callers_line(next(ours, frames.get(threading.main_thread().ident or 0)))
 
 
 class Roll(Protocol):
@@ -123,16 +128,14 @@ class Watch:
         seen, waited = None, 0.0
         while True:
             time.sleep(TICK)  # counting ticks leaves out the time for which a whole job was suspended
-            now = _current
-            seen, waited = now, waited + TICK if now and now is seen else 0
+            waiting, number = marked_wait()
+            seen, waited = number, waited + TICK if number == seen else 0
             with suppress(RuntimeError):  # a script may change it, as for a long evaluation on one rank
                 self._timeout = timeout()
-            if not now or waited < min(1, self._timeout):
+            if not waiting or waited < min(1, self._timeout):
                 self._stuck_in = ""
                 continue
-            waiting, thread = now
-            frame = sys._current_frames().get(thread)
-            self._stuck_in = waiting.what if waiting.limit else f"{waiting}, at {callers_line(frame)}"
+            self._stuck_in = waiting.what if waiting.limit else f"{waiting}, at {_waiting_line()}"
             has_lost_one = any(self._state(rank) == "has died" for rank in waiting.group)
             if self._heard or has_lost_one or waited >= (waiting.limit or self._timeout):
                 self._end(waiting, waited)

@@ -13,8 +13,9 @@ from functools import cache, partial
 
 import torch
 
+from meshfuser._core import ballots_cast
 from meshfuser._runtime import distributed, stores
-from meshfuser._runtime.agreement import CHECK, Agreement, Claim, Disagreement, Turns, caller
+from meshfuser._runtime.agreement import CHECK, Agreement, Claim, Disagreement, Turns
 from meshfuser._runtime.transport import Group, Staged, Transport, gather_text
 from meshfuser._runtime.watch import Process, Waiting, Watch
 
@@ -207,7 +208,7 @@ def world() -> World:
 
 def share_failure(error: Exception, checks_before: int, ranks: Callable[[], Iterable[int]]) -> None:
     """Tells a call's other ranks of its failure here, unless it has been through a check since `checks_before`."""
-    if caller.checks == checks_before and len(named := set(ranks())) > 1 and (group := world().group(named)):
+    if ballots_cast() == checks_before and len(named := set(ranks())) > 1 and (group := world().group(named)):
         with world().turn(group) as agreement:
             if agreement.is_wanted:
                 agreement.confess(error)
@@ -220,7 +221,7 @@ class FailingTogether:
         self._ranks = ranks
 
     def __enter__(self) -> None:
-        self._checks = caller.checks
+        self._checks = ballots_cast()
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):

@@ -120,7 +120,7 @@ class _Search:
         for val, cut in group.cuts.items():
             self.shares[val], self.layouts[val] = self._share(val, axis, cut), self.layouts[val].placing(axis, cut)
 
-    def share_out(self, axis: int, goal: float, limit: float) -> None:
+    def share_out(self, axis: int, goal: float, limit: float, takes_groups: bool) -> None:
         """Takes the groups that save time and gather nothing, then the best others while a rank holds over `goal`."""
         busy: set[Expr | Val] = set()
         pins = {val: cut for val, layout in self.pinned.items() if isinstance(cut := layout.at(axis), Cut)}
@@ -131,7 +131,7 @@ class _Search:
                 group.cuts = {member: pins.get(member, own) for member, own in group.cuts.items() if member not in busy}
                 self._take(group, axis)
                 busy.update(group.cuts, group.divisions)
-        for (gathers, price), groups in self._ranked(axis, whole):
+        for (gathers, price), groups in self._ranked(axis, whole) if takes_groups else ():
             for group in groups if (price < 1 and not gathers) or self.held() > goal else ():
                 if busy.isdisjoint(group.cuts) and busy.isdisjoint(group.divisions):
                     self._take(group, axis)
@@ -154,15 +154,19 @@ def choose_layouts(
 ) -> list[Layout]:
     """That of each input, if outputs are wanted whole. The choice depends on nothing that differs between ranks."""
     fusion = bind(definition, shapes, scalars or {}, {}).fusion
-    search, shape, limit = _Search(fusion, request), request.mesh.shape, request.memory_limit
-    total = search.held()
-    for axis in (axis for axis in reversed(range(len(shape))) if shape[axis] > 1):
-        # The outer axes can still divide what this one leaves.
-        room = math.inf if limit is None else limit * math.prod(shape[:axis])
-        search.share_out(axis, min(room, total * (1 + SLACK) / math.prod(shape[axis:])), room)
-    if limit is not None and search.held() > limit:
-        raise RuntimeError(
-            f"no sharding over {request.mesh} fits the memory limit of {limit:,.0f} bytes: a rank would still hold "
-            f"{search.held():,.0f} of the {total:,.0f}. Raise the limit, pin fewer tensors, or use more ranks"
-        )
-    return [search.pinned.get(val) or search.layout_of(val) for val in fusion.inputs]
+    shape, limit = request.mesh.shape, request.memory_limit
+    axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
+    # A group may cut unevenly, as it does three heads. If that breaks the limit, the outer axes only store in parts.
+    for count in reversed(range(len(axes) + 1)):
+        search = _Search(fusion, request)
+        total = search.held()
+        for axis in axes:
+            # The outer axes can still divide what this one leaves.
+            room = math.inf if limit is None else limit * math.prod(shape[:axis])
+            search.share_out(axis, min(room, total * (1 + SLACK) / math.prod(shape[axis:])), room, axis in axes[:count])
+        if limit is None or search.held() <= limit:
+            return [search.pinned.get(val) or search.layout_of(val) for val in fusion.inputs]
+    raise RuntimeError(
+        f"no sharding over {request.mesh} fits the memory limit of {limit:,.0f} bytes: a rank would still hold "
+        f"{search.held():,.0f} of the {total:,.0f}. Raise the limit, pin fewer tensors, or use more ranks"
+    )

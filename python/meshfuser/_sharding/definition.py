@@ -37,7 +37,7 @@ class Definition(Graph):
     def _require_room(self) -> None:
         if self.fusion.val_count >= MAX_VALUES:
             raise RuntimeError(
-                f"a program has at most {MAX_VALUES:,} tensors and scalars. Compile a part of it, and call that in a loop"
+                f"a program has at most {MAX_VALUES:,} tensors and scalars. Compile a part, and call it in a loop"
             )
 
     def tensor(self, dtype: DataType, axes: Iterable[Factor], name: str | None = None) -> Val:

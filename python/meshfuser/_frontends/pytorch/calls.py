@@ -1,15 +1,17 @@
 """A trace, compiled for one kind of arguments: unwraps DTensors, runs, wraps the results, and joins autograd."""
 
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from meshfuser import _dtensors, _torch
-from meshfuser._core import Layout, Signer, Val
+from meshfuser import _dtensors, _profile, _torch
+from meshfuser._core import Layout, Shortcut, Signer, Val
 from meshfuser._executable import Executable
 from meshfuser._explicit import ForwardThread, Rules
 from meshfuser._frontends.pytorch.results import Result
@@ -18,11 +20,24 @@ from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._inputs import Context
 from meshfuser._plan import Plan
 from meshfuser._runnable import Runnable
+from meshfuser._runtime.agreement import caller
 from meshfuser._runtime.world import FailingTogether
 from meshfuser._sharding.definition import Definition
 
 # Gives the shards of tensors and all that a trace and its program assume of them, or None if one is no tensor.
-unwrapped = Signer(Tensor, DTensor, *_torch.DTENSOR_ATTRIBUTES).unwrap
+_signer = Signer(Tensor, DTensor, *_torch.DTENSOR_ATTRIBUTES)
+unwrapped = _signer.unwrap
+# What else decides how a call goes. A shortcut is made only while the first ones give nothing.
+_MODES: list[Callable[[], Any]] = [
+    _torch.is_any_autocast_enabled,
+    _torch.explicit_context_getter(),
+    partial(getattr, _profile.state, "depth"),
+]
+_SETTINGS: list[Callable[[], Any]] = [
+    torch.is_grad_enabled,
+    torch.get_default_dtype,
+    partial(getattr, caller, "thread"),
+]
 
 
 def with_known_placements(x: Tensor, rules: Rules | None) -> Tensor:
@@ -72,11 +87,14 @@ class Call:
         self._backwards: dict[Hashable, tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]] = {}
         self._written = trace.copied_back + trace.overwritten
         self._is_differentiable = any(result.requires_grad for result in trace.results)
-        # One new tensor and no more, which spares a small call several microseconds.
         self._is_simple = (
-            trace.structure is None and len(trace.results) == 1 and not (self._written or self._is_differentiable)
+            trace.structure is None
+            and trace.returned == [0]
+            and len(trace.results) == 1
+            and not (self._written or self._is_differentiable)
         )
         self._runnable: Runnable | None = None
+        self._shortcut: Callable[..., Any] | None = None
         self.group: Sequence[int] = ()
         self._found_apart: list[int] = []
         self._last_look: tuple[object, list[Tensor] | None] = None, None
@@ -109,8 +127,6 @@ class Call:
     def __call__(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Any:
         if self._runnable is None:
             self.compile(shards)
-        if self._is_simple:
-            return self._wrappers[0](self._runnable.run(shards, rules)[0])  # type: ignore[union-attr]
         trace, inputs = self.trace, [*tensors, *self._captured]
         if self._written:
             self._refuse_overlap(shards)
@@ -124,6 +140,17 @@ class Call:
                 inputs[position].copy_(result)
         values = [*results, *inputs]
         return rebuild(trace.structure, map(values.__getitem__, trace.returned))
+
+    def shortcut(self, args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], Tensor | None] | None:
+        """After a call of these tensors that made one new tensor and no more: the same, natively, or else None."""
+        if not self._is_simple or caller.thread is not threading.main_thread() or any(get() for get in _MODES):
+            return None
+        if self._shortcut is None:
+            assert self._runnable is not None
+            captured = tuple(self._captured)
+            native = Shortcut(_signer, args, captured, *self._runnable.native_parts(), self._wrappers[0])
+            self._shortcut = partial(native.call, self.trace.guards.conditions(*_MODES, *_SETTINGS), captured)
+        return self._shortcut
 
     def _refuse_overlap(self, shards: list[Tensor]) -> None:
         if (addresses := list(map(Tensor.data_ptr, shards))) == self._found_apart:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, Placement
 
 from meshfuser import _dtensors, _torch
+from meshfuser._core import ballots_cast
 from meshfuser._explicit import Rules, current_rules
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.calls import Call, unwrapped, with_known_placements
@@ -18,7 +20,6 @@ from meshfuser._frontends.pytorch.structures import Structure, flatten, rebuild
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._plan import Plan
 from meshfuser._runtime import world
-from meshfuser._runtime.agreement import caller
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.dtensor_forms import nearest_form
@@ -56,6 +57,7 @@ class Compiled:
         self._calls: dict[Hashable, list[Call]] = {}
         self.period: object = None  # while it stays one object, what the function reads from outside does not change
         self._latest: tuple[object, list[Call]] = None, []
+        self._shortcut: Callable[[tuple[Any, ...]], Tensor | None] | None = None  # to the latest call
         self._shapes: dict[Hashable, set[Hashable]] = {}
 
     def prepare(
@@ -98,10 +100,15 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if dtensor_methods.active.methods:  # within another trace, it is part of that one
             return self._function(*args, **kwargs)
-        checks = caller.checks
+        checks = ballots_cast()
         try:
+            if (shortcut := self._shortcut) and not kwargs and (result := shortcut(args)) is not None:
+                return result
             call, tensors, shards, rules = self.prepare(args, kwargs)
-            return call(tensors, shards, rules)
+            result = call(tensors, shards, rules)
+            is_flat = not kwargs and len(args) == len(tensors) and all(map(operator.is_, args, tensors))
+            self._shortcut = call.shortcut(args) if is_flat else None
+            return result
         except Exception as error:
             world.share_failure(error, checks, lambda: self.ranks(args, kwargs))
             raise

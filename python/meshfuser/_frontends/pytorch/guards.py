@@ -138,8 +138,9 @@ class Guards:
         self._getters += [partial(getattr, x, "grad") for x in owners]
         self._values += [x.grad for x in owners]
 
+    def conditions(self, *more: Callable[[], Any]) -> tuple[list[Any], ...]:
+        """For `unchanged`. The getters in `more` must also go on giving what they give now."""
+        return [*more, *self._getters], [*(get() for get in more), *self._values], self._containers, self._lengths
+
     def hold(self) -> bool:
-        try:
-            return unchanged(self._getters, self._values, self._containers, self._lengths)
-        except (IndexError, ValueError):  # a list has shrunk, or a cell is empty
-            return False
+        return unchanged((self._getters, self._values, self._containers, self._lengths))

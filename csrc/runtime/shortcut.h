@@ -1,0 +1,37 @@
+// The repeat of a call of tensors, with no Python on the way. For a small layer, that would be most of the
+// time.
+#pragma once
+
+#include <optional>
+
+#include "runtime/program.h"
+#include "runtime/signature.h"
+
+namespace meshfuser {
+
+// What surrounds a run on several ranks.
+struct Company {
+  nb::callable try_to_lock, unlock, start_check;
+  nb::callable on_error;  // it unlocks too
+};
+
+class Shortcut {
+ public:
+  // It stands for calls whose inputs are like `arguments` and then `captured`.
+  Shortcut(Signer signer, nb::tuple arguments, nb::tuple captured, const Program& program,
+           std::optional<Company> company, nb::callable finish);
+
+  // What `finish` makes of the program's one output; or None, for other inputs or if `conditions` have
+  // changed. The first two are not members because they may lead back here, and Python could not free such a
+  // cycle.
+  nb::object call(nb::tuple conditions, nb::tuple captured, nb::tuple arguments) const;
+
+ private:
+  Signer signer_;
+  Signature expected_;
+  const Program& program_;
+  std::optional<Company> company_;
+  nb::callable finish_;
+};
+
+}  // namespace meshfuser

@@ -1,0 +1,66 @@
+#include "runtime/waits.h"
+
+#include <chrono>
+#include <cstring>
+#include <thread>
+
+#include "ir/base.h"
+
+namespace meshfuser {
+namespace {
+
+PyObject* mark = nullptr;  // never released, since Python is gone by the time that static objects are
+uint64_t marks = 0;
+thread_local uint64_t ballots = 0;
+
+// Unlike a library's own wait, this sees Ctrl-C, and leaves the core to ranks that share it.
+void pause(int64_t turn) {
+  if (turn < 100) return;
+  if (PyErr_CheckSignals()) throw nb::python_error();
+  nb::gil_scoped_release unlocked;
+  turn < 50'000 ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::microseconds(500));
+}
+
+}  // namespace
+
+void mark_wait(nb::handle what) {
+  ++marks;
+  Py_XSETREF(mark, what.inc_ref().ptr());
+}
+
+nb::tuple marked_wait() { return nb::make_tuple(nb::handle(mark ? mark : Py_None), marks); }
+
+uint64_t ballots_cast() { return ballots; }
+
+Ballot::Ballot(nb::bytearray mine, nb::bytearray everyone, nb::callable start, nb::callable is_done,
+               nb::callable explain)
+    : mine_(mine), everyone_(everyone), start_(start), is_done_(is_done), explain_(explain) {
+  require(mine.size() && everyone.size() % mine.size() == 0, "a ballot needs room for whole tokens");
+}
+
+void Ballot::cast(nb::bytes token, nb::object claim) {
+  require(token.size() == mine_.size(), "a token has ", mine_.size(), " bytes");
+  count();  // an interrupt may have left one open
+  std::memcpy(mine_.data(), token.data(), token.size());
+  ++ballots;
+  mark_wait(waiting);
+  start_();
+  mark_wait(Py_None);
+  claim_ = std::move(claim);
+}
+
+bool Ballot::count() {
+  if (!claim_.is_valid()) return true;
+  mark_wait(waiting);
+  for (int64_t turn = 0; is_done_().is(Py_False); ++turn) pause(turn);
+  mark_wait(Py_None);
+  claim_.reset();
+  const auto* tokens = static_cast<const char*>(everyone_.data());
+  return std::memcmp(tokens, tokens + mine_.size(), everyone_.size() - mine_.size()) == 0;
+}
+
+void Ballot::settle() {
+  if (const nb::object claim = claim_; !count()) explain_(claim);
+}
+
+}  // namespace meshfuser

@@ -1,0 +1,39 @@
+// Waiting for other ranks. All of it is used with Python's lock held.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/python.h"
+
+namespace meshfuser {
+
+// What this process waits for, or None, for the thread that watches. An error leaves the mark for its
+// handler.
+void mark_wait(nb::handle what);
+// With a number that tells each wait from the one before.
+nb::tuple marked_wait();
+
+// How many ballots the calling thread has cast.
+uint64_t ballots_cast();
+
+// An all-gather of one token from each rank, which finds whether they are all the same.
+class Ballot {
+ public:
+  // `start` begins to gather `mine` into `everyone`. `explain` is given the claim if they differ, and raises.
+  Ballot(nb::bytearray mine, nb::bytearray everyone, nb::callable start, nb::callable is_done,
+         nb::callable explain);
+
+  void cast(nb::bytes token, nb::object claim);
+  // These two do nothing if no ballot is open. Only the second minds the outcome.
+  bool count();
+  void settle();
+
+  nb::object waiting = nb::none();
+
+ private:
+  nb::bytearray mine_, everyone_;
+  nb::callable start_, is_done_, explain_;
+  nb::object claim_;
+};
+
+}  // namespace meshfuser
