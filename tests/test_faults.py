@@ -101,7 +101,13 @@ def test_on_one_host_our_sockets_listen_on_loopback(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
     both = ["sh", "-c", 'RANK=0 "$@" & RANK=1 "$@"', "sh", sys.executable]
-    with Job(tmp_path, both, "meshfuser.init_device_mesh((2,))\nready()\ntime.sleep(99)", **meeting) as job:
+    text = """
+        assert not torch.distributed.is_initialized()
+        meshfuser.init_device_mesh((2,))
+        ready()
+        time.sleep(99)
+    """
+    with Job(tmp_path, both, text, MESHFUSER_TIMEOUT="0", **meeting) as job:
         addresses = [address for pid in job.started(2).values() for address in listening_addresses(pid)]
     assert len(addresses) >= 6 and set(addresses) == {"0100007F"}
 

@@ -16,7 +16,7 @@ from meshfuser._explicit import current_rules
 from meshfuser._inputs import Context, check_inputs, needs_resolving, resolved
 from meshfuser._plan import Plan, make_plan
 from meshfuser._runnable import Runnable
-from meshfuser._runtime import world
+from meshfuser._runtime import failures, world
 from meshfuser._sharding.definition import Definition
 
 MAX_PROGRAMS = 256
@@ -120,5 +120,5 @@ class Executable:
             self.last_plan = compiled.plan
             return compiled.run(flat, current_rules(), compile_seconds), compiled.plan
         except Exception as error:
-            world.share_failure(error, checks, lambda: self.definition.ranks() | _dtensors.ranks_among(inputs))
+            failures.share_failure(error, checks, lambda: self.definition.ranks() | _dtensors.ranks_among(inputs))
             raise

@@ -1,7 +1,7 @@
 import pytest
 
 from meshfuser import DeviceMesh
-from meshfuser._runtime.world import World
+from meshfuser._runtime.job import World
 from support.dtensors import torch_mesh
 
 

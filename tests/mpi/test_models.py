@@ -13,8 +13,9 @@ from torch.distributed.tensor import Replicate, Shard
 import meshfuser
 from meshfuser._frontends.pytorch import compiled
 from meshfuser._models import checkpoints
+from meshfuser._runtime.job import World
 from meshfuser._runtime.transport import gather_text
-from meshfuser._runtime.world import World, world
+from meshfuser._runtime.world import world
 from support.models import FAMILIES, batch, fine_tune, held_share, tiny, transformers, values
 from support.programs import assert_matches, kinds
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from meshfuser._runtime import world
+from meshfuser._runtime import job, world
 from meshfuser._runtime.agreement import caller
 from meshfuser._runtime.transport import repeatable
 from support.programs import assert_matches, define, kinds, shards
@@ -55,8 +55,8 @@ class Mailboxes:
         return lambda: result.copy_(value)
 
 
-class SimulatedWorld(world.World):
-    def transport(self, group, device=world.CPU):
+class SimulatedWorld(job.World):
+    def transport(self, group, device=job.CPU):
         return self.connect(group, "data")
 
 

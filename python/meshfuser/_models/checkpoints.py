@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from meshfuser import _dtensors
 from meshfuser._models.planning import is_hugging_face
 from meshfuser._models.sharded import shard_of, spec_of
-from meshfuser._runtime import world
+from meshfuser._runtime import failures, world
 from meshfuser._runtime.agreement import Disagreement
 
 FILE_BYTES = 2 << 30  # the first rank holds one file's tensors at a time
@@ -126,7 +126,7 @@ def _optimizer_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict
 
 def load(model: nn.Module, source: PathLike, optimizer: torch.optim.Optimizer | None = None) -> None:
     """Overwrites the model's values, and the optimizer's state, from a folder or a hub name."""
-    with world.together(_dtensors.ranks_among(list(model.parameters()))) as agreed:
+    with failures.together(_dtensors.ranks_among(list(model.parameters()))) as agreed:
         agreed.append("loads a model")
         checkpoint, parameters = Checkpoint(source, model), dict(model.named_parameters())
         stored = _contents(checkpoint.folder, "optimizer") if optimizer else {}
@@ -146,7 +146,7 @@ def _on_first_rank(what: str, action: Callable[[], object]) -> None:
     """Every rank waits for it, and raises if it failed."""
     job = world.world()
     try:
-        with world.together(job.everyone) as agreed:
+        with failures.together(job.everyone) as agreed:
             agreed.append("saves a model")
             if job.rank == 0:
                 action()

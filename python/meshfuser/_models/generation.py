@@ -15,7 +15,7 @@ from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._models.sharded import Spec, from_first_rank, shard_of, spec_of
-from meshfuser._runtime import world
+from meshfuser._runtime import failures
 from meshfuser._sharding.propagate import cuts
 from meshfuser._sharding.reshard import resolved
 
@@ -138,7 +138,7 @@ class Decoder:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if dtensor_methods.active.methods:
             return self._forward(*args, **kwargs)
-        with world.FailingTogether(self._whole.ranks):
+        with failures.FailingTogether(self._whole.ranks):
             return self._call(self._named(args, kwargs))
 
     def _call(self, named: dict[str, Any]) -> Any:
@@ -243,14 +243,14 @@ class Decoder:
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Every rank first takes the first one's random state. Otherwise they would sample apart."""
-        with world.together(_dtensors.mesh_of(self._mesh).ranks) as agreed:
+        with failures.together(_dtensors.mesh_of(self._mesh).ranks) as agreed:
             summaries = {name: _summary(x) for name, x in [*enumerate(args), *sorted(kwargs.items())]}
             agreed += ["generates", *(f"has for argument {name} {text}" for name, text in summaries.items() if text)]
         for source in [torch, *[torch.cuda] * (self._mesh.device_type == "cuda")]:
             source.set_rng_state(from_first_rank(source.get_rng_state(), self._mesh))
         self._period = object()  # looking over a whole model for changes would take a tenth of each token's time
         try:
-            with world.FailingTogether(self._whole.ranks):
+            with failures.FailingTogether(self._whole.ranks):
                 return self._generate(*args, **kwargs)
         finally:
             self._period = None

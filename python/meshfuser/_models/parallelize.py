@@ -17,7 +17,7 @@ from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._models import checkpoints
 from meshfuser._models.planning import example_arguments, input_layouts, is_hugging_face, pinned_layouts, traced
 from meshfuser._models.sharded import Spec, from_first_rank
-from meshfuser._runtime import world
+from meshfuser._runtime import failures
 from meshfuser._runtime.memory import allocator
 from meshfuser._sharding.propagate import cuts
 from meshfuser._strides import dense_strides
@@ -123,7 +123,7 @@ def parallelize(
             f"parallelize takes a module and a torch DeviceMesh, but got a {type(model).__name__} and {mesh!r}"
         )
     ranks = _dtensors.mesh_of(mesh).ranks
-    with world.together(ranks) as agreed:
+    with failures.together(ranks) as agreed:
         if any(isinstance(x, DTensor) for x in model.parameters()) or "__deepcopy__" in vars(model):
             raise RuntimeError("this model is sharded already. Pass an unsharded one, or use meshfuser.compile")
         is_empty = any(x.is_meta for x in model.parameters())
@@ -141,7 +141,7 @@ def parallelize(
     _make_buffers(model, mesh)
     _shard_parameters(model, mesh, layouts)
     if checkpoint:
-        with world.together(ranks):
+        with failures.together(ranks):
             checkpoint.fill(model)
     _compile_methods(model, mesh)
     return model

@@ -1,7 +1,6 @@
 """The torch.distributed transports: NCCL and gloo. They are built directly, so the default group stays the user's."""
 
 import os
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,10 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshfuser import _torch
-from meshfuser._runtime.stores import LOOPBACK, network, patience
+from meshfuser._runtime.stores import FOREVER, LOOPBACK, network, patience
 from meshfuser._runtime.transport import Counts, Group, Repeatable, Wait, reduce_scatter_by_exchange, repeatable
-
-_FOREVER = timedelta(days=20)  # the most that a count of milliseconds in 32 bits allows
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -61,12 +58,12 @@ def gloo(store: dist.Store, rank: int, group: Group, purpose: str) -> Distribute
     """It has no time limit of its own, since the watch keeps one."""
     store, position = dist.PrefixStore(f"{purpose} {group}", store), group.index(rank)
     store.set(f"network of {rank}", network())
-    store.wait([f"network of {peer}" for peer in group], _FOREVER)
+    store.wait([f"network of {peer}" for peer in group], FOREVER)
     is_one_host = len({store.get(f"network of {peer}") for peer in group}) == 1
     if not is_one_host or "GLOO_SOCKET_IFNAME" in os.environ:
-        return Distributed(dist.ProcessGroupGloo(store, position, len(group), _FOREVER), store)
+        return Distributed(dist.ProcessGroupGloo(store, position, len(group), FOREVER), store)
     return Distributed(
-        dist.ProcessGroupGloo(store, position, len(group), _torch.gloo_options(LOOPBACK, _FOREVER)), store
+        dist.ProcessGroupGloo(store, position, len(group), _torch.gloo_options(LOOPBACK, FOREVER)), store
     )
 
 

@@ -1,6 +1,5 @@
 """The stores at which torch.distributed's transports meet. Those that we serve for one host listen on loopback only."""
 
-import ipaddress
 import os
 import socket
 from contextlib import suppress
@@ -14,11 +13,12 @@ from meshfuser._runtime import watch
 from meshfuser._runtime.transport import Transport, gather_text
 
 LOOPBACK = "127.0.0.1"
+FOREVER = timedelta(days=20)  # about the most that a count of milliseconds in 32 bits allows
 
 
 def patience() -> timedelta:
     """For torch's own timeouts, which come after ours because they say less."""
-    return timedelta(seconds=watch.timeout() + 10)
+    return min(timedelta(seconds=watch.timeout() + 10), FOREVER)
 
 
 def network() -> str:
@@ -33,14 +33,15 @@ def network() -> str:
 
 
 def _is_loopback(address: str) -> bool:
-    with suppress(ValueError):
-        return address == "localhost" or ipaddress.ip_address(address).is_loopback
-    return False
+    return address in ("localhost", LOOPBACK)
 
 
 def _served(address: str, port: int, size: int) -> dist.TCPStore:
     """Torch would listen on every interface. A user's process group that names the same port shares the server."""
-    listener = socket.create_server((LOOPBACK if _is_loopback(address) else "", port))
+    if _is_loopback(address) or not socket.has_dualstack_ipv6():
+        listener = socket.create_server((LOOPBACK if _is_loopback(address) else "", port))
+    else:
+        listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
     return dist.TCPStore(
         LOOPBACK,
         listener.getsockname()[1],
@@ -60,14 +61,13 @@ def _master(name: str) -> str:
 def launchers_store(rank: int, size: int) -> dist.Store:
     """The store of a job that torchrun started, or that has its environment variables."""
     address, port = _master("ADDR"), _master("PORT")
-    if dist.is_initialized() and dist.get_world_size() == size and dist.get_backend() != "fake":
-        store = _torch.default_store()
-    elif "TORCHELASTIC_RUN_ID" in os.environ or not (address and port):
+    store: dist.Store | None = None
+    if "TORCHELASTIC_RUN_ID" in os.environ or not (address and port):
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=patience()))
-    elif rank:
-        store = dist.TCPStore(address, int(port), size, timeout=patience())
-    else:
-        store = _served(address, int(port), size)
+    elif rank == 0:
+        with suppress(*[OSError] * dist.is_initialized()):  # the user's process group may be serving that port
+            store = _served(address, int(port), size)
+    store = store or dist.TCPStore(address, int(port), size, timeout=patience())
     # A restarted job finds its predecessor's keys in the store.
     return dist.PrefixStore(f"meshfuser/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
 
@@ -84,7 +84,7 @@ def _own_address() -> str:
     if master := _master("ADDR"):
         with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((master, 1))
-            if not _is_loopback(address := probe.getsockname()[0]):
+            if not (address := probe.getsockname()[0]).startswith("127."):
                 return address
     return socket.gethostname()
 

@@ -19,6 +19,7 @@ from meshfuser._callers import callers_line
 from meshfuser._core import mark_wait, marked_wait
 
 DEFAULT_TIMEOUT = 600.0
+_NO_LIMIT = 1e8
 TICK = 0.25
 ROLL_CALL_SECONDS = 1.5
 _stderr = 2
@@ -29,7 +30,7 @@ def timeout() -> float:
     text = os.environ.get("MESHFUSER_TIMEOUT") or str(DEFAULT_TIMEOUT)
     with suppress(ValueError):
         if float(text) >= 0:
-            return min(float(text) or 1e8, 1e8)  # three years, which every library's clock can count
+            return min(float(text) or _NO_LIMIT, _NO_LIMIT)
     raise RuntimeError(f"MESHFUSER_TIMEOUT is {text!r}. Set it to a number of seconds, or to 0 for no limit")
 
 
@@ -65,7 +66,7 @@ def end_wait(error: BaseException | None) -> None:
     waiting, _ = marked_wait()
     mark_wait(None)
     if waiting and isinstance(error, RuntimeError):
-        raise RuntimeError(f"{waiting} broke off, most likely because one of them has ended: {error}") from None
+        raise RuntimeError(f"{waiting} broke off, perhaps because one of them has ended: {error}") from None
 
 
 def _waiting_line() -> str:

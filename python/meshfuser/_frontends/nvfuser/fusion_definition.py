@@ -27,7 +27,7 @@ from meshfuser._inputs import Context, check_inputs
 from meshfuser._ops.factors import DYNAMIC, Factor
 from meshfuser._plan import Plan
 from meshfuser._profile import FusionProfile
-from meshfuser._runtime import world
+from meshfuser._runtime import failures, world
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.definition import Definition
@@ -263,7 +263,7 @@ class FusionDefinition:
             is_unfinished = hasattr(self, "multidevice_schedule") and not state.is_scheduled
             return world.world().everyone if is_unfinished and not named else named
 
-        return world.FailingTogether(ranks)
+        return failures.FailingTogether(ranks)
 
     def _executable_in_use(self) -> Executable:
         """That of `fec`, which a script may have taken from a cache."""

@@ -21,7 +21,7 @@ from meshfuser._inputs import Context
 from meshfuser._plan import Plan
 from meshfuser._runnable import Runnable
 from meshfuser._runtime.agreement import caller
-from meshfuser._runtime.world import FailingTogether
+from meshfuser._runtime.failures import FailingTogether
 from meshfuser._sharding.definition import Definition
 
 # Gives the shards of tensors and all that a trace and its program assume of them, or None if one is no tensor.
@@ -141,7 +141,7 @@ class Call:
         values = [*results, *inputs]
         return rebuild(trace.structure, map(values.__getitem__, trace.returned))
 
-    def shortcut(self, args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], Tensor | None] | None:
+    def shortcut(self, args: tuple[Any, ...]) -> Callable[..., Any] | None:
         """After a call of these tensors that made one new tensor and no more: the same, natively, or else None."""
         if not self._is_simple or caller.thread is not threading.main_thread() or any(get() for get in _MODES):
             return None

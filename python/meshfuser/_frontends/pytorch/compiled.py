@@ -19,7 +19,7 @@ from meshfuser._frontends.pytorch.guards import reachable
 from meshfuser._frontends.pytorch.structures import Structure, flatten, rebuild
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._plan import Plan
-from meshfuser._runtime import world
+from meshfuser._runtime import failures
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.dtensor_forms import nearest_form
@@ -110,7 +110,7 @@ class Compiled:
             self._shortcut = call.shortcut(args) if is_flat else None
             return result
         except Exception as error:
-            world.share_failure(error, checks, lambda: self.ranks(args, kwargs))
+            failures.share_failure(error, checks, lambda: self.ranks(args, kwargs))
             raise
 
     def ranks(self, *arguments: Any) -> set[int]:

@@ -14,7 +14,7 @@ from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import KEEP_PARTIAL, Outputs
 from meshfuser._frontends.pytorch.values import Untraceable
-from meshfuser._runtime.world import FailingTogether
+from meshfuser._runtime.failures import FailingTogether
 
 
 def _example(node: Any) -> Any:

@@ -12,7 +12,7 @@ from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._frontends.thunder import internals
-from meshfuser._runtime.world import FailingTogether
+from meshfuser._runtime.failures import FailingTogether
 
 # These read values on the host, talk to other ranks, or keep state of Thunder's own.
 _LEFT_ALONE = ("item", "distributed", "dtensor", "rng_state", "philox", "nonzero", "argwhere", "unique")

@@ -1,0 +1,43 @@
+"""Turns one rank's failure into an error on all."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from meshfuser._core import ballots_cast
+from meshfuser._runtime import world
+
+
+def share_failure(error: Exception, checks_before: int, ranks: Callable[[], Iterable[int]]) -> None:
+    """Tells a call's other ranks of its failure here, unless it has been through a check since `checks_before`."""
+    if ballots_cast() == checks_before and len(named := set(ranks())) > 1 and (group := world.world().group(named)):
+        with world.world().turn(group) as agreement:
+            if agreement.is_wanted:
+                agreement.confess(error)
+
+
+class FailingTogether:
+    """Around all that leads up to a check. Where a fraction of a microsecond counts, callers spell this out."""
+
+    def __init__(self, ranks: Callable[[], Iterable[int]]) -> None:
+        self._ranks = ranks
+
+    def __enter__(self) -> None:
+        self._checks = ballots_cast()
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            share_failure(error, self._checks, self._ranks)
+
+
+@contextmanager
+def together(ranks: Iterable[int]) -> Iterator[list[str]]:
+    """A block that succeeds on all of `ranks` or raises on all. They must also add the same sentences to the list."""
+    job, sentences = world.world(), list[str]()
+    try:
+        yield sentences
+    except Exception as error:
+        if group := job.group(ranks):
+            with job.turn(group) as agreement:
+                agreement.confess(error)
+        raise
+    job.confirm(ranks, *sentences)
