@@ -49,18 +49,22 @@ void Ballot::cast(nb::bytes token, nb::object claim) {
   claim_ = std::move(claim);
 }
 
-bool Ballot::count() {
-  if (!claim_.is_valid()) return true;
+nb::object Ballot::count() {
+  if (!claim_.is_valid()) return nb::none();
   mark_wait(waiting);
   for (int64_t turn = 0; is_done_().is(Py_False); ++turn) pause(turn);
   mark_wait(Py_None);
-  claim_.reset();
+  const nb::object claim = std::move(claim_);
   const auto* tokens = static_cast<const char*>(everyone_.data());
-  return std::memcmp(tokens, tokens + mine_.size(), everyone_.size() - mine_.size()) == 0;
+  const bool differ = std::memcmp(tokens, tokens + mine_.size(), everyone_.size() - mine_.size()) != 0;
+  return differ ? explain_(claim) : nb::none();
 }
 
 void Ballot::settle() {
-  if (const nb::object claim = claim_; !count()) explain_(claim);
+  const nb::object error = count();
+  if (error.is_none()) return;
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
 }
 
 }  // namespace meshfuser

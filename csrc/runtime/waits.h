@@ -19,13 +19,15 @@ uint64_t ballots_cast();
 // An all-gather of one token from each rank, which finds whether they are all the same.
 class Ballot {
  public:
-  // `start` begins to gather `mine` into `everyone`. `explain` is given the claim if they differ, and raises.
+  // `start` begins to gather `mine` into `everyone`. If they differ, every rank must call `explain`, which
+  // takes the claim and gives an exception.
   Ballot(nb::bytearray mine, nb::bytearray everyone, nb::callable start, nb::callable is_done,
          nb::callable explain);
 
   void cast(nb::bytes token, nb::object claim);
-  // These two do nothing if no ballot is open. Only the second minds the outcome.
-  bool count();
+  // These two do nothing if no ballot is open. The first gives the exception or None, and the second raises
+  // it.
+  nb::object count();
   void settle();
 
   nb::object waiting = nb::none();

@@ -1,12 +1,13 @@
 """Where the user's code is."""
 
+import contextlib
 import os
 import sys
 from types import FrameType
 
 import torch
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+_LIBRARIES = *(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__)), contextlib.__file__
 
 
 def callers_line(frame: FrameType | None = None) -> str:

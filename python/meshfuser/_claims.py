@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
-from meshfuser._core import Cut, Expr, Fusion, Partial, Val
-from meshfuser._ops.placing import Relabel
+from meshfuser._core import Expr, Fusion, Val
+from meshfuser._lowering.confirms import with_confirms
+from meshfuser._ops.placing import Relabel, is_whole
+from meshfuser._ops.random import Seed
 from meshfuser._ops.views import Set
 from meshfuser._plan import Arguments
 from meshfuser._runtime.agreement import Fact, fact
 from meshfuser._sharding.definition import Definition
+from meshfuser._sharding.overlap import Phase, sends
 
 
 def _shared(sharded: Fusion, dtensors: set[Val]) -> set[Expr]:
@@ -16,9 +19,8 @@ def _shared(sharded: Fusion, dtensors: set[Val]) -> set[Expr]:
     relabels = {expr: op for expr in exprs if isinstance(op := expr.call.op, Relabel)}
     for expr in exprs:
         if expr in relabels:
-            layout = relabels[expr].becomes
-            reached.update(expr.outputs if any(isinstance(p, Cut | Partial) for p in layout.placements) else ())
-        elif reached.intersection(expr.inputs) or getattr(expr.call.op, "sends", False):
+            reached.update(() if is_whole(relabels[expr].becomes) else expr.outputs)
+        elif reached.intersection(expr.inputs) or sends(expr):
             found.add(expr)
             reached.update(expr.outputs)
     for expr in reversed(exprs):
@@ -57,6 +59,9 @@ def facts(definition: Definition, arguments: Arguments, sharded: Fusion) -> Iter
 
     count = 0
     for expr in exprs:
+        for val in (val for val in expr.inputs if val not in numbers and val.value is None):
+            numbers[val], count = str(count), count + 1
+            yield placed(val), f"makes {val} from its local tensors"
         op, operands = expr.call.op, [numbers.get(val, repr(val.value)) for val in expr.inputs]
         if isinstance(op, Set) and placed(expr.inputs[0]) == placed(expr.outputs[0]):
             numbers[expr.outputs[0]] = operands[0]  # whether a copy is needed depends on strides
@@ -76,3 +81,11 @@ def facts(definition: Definition, arguments: Arguments, sharded: Fusion) -> Iter
             f"{numbers[val]} to {alias and numbers.get(alias)}",
             f"writes {val} into {alias}" if alias else f"returns {val}",
         )
+    # Local work can still change these.
+    for step in with_confirms(sharded):
+        if step is None:
+            yield fact("checks for an op that may refuse its values")
+        elif isinstance(step[0].call.op, Seed):
+            yield fact("draws random values")
+        elif sends(step[0]):
+            yield fact(f"has {'a' if step[1] is Phase.WHOLE else 'an overlapped'} collective")

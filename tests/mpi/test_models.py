@@ -138,6 +138,19 @@ def test_a_model_that_needs_a_cache_of_the_exact_length_generates_without_one(li
 
 
 @op_by_op
+@pytest.mark.parametrize("length", [5, 6])
+def test_an_error_between_two_tokens_raises_on_every_rank(line, length):
+    def stop(ids, scores):
+        assert line.get_rank() or ids.shape[1] < length, "only here"
+        return scores
+
+    model, ids = meshfuser.parallelize(tiny("GPT2LMHeadModel"), line), torch.full((1, 4), 3, device=line.device_type)
+    with pytest.raises(Exception, match="only here"):
+        model.generate(ids, max_new_tokens=3, logits_processor=[stop])
+    world().barrier()
+
+
+@op_by_op
 def test_prompts_that_differ_between_ranks_are_refused(line):
     model = meshfuser.parallelize(tiny("GPT2LMHeadModel"), line)
     with (

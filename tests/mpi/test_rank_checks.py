@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import meshfuser
 from meshfuser import DeviceMesh, FusionDefinition, ops
@@ -201,13 +201,43 @@ def test_a_backward_that_one_rank_skips(line, odd):
     assert whole(x.grad).eq(2).all()
 
 
-def test_work_on_local_tensors_may_differ(line, multidevice_test):
+def test_work_on_local_tensors_may_differ_forward_and_backward(line, multidevice_test, odd):
     def function(x):
-        local = x.to_local().repeat(1 + multidevice_test.rank).sum() * multidevice_test.rank
-        return DTensor.from_local(local[None], line, [Shard(0)]).sum()
+        local = x.to_local().repeat(1 + rank).exp() * rank
+        if odd:
+            local = local[torch.arange(len(local), device=local.device)]  # an op that may refuse, on one rank alone
+        return DTensor.from_local(local.sum()[None], line, [Shard(0)]).sum()
 
-    result = meshfuser.compile(function)(placed(torch.ones(line.size()), line, Shard(0)))
-    assert whole(result) == sum(rank * (1 + rank) for rank in range(line.size()))
+    rank, weights = multidevice_test.rank, torch.arange(2 * line.size() - 1) // 2
+    x = placed(torch.zeros(len(weights), requires_grad=True), line, Shard(0))
+    (result := meshfuser.compile(function)(x)).backward()
+    assert (
+        whole(result) == (weights * (1 + weights)).sum()
+        and whole(x.grad).tolist() == (weights * (1 + weights)).tolist()
+    )
+
+
+def test_what_comes_out_of_local_work_is_compared(line, odd):
+    def attempt(function, message):
+        with raising("do not run the same plan", message):
+            meshfuser.compile(function)(torch.ones(2, 2, device=line.device_type))
+
+    def rows(x):
+        return DTensor.from_local(x, line, [Shard(0)])
+
+    attempt(lambda x: DTensor.from_local(x, line, [Shard(int(odd))]).full_tensor(), "rank 1: makes")
+    attempt(lambda x: DTensor.from_local(x, line, [Partial("avg" if odd else "sum")]).full_tensor(), "avg(x)")
+    attempt(lambda x: rows(x + torch.rand_like(x) if odd else x).sum(), "draws random values")
+
+
+def test_a_call_that_uses_no_dtensor_fails_alone(line, odd):
+    module = torch.nn.Linear(4, 4, device=line.device_type)
+    module.unused = placed(torch.ones(4), line, Shard(0))
+    if odd:
+        (function := meshfuser.compile(module))(torch.ones(4, device=line.device_type))
+        with raising():
+            function(torch.ones(5, device=line.device_type))
+    meshfuser.Communicator.instance().barrier()
 
 
 @pytest.mark.parametrize("placement", [Shard(0), Replicate()])

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from meshfuser._core import Cut, DataType, Expr, Fusion, Layout, Partial, Val
 from meshfuser._dtypes import widened
+from meshfuser._lowering.confirms import Confirm, with_confirms
 from meshfuser._ops.assembly import Cat
 from meshfuser._ops.factories import Full
 from meshfuser._ops.factors import Factor, Factors
@@ -15,7 +15,7 @@ from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import Expand, Set, Slice, viewed
 from meshfuser._ops.writing import IndexCopy
-from meshfuser._sharding.overlap import Phase, overlapped, sends
+from meshfuser._sharding.overlap import Phase, overlapped
 from meshfuser._sharding.reshard import Join, Reshard
 from meshfuser._strides import Strides, dense_strides
 
@@ -53,11 +53,6 @@ class Exchange(Op):
 @dataclass(frozen=True)
 class Absent(Op):
     """What a rank outside an output's mesh returns: a tensor with no elements."""
-
-
-@dataclass(frozen=True)
-class Confirm(Op):
-    """All ranks make sure that no op has refused its values on any of them, before more is sent or written."""
 
 
 def has_effect(op: Op) -> bool:
@@ -176,16 +171,13 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
         for val, strides in zip(sharded.inputs, input_strides, strict=True)
         if strides == dense_strides(twin(val).shape)
     }
-    writable = _written_in_place(sharded)
-    in_place = {val: expr for val, expr in writable.items() if expr.inputs[0] in dense}
-    writers, may_write = set(in_place.values()), set(writable.values())  # only the second is the same on all ranks
-    order, is_in_doubt = overlapped(sharded), False
-    confirm = partial(graph.fusion.add_expr, Call(Confirm(), Factors([], [])), [], [], has_effect=True)
-    for expr, phase in order:
-        if is_in_doubt and phase is not Phase.FINISH and (sends(expr) or has_effect(expr.call.op) or expr in may_write):
-            confirm()
-            is_in_doubt = False
-        is_in_doubt |= confirms and expr.call.op.may_refuse
+    in_place = {val: expr for val, expr in _written_in_place(sharded).items() if expr.inputs[0] in dense}
+    writers = set(in_place.values())
+    for step in with_confirms(sharded) if confirms else overlapped(sharded):
+        if step is None:
+            graph.fusion.add_expr(Call(Confirm(), Factors([], [])), [], [], has_effect=True)
+            continue
+        expr, phase = step
         op, operands, results = expr.call.op, here(expr.inputs), here(expr.outputs)
         if isinstance(op, Reshard) and op.kind == "to_partial" and results:
             op, operands = _local_piece(graph, op, expr.outputs[0].layout, operands[0], rank)
@@ -216,8 +208,6 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
         graph.fusion.add_expr(Call(op, expr.call.factors), operands, results, has_effect=has_effect(op))
         if narrow and phase is not Phase.START:
             graph.fusion.add_expr(Call(Cast(narrow.dtype), expr.call.factors), results, [narrow])
-    if is_in_doubt:
-        confirm()
     for val, alias in zip(sharded.outputs, sharded.aliases, strict=True):
         if val in in_place:
             continue

@@ -124,22 +124,31 @@ def _optimizer_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict
     return {f"{name}/{key}": x for name, state in states for key, x in state.items() if isinstance(x, Tensor)}
 
 
-def load(model: nn.Module, source: PathLike, optimizer: torch.optim.Optimizer | None = None) -> None:
-    """Overwrites the model's values, and the optimizer's state, from a folder or a hub name."""
-    with failures.together(_dtensors.ranks_among(list(model.parameters()))) as agreed:
-        agreed.append("loads a model")
-        checkpoint, parameters = Checkpoint(source, model), dict(model.named_parameters())
-        stored = _contents(checkpoint.folder, "optimizer") if optimizer else {}
-    checkpoint.fill(model)
+def _fill_optimizer(
+    optimizer: torch.optim.Optimizer, model: nn.Module, stored: Mapping[str, tuple[Path, list[int]]]
+) -> None:
+    parameters = dict(model.named_parameters())
     for key, (path, shape) in stored.items():
         name, _, field = key.rpartition("/")
-        if optimizer and name in parameters and shape and shape == list(parameters[name].shape):
-            _read_into(
-                optimizer.state[parameters[name]].setdefault(field, torch.empty_like(parameters[name])), path, key
-            )
-        elif optimizer and name in parameters:
+        if name in parameters and shape and shape == list(parameters[name].shape):
+            state = optimizer.state[parameters[name]]
+            _read_into(state.setdefault(field, torch.empty_like(parameters[name])), path, key)
+        elif name in parameters:
             with _opened(path) as file:
                 optimizer.state[parameters[name]][field] = file.get_tensor(key).clone()
+
+
+def load(model: nn.Module, source: PathLike, optimizer: torch.optim.Optimizer | None = None) -> None:
+    """Overwrites the model's values, and the optimizer's state, from a folder or a hub name."""
+    ranks = _dtensors.ranks_among(list(model.parameters()))
+    with failures.together(ranks) as agreed:
+        agreed.append("loads a model and an optimizer" if optimizer else "loads a model")
+        checkpoint = Checkpoint(source, model)
+        stored = _contents(checkpoint.folder, "optimizer") if optimizer else {}
+    with failures.together(ranks):
+        checkpoint.fill(model)
+        if optimizer:
+            _fill_optimizer(optimizer, model, stored)
 
 
 def _on_first_rank(what: str, action: Callable[[], object]) -> None:

@@ -243,14 +243,15 @@ class Decoder:
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Every rank first takes the first one's random state. Otherwise they would sample apart."""
-        with failures.together(_dtensors.mesh_of(self._mesh).ranks) as agreed:
+        ranks = _dtensors.mesh_of(self._mesh).ranks
+        with failures.together(ranks) as agreed:
             summaries = {name: _summary(x) for name, x in [*enumerate(args), *sorted(kwargs.items())]}
             agreed += ["generates", *(f"has for argument {name} {text}" for name, text in summaries.items() if text)]
         for source in [torch, *[torch.cuda] * (self._mesh.device_type == "cuda")]:
             source.set_rng_state(from_first_rank(source.get_rng_state(), self._mesh))
         self._period = object()  # looking over a whole model for changes would take a tenth of each token's time
         try:
-            with failures.FailingTogether(self._whole.ranks):
+            with failures.together(ranks):  # a streamer, say, may fail between two steps
                 return self._generate(*args, **kwargs)
         finally:
             self._period = None

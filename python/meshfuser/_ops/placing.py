@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from meshfuser._core import DataType, Expr, Layout, Val
+from meshfuser._core import DataType, Expr, Fusion, Layout, Replicate, Val
 from meshfuser._loops.nest import Index
 from meshfuser._loops.tracer import Point, Tracer
 from meshfuser._ops.factories import new_axes
@@ -49,3 +49,13 @@ class Relabel(Place):
 
     def source(self, tracer: Tracer, expr: Expr, point: Point) -> Sequence[Index]:
         return point
+
+
+def has_local_work(fusion: Fusion) -> bool:
+    """Whether it has tensors whose values, and perhaps shapes and ops, are each rank's own."""
+    relabels = (op for expr in fusion.live_exprs() if isinstance(op := expr.call.op, Relabel))
+    return not all(is_whole(layout) for op in relabels for layout in (op.layout, op.becomes))
+
+
+def is_whole(layout: Layout | None) -> bool:
+    return layout is None or all(isinstance(placement, Replicate) for placement in layout.placements)

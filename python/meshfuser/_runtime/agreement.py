@@ -24,11 +24,16 @@ Fact = tuple[str, str]
 TOKEN_BYTES = 16
 _FAILED, _SOUND = b"!", b"."
 _CLAIMS_SHOWN = 3
+_SHARED = "_meshfuser_told_the_other_ranks"
 CHECK = "the check that starts a call"
 
 
 class Disagreement(RuntimeError):
     """Another rank has failed, or does something else."""
+
+
+def is_known_to_all(error: BaseException) -> bool:
+    return isinstance(error, Disagreement) or _SHARED in vars(error)
 
 
 def fact(sentence: str) -> Fact:
@@ -110,7 +115,12 @@ class Agreement:
         self._transport, self._group, self._rank = transport, group, rank
         self._mine, self._everyone = bytearray(TOKEN_BYTES), bytearray(TOKEN_BYTES * len(group))
         buffers = (torch.frombuffer(x, dtype=torch.uint8) for x in (self._mine, self._everyone))
-        self._ballot = Ballot(self._mine, self._everyone, *transport.gatherer(*buffers), self._disagree)
+        self._ballot = Ballot(
+            self._mine,
+            self._everyone,
+            *transport.gatherer(*buffers),
+            lambda claim: Disagreement(self._explanation(claim)),
+        )
         self._ballot.waiting = self._usual = Waiting(CHECK, group)
         self.settle = self._ballot.settle  # ends a check that was started. It raises on every rank or on none
         wishes = gather_text(transport, len(group), os.environ.get("MESHFUSER_CHECK_RANKS", ""))
@@ -136,6 +146,7 @@ class Agreement:
 
     def confess(self, error: BaseException) -> None:
         """Takes part as a rank that has failed. The caller then raises its own error."""
+        vars(error)[_SHARED] = True
         summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
         waiting = Waiting(f"{CHECK} (having failed with {summary})", self._group)
         self._hold(Claim.failure(error), waiting, self._ballot.count)
@@ -163,9 +174,6 @@ class Agreement:
                 raise
 
         return call
-
-    def _disagree(self, claim: Claim) -> None:
-        raise Disagreement(self._explanation(claim))
 
     def _explanation(self, claim: Claim) -> str:
         parties: dict[bytes, list[int]] = {}

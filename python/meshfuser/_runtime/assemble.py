@@ -13,7 +13,8 @@ from meshfuser._codegen.printer import Word
 from meshfuser._core import Expr, Patch, PatchKind, Program, Val
 from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._loops.tracer import ON_HOST
-from meshfuser._lowering.localize import Confirm, Exchange, has_effect
+from meshfuser._lowering.confirms import Confirm
+from meshfuser._lowering.localize import Exchange, has_effect
 from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import View

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from meshfuser._core import ballots_cast
 from meshfuser._runtime import world
+from meshfuser._runtime.agreement import is_known_to_all
 
 
 def share_failure(error: Exception, checks_before: int, ranks: Callable[[], Iterable[int]]) -> None:
@@ -36,7 +37,7 @@ def together(ranks: Iterable[int]) -> Iterator[list[str]]:
     try:
         yield sentences
     except Exception as error:
-        if group := job.group(ranks):
+        if not is_known_to_all(error) and (group := job.group(ranks)):
             with job.turn(group) as agreement:
                 agreement.confess(error)
         raise

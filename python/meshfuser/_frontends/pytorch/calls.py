@@ -18,6 +18,7 @@ from meshfuser._frontends.pytorch.results import Result
 from meshfuser._frontends.pytorch.structures import rebuild
 from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._inputs import Context
+from meshfuser._ops.placing import has_local_work, is_whole
 from meshfuser._plan import Plan
 from meshfuser._runnable import Runnable
 from meshfuser._runtime.agreement import caller
@@ -95,7 +96,7 @@ class Call:
         )
         self._runnable: Runnable | None = None
         self._shortcut: Callable[..., Any] | None = None
-        self.group: Sequence[int] = ()
+        self.group: Sequence[int] | None = None  # its ranks, once it is compiled
         self._found_apart: list[int] = []
         self._last_look: tuple[object, list[Tensor] | None] = None, None
 
@@ -195,8 +196,10 @@ class Call:
             if any(x is not y for x, y in zip(known, tangents, strict=True)):
                 return self.backward(saved, known, thread)
             definition, results = trace.backward.definition(present)
-            kept = self._runnable.plan._returned()[len(trace.results) :]
-            layouts = self.to_save([x.layout for x in trace.inputs], [val.layout for val in kept])  # type: ignore[misc]
+            kept: list[Any] = [val.layout for val in self._runnable.plan._returned()[len(trace.results) :]]
+            if has_local_work(trace.definition.fusion):  # those that pass for replicated may be each rank's own
+                kept = [None if is_whole(layout) else layout for layout in kept]
+            layouts = self.to_save([x.layout for x in trace.inputs], kept)  # type: ignore[misc]
             layouts += [_dtensors.layout_of("a gradient", x) if isinstance(x, DTensor) else None for x in given]
             context = self._context_for(definition, layouts, rules is not None)
             runnable = Executable(definition).compile(shards, context)

@@ -115,6 +115,9 @@ class Compiled:
 
     def ranks(self, *arguments: Any) -> set[int]:
         """Those that a call concerns, as far as can be told without a trace."""
+        groups = [call.group for calls in list(self._calls.values()) for call in calls if call.group is not None]
+        if groups:  # earlier calls have shown which of the DTensors within reach it uses
+            return _dtensors.ranks_among(reachable(arguments)).union(*groups)
         found = reachable([self._function, *self._watched, *arguments])
         meshes = (_dtensors.mesh_of(x) for x in found if isinstance(x, DeviceMesh))
         return _dtensors.ranks_among(found) or {rank for mesh in meshes for rank in mesh.ranks}

@@ -1,0 +1,32 @@
+"""Where in mid-run the ranks check again that none has failed. It must come out the same on all of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from meshfuser._core import Expr, Fusion
+from meshfuser._ops.op import Op
+from meshfuser._ops.placing import has_local_work
+from meshfuser._ops.random import Seed
+from meshfuser._ops.writing import IndexCopy
+from meshfuser._sharding.overlap import Phase, overlapped, sends
+
+
+@dataclass(frozen=True)
+class Confirm(Op):
+    """All ranks make sure that no op has refused its values on any of them, before more is sent or written."""
+
+
+def with_confirms(sharded: Fusion) -> Iterator[tuple[Expr, Phase] | None]:
+    """The ops in the order in which they run, with None for each Confirm."""
+    # Work on local tensors may have such ops on one rank and not on another.
+    is_always_in_doubt = is_in_doubt = has_local_work(sharded)
+    for expr, phase in overlapped(sharded):
+        op = expr.call.op
+        may_write = isinstance(op, IndexCopy) and expr.inputs[0] in sharded.aliases
+        if is_in_doubt and phase is not Phase.FINISH and (sends(expr) or isinstance(op, Seed) or may_write):
+            is_in_doubt = is_always_in_doubt
+            yield None
+        is_in_doubt |= op.may_refuse
+        yield expr, phase
+    if is_in_doubt:
+        yield None
