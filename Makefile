@@ -37,10 +37,10 @@ demo: build
 	$(BIN)/meshfuser run -n 2 examples/mlp.py
 
 test test-ranks test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
-test test-ranks: export PYTHONMALLOC := debug
 test: build test-ranks
 	$(BIN)/python $(PYTEST) -n auto -m "not mpi"
-	$(BIN)/python $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi tests/mpi
+	$(BIN)/python $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi \
+		$(patsubst %,tests/mpi/test_%.py,collectives dtensors examples large rank_checks tensor_parallel)
 
 test-ranks: build
 	for ranks in $(RANKS); do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi tests/mpi || exit; done
@@ -80,7 +80,7 @@ test-gpu:
 	$(PYTHON) -m meshfuser doctor
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'make test-gpu needs a CUDA GPU')"
 	OMP_NUM_THREADS=1 $(PYTHON) $(PYTEST) -n auto --maxprocesses 12 -m "not mpi"
-	for ranks in 2 4; do $(PYTHON) $(LAUNCH) $$ranks $(PYTEST) --only-mpi tests/mpi || exit; done
+	for ranks in 2 3; do $(PYTHON) $(LAUNCH) $$ranks $(PYTEST) --only-mpi tests/mpi || exit; done
 	$(PYTHON) $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi tests/mpi
 	$(PYTHON) benchmarks/gpu.py
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from meshfuser import _plan
+from meshfuser import Communicator, _plan
 from meshfuser._codegen import cxx, nvrtc
 from meshfuser._codegen.cpu import Cpu
 from meshfuser._runtime import assemble, backend
@@ -30,11 +30,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*counts): a slow test, which of 1 to 4 ranks runs only at these")
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
     config.addinivalue_line("markers", "nvrtc: needs NVRTC, but no GPU")
 
 
 def pytest_runtest_setup(item):
+    if (marker := item.get_closest_marker("ranks")) and {"grid", "cube"}.isdisjoint(item.fixturenames):
+        size = Communicator.instance().size()
+        if size <= 4 and size not in marker.args and not item.config.getoption("--full"):
+            pytest.skip(f"runs at {marker.args} ranks, or with --full")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("nvrtc") and not nvrtc.version():

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes  # noqa: F401
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES  # noqa: F401
 
-OLDEST, NEWEST_TESTED = (2, 11), (2, 13)
+OLDEST, NEWEST_TESTED = (2, 11), (2, 14)
 if (_release := Version(torch.__version__).release[:2]) < OLDEST:
     raise ImportError(f"meshfuser needs torch 2.11 or later, but found {torch.__version__}")
 

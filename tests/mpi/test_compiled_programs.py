@@ -15,7 +15,7 @@ from support.dtensors import check, placed, through_dynamo, whole
 from support.programs import assert_matches, kinds
 from support.torch_programs import PROGRAMS
 
-pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("without_compiler")]
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(3), pytest.mark.usefixtures("without_compiler")]
 R = Replicate()
 
 

@@ -16,7 +16,7 @@ from meshfuser import ops
 from support.dtensors import check, placed, whole
 from support.programs import assert_matches, define, shards, split
 
-pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("without_compiler")]
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3), pytest.mark.usefixtures("without_compiler")]
 several_ranks = pytest.mark.mpi(min_size=2)
 R, SUM, AVG = Replicate(), Partial("sum"), Partial("avg")
 

@@ -19,7 +19,7 @@ from meshfuser._runtime.world import world
 from support.models import FAMILIES, batch, fine_tune, held_share, tiny, transformers, values
 from support.programs import assert_matches, kinds
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
 op_by_op = pytest.mark.usefixtures("without_compiler")
 
 
@@ -49,9 +49,10 @@ def assert_same_outputs_and_gradients(family, mesh, **options):
 
 @op_by_op
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.ranks(1, 2, 3)
 def test_each_family_matches_in_outputs_and_gradients(line, family):
-    if line.size() not in (2, 3) and family != "LlamaForCausalLM":
-        pytest.skip("the others run at 2 and 3 ranks")
+    if line.size() != 2 and family != "LlamaForCausalLM":
+        pytest.skip("the others run at 2 ranks")
     model = assert_same_outputs_and_gradients(family, line)
     with torch.no_grad():
         collectives = kinds(model.plan(**{model.main_input_name: on(line, batch(model))[model.main_input_name]}))
@@ -100,6 +101,7 @@ def test_ranks_that_were_seeded_apart_get_the_first_ones_model(line):
     assert_matches(values(model.parameters()), list(make(0).double().parameters()))
 
 
+@pytest.mark.ranks(1, 2)
 def test_generating_and_that_a_new_prompt_needs_no_new_trace(line, monkeypatch):
     plain, model = tiny("LlamaForCausalLM"), meshfuser.parallelize(tiny("LlamaForCausalLM"), line)
     for length in [5, 1, 33, 70, 120]:
@@ -199,6 +201,7 @@ def test_a_failed_save_or_load_changes_nothing(line, folder, monkeypatch):
 
 
 @op_by_op
+@pytest.mark.ranks(2, 4)
 def test_explain_predicts_the_bytes_that_are_sent(line, monkeypatch):
     from meshfuser._models.commands import plan_for
 

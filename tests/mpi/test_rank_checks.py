@@ -16,7 +16,7 @@ from meshfuser._core import ballots_cast
 from support.dtensors import placed, through_dynamo, whole
 from support.programs import split
 
-pytestmark = pytest.mark.mpi(min_size=2)
+pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.ranks(2, 3)]
 
 
 class Sum(FusionDefinition):

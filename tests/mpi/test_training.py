@@ -17,6 +17,7 @@ def assert_trains(frontend, mesh, sharded=training.SHARDED):
     assert expected[-1] < expected[0] * 0.7
 
 
+@pytest.mark.ranks(3, 4)
 def test_meshfuser_compile(multidevice_test, device):
     assert_trains(meshfuser.compile, torch_mesh((2, 2) if multidevice_test.size == 4 else (1, -1), device.device))
 
