@@ -18,6 +18,11 @@ struct ExchangeApi {
 namespace {
 
 bool is_instance(nb::handle object, nb::handle type) {
+  if (PyTuple_Check(type.ptr())) {
+    for (nb::handle choice : nb::borrow<nb::tuple>(type)) {
+      if (is_instance(object, choice)) return true;
+    }
+  }
   return PyType_Check(type.ptr()) &&
          PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
 }

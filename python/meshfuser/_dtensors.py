@@ -105,5 +105,7 @@ def wrap(local: Tensor, shape: list[int], layout: Layout, like: Any) -> Tensor:
         names = mesh.mesh_dim_names if ranks.ndim == mesh.ndim else None
         mesh = theirs.DeviceMesh(mesh.device_type, ranks, mesh_dim_names=names)
     strides = dense_strides(shape, memory_order(local.stride()) if local.ndim == len(shape) else None)
-    placements = placements_of(shape, layout) or None
-    return theirs.DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
+    placements = placements_of(shape, layout) or [theirs.Replicate()] * mesh.ndim
+    return _torch.dtensor_maker(
+        mesh, placements, torch.empty_strided(shape, strides, dtype=local.dtype, device="meta")
+    )(local)

@@ -108,6 +108,10 @@ def compiling() -> Iterator[None]:
 DTENSOR_ATTRIBUTES = "_local_tensor", "_spec"  # its shard; its mesh, placements, shape, strides and dtype
 
 
+# Before, torch handled a subclass's ops as if it were a DTensor itself.
+DISPATCHES_TO_DTENSOR_SUBCLASSES = _release >= (2, 13)
+
+
 def strided_shard() -> Any:
     from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -138,7 +142,11 @@ def dtensor_maker(mesh: Any, placements: Sequence[Any], like: Tensor) -> Callabl
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(like.shape, like.stride(), like.dtype))
+    # Unless told, torch 2.11 takes every strided shard for an order of mesh axes, and cannot gather one that is not.
+    hint: dict[str, Any] = {}
+    if _release < (2, 13) and DTensorSpec._maybe_convert_StridedShard_to_shard_order(tuple(placements), mesh) is None:
+        hint["use_strided_shard_as_shard_order"] = False
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(like.shape, like.stride(), like.dtype), **hint)
     make = DTensor.__new__
     return lambda local: make(DTensor, local, spec, requires_grad=False)
 

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
 import meshfuser
+from meshfuser import _torch
 from support.programs import assert_matches
 
 
@@ -39,8 +40,8 @@ def whole(x):
     if not isinstance(x, DTensor):
         return x.detach().cpu()
     local, mesh = x.detach().to_local().cpu().contiguous(), torch_mesh(tuple(x.device_mesh.shape))
-    strides = torch.empty(x.shape, device="meta").stride()
-    return DTensor.from_local(local, mesh, x.placements, shape=x.shape, stride=strides).full_tensor()
+    like = torch.empty(x.shape, dtype=x.dtype, device="meta")
+    return _torch.dtensor_maker(mesh, x.placements, like)(local).full_tensor()
 
 
 def through_dynamo(function):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DeviceMesh, DTensor
+from torch.distributed.tensor import DeviceMesh
 
 from meshfuser import _dtensors
 from meshfuser._core import Layout
@@ -124,7 +124,7 @@ def parallelize(
         )
     ranks = _dtensors.mesh_of(mesh).ranks
     with failures.together(ranks) as agreed:
-        if any(isinstance(x, DTensor) for x in model.parameters()) or "__deepcopy__" in vars(model):
+        if any(map(_dtensors.is_dtensor, model.parameters())) or "__deepcopy__" in vars(model):
             raise RuntimeError("this model is sharded already. Pass an unsharded one, or use meshfuser.compile")
         is_empty = any(x.is_meta for x in model.parameters())
         if is_empty and not (weights := weights or getattr(model, "name_or_path", None)):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from meshfuser import _dtensors, _torch
 from meshfuser._core import Cut
@@ -15,6 +15,7 @@ from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.trace import Outputs
+from meshfuser._frontends.pytorch.values import OwnDTensor
 from meshfuser._runtime.packing import Pieces
 from meshfuser._runtime.watch import Waiting
 from meshfuser._runtime.world import world
@@ -62,7 +63,7 @@ def spec_of(x: Tensor) -> Spec | None:
 
 
 def shard_of(x: Tensor) -> Tensor:
-    return _torch.local_tensor(x) if isinstance(x, DTensor) else x
+    return _torch.local_tensor(x) if _dtensors.is_dtensor(x) else x
 
 
 def from_first_rank(x: Tensor, mesh: Any) -> Tensor:
@@ -90,19 +91,19 @@ def _redistributed(x: Any, *args: Any, **kwargs: Any) -> Tensor:
     return x.redistribute(*args, **kwargs)
 
 
-class Sharded(DTensor):
+class Sharded(OwnDTensor):
     """Pointwise ops keep it sharded. Any other op is compiled, and gives whole, plain tensors."""
 
     __torch_function__ = _torch.no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         operands, is_write = tensors_in([args, kwargs]), _torch.schema(op).is_mutable
         spec = next(filter(None, map(spec_of, operands)))
         is_pointwise = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
         fits = all(
-            spec_of(x) == spec or (not isinstance(x, DTensor) and (not x.ndim or x.shape == spec.shape))
+            spec_of(x) == spec or (not _dtensors.is_dtensor(x) and (not x.ndim or x.shape == spec.shape))
             for x in operands
         )
         if (
@@ -121,14 +122,16 @@ class Sharded(DTensor):
 
     def to_local(self, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
         """Outside autograd."""
-        return super().to_local(grad_placements=grad_placements) if dtensor_methods.active.methods else shard_of(self)
+        methods = dtensor_methods.active.methods
+        return methods.to_local(self, grad_placements=grad_placements) if methods else shard_of(self)
 
     def full_tensor(self, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
-        return super().full_tensor() if dtensor_methods.active.methods else _compiled(_cloned)(self)
+        methods = dtensor_methods.active.methods
+        return methods.full_tensor(self) if methods else _compiled(_cloned)(self)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> Any:
-        if dtensor_methods.active.methods:
-            return super().redistribute(*args, **kwargs)
+        if methods := dtensor_methods.active.methods:
+            return methods.redistribute(self, *args, **kwargs)
         return _compiled(_redistributed, gathers=False)(self, *args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], Spec | None]:
@@ -147,8 +150,8 @@ class Sharded(DTensor):
         raise RuntimeError("a rank holds only part of this tensor. Save it with meshfuser.save, or from .full_tensor()")
 
     # Pickling, and torch.distributed.checkpoint, which would go by the placements.
-    __reduce_ex__ = __create_write_items__ = __create_chunk_list__ = _refuse_saving  # type: ignore[assignment]
+    __reduce_ex__ = __create_write_items__ = __create_chunk_list__ = _refuse_saving
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self) -> str:
         spec = _torch.dtensor_spec(self)
         return f"Sharded({spec.layout.describe(spec.shape)}, here {shard_of(self)})"

@@ -17,6 +17,7 @@ from meshfuser._explicit import ForwardThread, Rules
 from meshfuser._frontends.pytorch.results import Result
 from meshfuser._frontends.pytorch.structures import rebuild
 from meshfuser._frontends.pytorch.trace import Trace
+from meshfuser._frontends.pytorch.values import OwnDTensor
 from meshfuser._inputs import Context
 from meshfuser._ops.placing import has_local_work, is_whole
 from meshfuser._plan import Plan
@@ -26,7 +27,7 @@ from meshfuser._runtime.failures import FailingTogether
 from meshfuser._sharding.definition import Definition
 
 # Gives the shards of tensors and all that a trace and its program assume of them, or None if one is no tensor.
-_signer = Signer(Tensor, DTensor, *_torch.DTENSOR_ATTRIBUTES)
+_signer = Signer(Tensor, (DTensor, OwnDTensor), *_torch.DTENSOR_ATTRIBUTES)
 unwrapped = _signer.unwrap
 # What else decides how a call goes. A shortcut is made only while the first ones give nothing.
 _MODES: list[Callable[[], Any]] = [
@@ -200,7 +201,7 @@ class Call:
             if has_local_work(trace.definition.fusion):  # those that pass for replicated may be each rank's own
                 kept = [None if is_whole(layout) else layout for layout in kept]
             layouts = self.to_save([x.layout for x in trace.inputs], kept)  # type: ignore[misc]
-            layouts += [_dtensors.layout_of("a gradient", x) if isinstance(x, DTensor) else None for x in given]
+            layouts += [_dtensors.layout_of("a gradient", x) if _dtensors.is_dtensor(x) else None for x in given]
             context = self._context_for(definition, layouts, rules is not None)
             runnable = Executable(definition).compile(shards, context)
             wrappers = _wrappers(trace, runnable.plan, self._device, list(results.values()))

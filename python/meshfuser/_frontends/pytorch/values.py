@@ -74,5 +74,14 @@ class TracedDTensor(Traced, DTensor):
         return self.mesh
 
 
+class _LikeDTensor(Tensor):
+    device_mesh = property(lambda x: _torch.dtensor_spec(x).mesh)
+    placements = property(lambda x: _torch.dtensor_spec(x).placements)
+
+
+# The base of a DTensor that handles its own ops.
+OwnDTensor: Any = DTensor if _torch.DISPATCHES_TO_DTENSOR_SUBCLASSES else _LikeDTensor
+
+
 def mesh_of(x: Tensor) -> Any:
-    return x.device_mesh if isinstance(x, DTensor) else None
+    return getattr(x, "device_mesh", None)
