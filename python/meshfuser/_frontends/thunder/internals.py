@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -12,22 +13,23 @@ TESTED = "0.2.6"
 _NAMED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
 
 
+def _stand_in(name: str) -> Callable[..., None]:
+    def removed(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"this torch has no {name} that Thunder knows")
+
+    removed.__name__ = name
+    return removed
+
+
 @contextmanager
 def _with_removed_methods() -> Iterator[None]:
-    """Thunder looks these up as it is imported, but torch 2.13 has dropped them."""
-    missing = [name for name in _NAMED_TENSOR_METHODS if not hasattr(torch.Tensor, name)]
-    for name in missing:
-
-        def removed(*args: Any, **kwargs: Any) -> None:
-            raise NotImplementedError("this torch has no named tensors")
-
-        removed.__name__ = name
-        setattr(torch.Tensor, name, removed)
-    try:
+    """Thunder looks these up as it is imported. Torch 2.13 has no named tensors, and 2.14 no `apply` in Python."""
+    with ExitStack() as stack:
+        for name in (name for name in _NAMED_TENSOR_METHODS if not hasattr(torch.Tensor, name)):
+            stack.enter_context(mock.patch.object(torch.Tensor, name, _stand_in(name), create=True))
+        if not hasattr(torch.autograd.Function.apply, "__func__"):
+            stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", classmethod(_stand_in("apply"))))
         yield
-    finally:
-        for name in missing:
-            delattr(torch.Tensor, name)
 
 
 try:
