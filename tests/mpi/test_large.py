@@ -39,14 +39,14 @@ def marks(x):
     return {number * 2**28 + i: piece[i].item() for number, piece in pieces for i in piece.nonzero().view(-1).tolist()}
 
 
-def test_a_kernel_and_an_all_gather(pair, multidevice_test):
+def test_kernels_and_an_all_gather(pair):
     with FusionDefinition() as fd:
-        whole = split(ops.set(split(fd.define_tensor([COUNT], dtype=DataType.Char), pair, 0)), pair)
-        fd.add_output(ops.neg(whole))
+        whole = split(ops.set(split(fd.define_tensor([COUNT], dtype=DataType.Bool), pair, 0)), pair)
+        fd.add_output(ops.logical_and(whole, ops.gt(ops.iota(COUNT), 0)))
         fd.add_output(ops.sum(whole, [0]))
-    inputs = [marked([COUNT // 2], torch.int8, 1 + 10 * multidevice_test.rank)]
-    negated, total = fd.execute(inputs)
-    assert marks(negated) == {0: -1, COUNT // 2 - 1: -2, COUNT // 2: -11, COUNT - 1: -22} and total == 36
+    inputs = [marked([COUNT // 2], torch.bool, 1)]
+    later, total = fd.execute(inputs)
+    assert list(marks(later)) == [COUNT // 2 - 1, COUNT // 2, COUNT - 1] and total == 4
     assert kinds(fd.plan(inputs)) == ["all_gather"] and fd.plan(inputs).kernels
 
 
