@@ -162,9 +162,9 @@ def test_code_on_local_shards_keeps_its_meaning(line, frontend):
 def test_modules_from_parallelize_module(line, sent, frontend, by_sequence):
     def make():
         torch.manual_seed(0)
-        return nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 12), nn.GELU(), nn.Linear(12, 4))
+        return nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 24), nn.GELU(), nn.Linear(24, 4))
 
-    plain, x, layout = make(), torch.randn(2, 12, 4), Shard(1) if by_sequence else R
+    plain, x, layout = make(), torch.randn(2, 24, 4), Shard(1) if by_sequence else R
     styles = {"1": ColwiseParallel(input_layouts=layout), "3": RowwiseParallel(output_layouts=layout)}
     styles |= {"0": SequenceParallel()} if by_sequence else {}
     model = parallelize_module(make().to(line.device_type), line, styles, src_data_rank=None)

@@ -92,7 +92,7 @@ def mismatched(line):
 @pytest.mark.parametrize("context", [Explicit, TorchsContext])
 def test_explicit_mode_refuses_before_it_sends(line, sent, mismatched, context):
     sent.clear()
-    move = rf"all_to_all of b: f32\[12, 12@x\] to f32\[12@x, 12\], {576 // line.size()} bytes"
+    move = rf"all_to_all of b: f32\[12, 12@x\] to f32\[12@x, 12\], {48 * -(-12 // line.size())} bytes"
     for _ in range(2):
         with (
             context(),

@@ -92,6 +92,16 @@ def test_pins_and_plain_modules(line):
 
 
 @op_by_op
+def test_gradients_that_hooks_keep_or_look_at(line):
+    model, kept = meshfuser.parallelize(nn.Linear(3, 8), line, {"weight": [Shard(0)]}), []
+    model.weight.register_hook(kept.append)
+    model.weight.register_post_accumulate_grad_hook(lambda weight: kept.append(weight.grad.sum()))
+    model(torch.ones(2, 3, device=line.device_type)).sum().backward()
+    assert_matches(values([model.weight.grad, *kept]), [torch.full((8, 3), 2.0)] * 2 + [torch.tensor(48.0)])
+    assert line.size() == 1 or model.weight.grad.to_local().shape == model.weight.to_local().shape
+
+
+@op_by_op
 def test_ranks_that_were_seeded_apart_get_the_first_ones_model(line):
     def make(seed):
         torch.manual_seed(seed)

@@ -39,7 +39,7 @@ def test_founding_example(check, multidevice_test, contiguous):
 
 
 def test_column_parallel_linear(check, mesh):
-    whole = torch.randn(3, 8), torch.randn(12, 8), torch.randn(12)
+    whole = torch.randn(3, 8), torch.randn(24, 8), torch.randn(24)
     fd = define(lambda x, w, b: ops.linear(x, split(w, mesh, 0), split(b, mesh, 0)), *whole)
     check(fd, shards(fd, *whole), mesh.shard_tensor(F.linear(*whole), -1), [])
     assert fd.fec.get_output_shardings()[0].axis_sharded_on(X) == 1
@@ -47,7 +47,7 @@ def test_column_parallel_linear(check, mesh):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 def test_row_parallel_linear_adds_its_bias_once(check, mesh, dtype):
-    whole = [x.to(dtype) for x in (torch.randn(3, 12), torch.randn(5, 12) / 4, torch.randn(5) + 10)]
+    whole = [x.to(dtype) for x in (torch.randn(3, 24), torch.randn(5, 24) / 4, torch.randn(5) + 10)]
     fd = define(lambda x, w, b: ops.linear(split(x, mesh, 1), split(w, mesh, 1), b), *whole)
     check(fd, shards(fd, *whole), F.linear(*(x.double() for x in whole)).to(dtype), ["all_reduce"])
 
@@ -61,7 +61,7 @@ def test_tensor_parallel_mlp(check, mesh, inner):
 
 @pytest.mark.parametrize("inner", [48, 37])
 def test_sequence_parallel_mlp(check, mesh, inner):
-    fd, whole = mlp.define_mlp(16, inner), mlp.make_inputs(2, 12, 16, inner)
+    fd, whole = mlp.define_mlp(16, inner), mlp.make_inputs(2, 24, 16, inner)
     mlp.parallelize(fd, mesh, sequence=True)
     check(fd, shards(fd, *whole), mesh.shard_tensor(mlp.reference(*whole), 1), ["all_gather", "reduce_scatter"])
 

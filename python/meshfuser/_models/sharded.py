@@ -99,6 +99,8 @@ class Sharded(OwnDTensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is aten.new_empty_strided.default and list(args[1]) == list(args[0].shape):
+            op, args = aten.empty_like.default, args[:1]  # autograd's copy of a gradient that a hook has kept
         operands, is_write = tensors_in([args, kwargs]), _torch.schema(op).is_mutable
         spec = next(filter(None, map(spec_of, operands)))
         is_pointwise = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags

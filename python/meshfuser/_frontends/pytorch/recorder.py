@@ -53,6 +53,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.layouts: dict[Val, Layout] = {}  # those that are known
         self.meshes: dict[Any, Any] = {}  # torch's, by ours
         self._names = names  # by id, what to call the tensors that the function may capture
+        self._outer_node = _torch.running_autograd_node()  # a real backward may be what makes this trace
         self.checks: list[Val] = []  # of ops that are run only because they may raise
         self.draws: dict[Hashable, Sequence[Val]] = {}
         self._captured: dict[int, Traced] = {}
@@ -129,7 +130,7 @@ class Recorder(_torch.TorchDispatchMode):
 
     def note_origin(self, name: str) -> None:
         node, line = _torch.running_autograd_node(), callers_line()
-        if node is None:
+        if node is None or node is self._outer_node:
             self._lines.setdefault(_torch.autograd_sequence_number(), line)
             self.b.origin = f"{name} at {line}"
         elif "AccumulateGrad" in node.name():
