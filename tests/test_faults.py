@@ -4,18 +4,20 @@ import os
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from meshfuser._launcher import find_mpirun
 from meshfuser._runtime import watch
-from support.jobs import TORCHRUN, Job
+from support.jobs import TORCHRUN, Job, state_of
 from support.processes import MESHFUSER, needs_mpirun
 
 pytestmark = needs_mpirun
 RUN, MPIRUN = [*MESHFUSER, "run", "-n"], [find_mpirun(), "-n", 2, sys.executable]
 SHORT_LIMIT = "os.environ['MESHFUSER_TIMEOUT'] = '2'\n"  # only once the first compile is over
+STOP = "os.kill(os.getpid(), signal.SIGSTOP)"
 # It goes wrong between the check and the collective.
 IN_MID_CALL = """
 agreement = meshfuser._runtime.world.world().agreement(tuple(range(all_ranks().size)))
@@ -61,9 +63,7 @@ def test_a_killed_rank(tmp_path):
 
 
 def test_a_stopped_rank(tmp_path):
-    text = IN_MID_CALL.format(fault="os.kill(os.getpid(), signal.SIGSTOP)").replace(
-        "armed = True", SHORT_LIMIT + "armed = True"
-    )
+    text = IN_MID_CALL.format(fault=STOP).replace("armed = True", SHORT_LIMIT + "armed = True")
     output = failure_of(tmp_path, [*RUN, 3], 3, text)
     assert " s for rank 1 in the all_reduce of" in output and "among ranks 0-2, at job.py:" in output
     assert "rank 1 is stopped" in output and "MESHFUSER_TIMEOUT" in output
@@ -75,17 +75,38 @@ def test_a_rank_that_hangs_under_torchrun(tmp_path):
     assert " s for rank 2 in the check that starts a call" in output and "rank 2 does not answer" in output
 
 
-def test_a_rank_that_outlasts_the_others_is_left_to_finish(tmp_path):
-    with Job(tmp_path, [*RUN, 2], SHORT_LIMIT + "ready()\ntime.sleep(4 * rank)") as job:
-        job.started(2)
-        assert job.ended() == 0, job.output
-
-
-def test_ctrl_c_leaves_no_process_behind(tmp_path):
-    with Job(tmp_path, [*RUN, 2], "ready()\nwhile True: step()") as job:
-        os.kill(job.started(2)[1], signal.SIGSTOP)  # so that the other is deep in a wait
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"ready()\nrank and {STOP}\nstep()", "KeyboardInterrupt"),
+        (IN_MID_CALL.format(fault=STOP), "Ending the job, since Ctrl-C"),
+    ],
+    ids=["in a check", "in a collective"],
+)
+def test_ctrl_c_leaves_no_process_behind(tmp_path, text, message):
+    with Job(tmp_path, [*RUN, 2], text) as job:
+        stopped = job.started(2)[1]
+        job.until(lambda: state_of(stopped) == "T", 30)
+        time.sleep(1)  # so that the other is deep in its wait
         os.killpg(job.process.pid, signal.SIGINT)
         assert job.ended() != 0
+        assert message in job.output
+
+
+def test_a_rank_that_outlasts_the_others_is_left_to_finish(tmp_path):
+    """Neither the time limit counts then, nor a Ctrl-C that the script has caught."""
+    text = """
+        meshfuser._runtime.watch.INTERRUPT_SECONDS = 1
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            ready()
+        os.environ["MESHFUSER_TIMEOUT"] = "2"
+        time.sleep(4 * rank)
+    """
+    with Job(tmp_path, [*RUN, 2], text) as job:
+        job.started(2)
+        assert job.ended() == 0, job.output
 
 
 def listening_addresses(pid):

@@ -53,6 +53,8 @@ void bind_runtime(nb::module_& m) {
 
   m.def("mark_wait", &mark_wait, "what"_a.none());
   m.def("marked_wait", &marked_wait);
+  m.def("notice_interrupts", &notice_interrupts);
+  m.def("is_interrupted", &is_interrupted);
   m.def("ballots_cast", &ballots_cast);
 
   nb::class_<Ballot>(m, "Ballot")

@@ -1,6 +1,8 @@
 #include "runtime/waits.h"
 
+#include <atomic>
 #include <chrono>
+#include <csignal>
 #include <cstring>
 #include <thread>
 
@@ -12,6 +14,13 @@ namespace {
 PyObject* mark = nullptr;  // never released, since Python is gone by the time that static objects are
 uint64_t marks = 0;
 thread_local uint64_t ballots = 0;
+std::atomic<bool> interrupted = false;
+std::atomic<void (*)(int)> pythons_handler = nullptr;
+
+void on_interrupt(int signal) {
+  interrupted = true;
+  pythons_handler.load()(signal);
+}
 
 // Unlike a library's own wait, this sees Ctrl-C, and leaves the core to ranks that share it.
 void pause(int64_t turn) {
@@ -24,11 +33,28 @@ void pause(int64_t turn) {
 }  // namespace
 
 void mark_wait(nb::handle what) {
+  if (interrupted && !what.is_none()) {
+    interrupted = false;
+    if (PyErr_CheckSignals()) throw nb::python_error();
+  }
   ++marks;
   Py_XSETREF(mark, what.inc_ref().ptr());
 }
 
 nb::tuple marked_wait() { return nb::make_tuple(nb::handle(mark ? mark : Py_None), marks); }
+
+void notice_interrupts() {
+  struct sigaction action;
+  sigaction(SIGINT, nullptr, &action);
+  const auto handler = action.sa_handler;
+  if (action.sa_flags & SA_SIGINFO || handler == SIG_DFL || handler == SIG_IGN) return;
+  if (!pythons_handler) pythons_handler = handler;
+  if (handler != pythons_handler) return;  // it is ours, or another's that may call ours
+  action.sa_handler = on_interrupt;
+  sigaction(SIGINT, &action, nullptr);
+}
+
+bool is_interrupted() { return interrupted; }
 
 uint64_t ballots_cast() { return ballots; }
 
@@ -42,8 +68,8 @@ void Ballot::cast(nb::bytes token, nb::object claim) {
   require(token.size() == mine_.size(), "a token has ", mine_.size(), " bytes");
   count();  // an interrupt may have left one open
   std::memcpy(mine_.data(), token.data(), token.size());
-  ++ballots;
   mark_wait(waiting);
+  ++ballots;
   start_();
   mark_wait(Py_None);
   claim_ = std::move(claim);

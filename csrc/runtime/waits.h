@@ -8,10 +8,15 @@
 namespace meshfuser {
 
 // What this process waits for, or None, for the thread that watches. An error leaves the mark for its
-// handler.
+// handler. A Ctrl-C that Python has yet to see raises before a wait begins.
 void mark_wait(nb::handle what);
 // With a number that tells each wait from the one before.
 nb::tuple marked_wait();
+
+// Python's handler for Ctrl-C cannot run while a library blocks. After a call of the first, the second tells
+// whether one has come since the latest wait began.
+void notice_interrupts();
+bool is_interrupted();
 
 // How many ballots the calling thread has cast.
 uint64_t ballots_cast();

@@ -29,10 +29,14 @@ def ready():
 """
 
 
-def is_running(pid):
+def state_of(pid):
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
-    return False
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    return "X"
+
+
+def is_running(pid):
+    return state_of(pid) not in "ZX"
 
 
 class Job:

@@ -5,6 +5,7 @@ A collective cannot be called off, so a rank that is stuck in one cannot raise. 
 
 import itertools
 import os
+import signal
 import sys
 import threading
 import time
@@ -16,12 +17,13 @@ from types import TracebackType
 from typing import Protocol
 
 from meshfuser._callers import callers_line
-from meshfuser._core import mark_wait, marked_wait
+from meshfuser._core import is_interrupted, mark_wait, marked_wait, notice_interrupts
 
 DEFAULT_TIMEOUT = 600.0
 _NO_LIMIT = 1e8
 TICK = 0.25
 ROLL_CALL_SECONDS = 1.5
+INTERRUPT_SECONDS = 3.0  # for a collective to finish after Ctrl-C, so that the script may catch that
 _stderr = 2
 
 
@@ -126,11 +128,15 @@ class Watch:
             threading.Thread(target=task, name="meshfuser watch", daemon=True).start()
 
     def _count(self) -> None:
-        seen, waited = None, 0.0
+        seen, waited, deaf_for = None, 0.0, 0.0
         while True:
+            notice_interrupts()  # anew, since a script that restores Python's handler removes ours
             time.sleep(TICK)  # counting ticks leaves out the time for which a whole job was suspended
             waiting, number = marked_wait()
             seen, waited = number, waited + TICK if number == seen else 0
+            # A script with a handler of its own decides for itself what Ctrl-C means.
+            is_deaf = waited and is_interrupted() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            deaf_for = deaf_for + TICK if is_deaf else 0
             with suppress(RuntimeError):  # a script may change it, as for a long evaluation on one rank
                 self._timeout = timeout()
             if not waiting or waited < min(1, self._timeout):
@@ -138,8 +144,11 @@ class Watch:
                 continue
             self._stuck_in = waiting.what if waiting.limit else f"{waiting}, at {_waiting_line()}"
             has_lost_one = any(self._state(rank) == "has died" for rank in waiting.group)
+            if deaf_for >= INTERRUPT_SECONDS:
+                self._end(waiting, waited, "Ending the job, since Ctrl-C cannot interrupt this wait.")
             if self._heard or has_lost_one or waited >= (waiting.limit or self._timeout):
-                self._end(waiting, waited)
+                limit = f"MESHFUSER_TIMEOUT sets how long a rank may wait, now {self._timeout:g} s."
+                self._end(waiting, waited, f"Ending the job. {limit}")
 
     def _answer(self) -> None:
         """Only ranks that are stuck listen and answer. Those that do not are the ones that the others wait for."""
@@ -157,7 +166,7 @@ class Watch:
     def _state(self, rank: int) -> str:
         return self._neighbours[rank].state() if rank in self._neighbours else ""
 
-    def _end(self, waiting: Waiting, waited: float) -> None:
+    def _end(self, waiting: Waiting, waited: float, verdict: str) -> None:
         self._is_over = True
         time.sleep(ROLL_CALL_SECONDS)
         heard, whereabouts = dict(self._heard), dict[str, list[int]]()
@@ -168,7 +177,7 @@ class Watch:
         for_whom = f" for {ranks_text(missing)}" if missing and (self._roll or len(missing) == 1) else ""
         lines = [f"\nmeshfuser: rank {self._rank} has waited {waited:g} s{for_whom} in {self._stuck_in}."]
         lines += [f"  {ranks_text(ranks)} {where}" for where, ranks in whereabouts.items()]
-        lines += [f"Ending the job. MESHFUSER_TIMEOUT sets how long a rank may wait, now {self._timeout:g} s.\n"]
+        lines += [verdict, ""]
         with suppress(OSError, ValueError):
             os.write(_stderr, "\n".join(lines).encode(errors="replace"))
             sys.stdout.flush()
