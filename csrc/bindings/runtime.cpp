@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "runtime/mailbox.h"
 #include "runtime/shortcut.h"
 #include "runtime/waits.h"
 
@@ -22,7 +23,22 @@ void bind_runtime(nb::module_& m) {
       .def(nb::init<uintptr_t, std::string>(), "address"_a, "name"_a)
       .def_rw("waiting", &LibraryFunction::waiting);
 
-  m.attr("ADD_FLOATS") = LibraryFunction{reinterpret_cast<uintptr_t>(&add_floats), "add_floats"};
+  nb::class_<Mailbox>(m, "Mailbox")
+      .def(nb::init<uintptr_t, size_t, size_t, nb::callable>(), "memory"_a, "rank"_a, "ranks"_a, "progress"_a)
+      .def_ro_static("letter_bytes", &Mailbox::letter_bytes)
+      .def_static("bytes_for", &Mailbox::bytes_for, "ranks"_a)
+      .def("post", &Mailbox::post, "source"_a, "bytes"_a)
+      .def("try_to_collect", &Mailbox::try_to_collect, "result"_a, "bytes"_a)
+      .def(
+          "sum",
+          [](Mailbox& self, uintptr_t source, uintptr_t result, size_t count) {
+            Mailbox::sum(&self, reinterpret_cast<float*>(source), reinterpret_cast<float*>(result), count);
+          },
+          "source"_a, "result"_a, "count"_a, nb::call_guard<nb::gil_scoped_release>())
+      .def_prop_ro("address", [](Mailbox& self) { return reinterpret_cast<uintptr_t>(&self); })
+      .def_static("native_sum", [] {
+        return LibraryFunction{reinterpret_cast<uintptr_t>(&Mailbox::sum), "a mailbox's sum"};
+      });
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<size_t, size_t, std::vector<size_t>, size_t>(), "slots"_a, "inputs"_a, "outputs"_a,

@@ -16,11 +16,6 @@ const nb::object& filled(const std::vector<nb::object>& slots, size_t slot) {
 
 }  // namespace
 
-int add_floats(const float* terms, float* total, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) total[i] += terms[i];
-  return 0;
-}
-
 Program::Program(size_t slots, size_t inputs, std::vector<size_t> outputs, size_t scratch_bytes)
     : slots_(slots), inputs_(inputs), scratch_bytes_(scratch_bytes), outputs_(std::move(outputs)) {
   require(inputs <= slots, "a program needs a slot for each input");

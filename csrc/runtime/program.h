@@ -32,9 +32,6 @@ struct LibraryFunction {
   nb::object waiting = nb::none();  // marked as the wait while it runs
 };
 
-// Such a function: adds `count` floats to those at `total`.
-int add_floats(const float* terms, float* total, int64_t count);
-
 using Target = std::variant<HostFunction, LibraryFunction, nb::callable>;
 
 class Program {

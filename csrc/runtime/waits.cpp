@@ -22,15 +22,22 @@ void on_interrupt(int signal) {
   pythons_handler.load()(signal);
 }
 
-// Unlike a library's own wait, this sees Ctrl-C, and leaves the core to ranks that share it.
+constexpr int64_t spins = 100;
+
+// Unlike a library's own wait, this sees Ctrl-C.
 void pause(int64_t turn) {
-  if (turn < 100) return;
+  if (turn < spins) return;
   if (PyErr_CheckSignals()) throw nb::python_error();
   nb::gil_scoped_release unlocked;
-  turn < 50'000 ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::microseconds(500));
+  back_off(turn);
 }
 
 }  // namespace
+
+void back_off(int64_t turn) {
+  if (turn < spins) return;
+  turn < 50'000 ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::microseconds(500));
+}
 
 void mark_wait(nb::handle what) {
   if (interrupted && !what.is_none()) {

@@ -7,6 +7,10 @@
 
 namespace meshfuser {
 
+// Between two looks at what other ranks have done. It leaves the core to those that share it, and alone here
+// is called without the lock.
+void back_off(int64_t turn);
+
 // What this process waits for, or None, for the thread that watches. An error leaves the mark for its
 // handler. A Ctrl-C that Python has yet to see raises before a wait begins.
 void mark_wait(nb::handle what);

@@ -99,9 +99,9 @@ def _native_sums(host: HostProgram, device: torch.device) -> dict[Step, list[tup
         if isinstance(step, Library) and isinstance(op := step.expr.call.op, Exchange):
             vals = [val for val in (*step.reads, *step.writes) if not val.is_scalar]
             is_dense = all(same_strides(val.shape, host.strides[val], dense_strides(val.shape)) for val in vals)
-            if is_dense and (calls := native_sum(op, device)):
+            if is_dense and (call := native_sum(op, device)):
                 named = {"source": (vals[0], PatchKind.address), "result": (vals[1], PatchKind.address)}
-                found[step] = [(f, [x if isinstance(x, int) else named[x] for x in words]) for f, words in calls]
+                found[step] = [(call[0], [x if isinstance(x, int) else named[x] for x in call[1]])]
     return found
 
 

@@ -49,15 +49,15 @@ def _summable(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
-def native_sum(op: Exchange, device: torch.device) -> list[NativeCall] | None:
+def native_sum(op: Exchange, device: torch.device) -> NativeCall | None:
     """An all-reduce that the executor can make itself. For one token, Python's part would be most of a layer's time."""
     is_plain = (op.kind, op.operator, op.phase) == ("all_reduce", "sum", Phase.WHOLE) and device.type == "cpu"
     if not is_plain or 0 in op.shapes[1]:
         return None
     transport = world.world().transport(op.group, device)
-    if calls := transport.native_all_reduce(math.prod(op.shapes[1]), TORCH_DTYPE[op.dtype]):
-        calls[0][0].waiting = _waiting_for(op)
-    return calls
+    if call := transport.native_all_reduce(math.prod(op.shapes[1]), TORCH_DTYPE[op.dtype]):
+        call[0].waiting = _waiting_for(op)
+    return call
 
 
 def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:

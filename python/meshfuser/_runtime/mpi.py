@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from mpi4py import MPI
 from torch import Tensor
 
 from meshfuser._codegen.cxx import address
-from meshfuser._core import ADD_FLOATS, LibraryFunction
+from meshfuser._core import LibraryFunction, Mailbox
 from meshfuser._runtime.transport import (
     Counts,
     Group,
@@ -32,7 +32,6 @@ from meshfuser._runtime.transport import (
 T = TypeVar("T")
 # Before version 4, MPI counts in 32 bits, and some libraries count bytes that way inside. Larger messages go in pieces.
 PIECE_BYTES = 1 << 30
-_STATUS = (ctypes.c_int64 * 16)()  # room for any MPI's, which nobody reads
 _SUMMED = {
     torch.float32: MPI.FLOAT,
     torch.float64: MPI.DOUBLE,
@@ -42,10 +41,6 @@ _SUMMED = {
     torch.int64: MPI.INT64_T,
 }
 _OPAQUE = {1: MPI.UINT8_T, 2: MPI.UINT16_T, 4: MPI.UINT32_T, 8: MPI.UINT64_T, 16: MPI.C_DOUBLE_COMPLEX}
-
-
-def _function(name: str) -> LibraryFunction:
-    return LibraryFunction(address(MPI.__file__, name), name)
 
 
 def _message(tensor: Tensor, counts: Sequence[int] | None = None) -> Any:
@@ -66,16 +61,27 @@ def _pieces(tensor: Tensor, counts: Counts) -> list[tuple[int, Any]]:
     ]
 
 
+def _mailbox(communicator: MPI.Intracomm) -> Mailbox:
+    """All ranks must be on one host. Its memory lasts until MPI ends."""
+    rank, size = communicator.rank, communicator.size
+    memory, _ = MPI.Win.Allocate_shared(0 if rank else Mailbox.bytes_for(size), comm=communicator).Shared_query(0)
+    mailbox = Mailbox(memory.address, rank, size, communicator.Iprobe)
+    communicator.Barrier()
+    return mailbox
+
+
 class Mpi:
-    def __init__(self, communicator: MPI.Intracomm | None = None) -> None:
+    def __init__(self, communicator: MPI.Intracomm | None = None, is_on_one_host: bool = False) -> None:
         # By default a duplicate, so that no message of ours can match one of the user's.
         self._communicator = communicator or MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._communicator.rank, self._communicator.size
+        self._mailbox = _mailbox(self._communicator) if is_on_one_host and self.size > 1 else None
 
-    def among(self, group: Group, purpose: str) -> "Mpi":
-        """Only the ranks of `group` take part in making it."""
+    def among(self, neighbours: Collection[int], group: Group, purpose: str) -> "Mpi":
+        """Only the ranks of `group` take part in making it. `neighbours` are the ranks on this host."""
         tag = int.from_bytes(f"{purpose} {group}".encode()) % 32749  # so that the making of another does not match
-        return Mpi(self._communicator.Create_group(self._communicator.group.Incl(group), tag))
+        communicator = self._communicator.Create_group(self._communicator.group.Incl(group), tag)
+        return Mpi(communicator, all(rank in neighbours for rank in group))
 
     def on_this_host(self, value: T) -> tuple[int, list[T]]:
         """This rank's number among those on its host, and each one's `value`."""
@@ -95,34 +101,29 @@ class Mpi:
         requests += [self._communicator.Isend(piece, rank) for rank, piece in sent]
         return partial(MPI.Request.Waitall, requests)
 
-    def _swaps(self, dtype: torch.dtype) -> bool:
-        """Two ranks each add the other's piece. For 24 KB, MPICH's own all-reduce takes four times as long."""
-        return self.size == 2 and dtype is torch.float32
+    def _summing_mailbox(self, count: int, dtype: torch.dtype) -> Mailbox | None:
+        """There each rank reads all the others' terms. For more than two ranks and many terms, MPI moves less."""
+        is_quicker = self.size == 2 or self.size * count * dtype.itemsize <= 4 * Mailbox.letter_bytes
+        return self._mailbox if is_quicker and dtype is torch.float32 else None
 
     def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait:
-        if self._swaps(source.dtype):
-            counts = [len(source) * (rank != self.rank) for rank in range(2)]
-            wait = self.all_to_all(source, result, counts, counts)
-            return lambda: (wait(), result.add_(source))
+        if not later and (mailbox := self._summing_mailbox(len(source), source.dtype)):
+            mailbox.sum(source.data_ptr(), result.data_ptr(), len(source))
+            return done
         if source.nbytes <= PIECE_BYTES:
             return self._collective("Allreduce", later, _message(source), _message(result))
         pairs = zip(*(x.split(PIECE_BYTES // x.itemsize) for x in (source, result)), strict=True)
         waits = [self.all_reduce(*pair, later=later) for pair in pairs]
         return lambda: [wait() for wait in waits]
 
-    def native_all_reduce(self, count: int, dtype: torch.dtype) -> list[NativeCall] | None:
+    def native_all_reduce(self, count: int, dtype: torch.dtype) -> NativeCall | None:
+        if mailbox := self._summing_mailbox(count, dtype):
+            return mailbox.native_sum(), [mailbox.address, "source", "result", count]
         if dtype not in _SUMMED or count * dtype.itemsize > PIECE_BYTES:
             return None
-        kind, byte, add, communicator = (
-            ctypes.c_int64(x.handle).value for x in (_SUMMED[dtype], MPI.BYTE, MPI.SUM, self._communicator)
-        )
-        if not self._swaps(dtype):
-            return [(_function("MPI_Allreduce"), ["source", "result", count, kind, add, communicator])]
-        piece = count * dtype.itemsize, byte, 1 - self.rank, 0
-        return [
-            (_function("MPI_Sendrecv"), ["source", *piece, "result", *piece, communicator, ctypes.addressof(_STATUS)]),
-            (ADD_FLOATS, ["source", "result", count]),
-        ]
+        handles = [ctypes.c_int64(x.handle).value for x in (_SUMMED[dtype], MPI.SUM, self._communicator)]
+        function = LibraryFunction(address(MPI.__file__, "MPI_Allreduce"), "MPI_Allreduce")
+        return function, ["source", "result", count, *handles]
 
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
         if source.nbytes > PIECE_BYTES:
@@ -136,6 +137,9 @@ class Mpi:
         return self._collective("Allgatherv", later, _message(source), _message(result, counts))
 
     def gatherer(self, source: Tensor, result: Tensor) -> Repeatable:
+        if mailbox := self._mailbox:
+            post = partial(mailbox.post, source.data_ptr(), source.nbytes)
+            return post, partial(mailbox.try_to_collect, result.data_ptr(), source.nbytes)
         messages = _message(source), _message(result)
         try:
             request = self._communicator.Allgather_init(*messages)  # it takes half the time

@@ -43,8 +43,8 @@ class Transport(Protocol):
 
     def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait: ...
 
-    def native_all_reduce(self, count: int, dtype: torch.dtype) -> list[NativeCall] | None:
-        """The same as calls of C functions, if there are such. It must match `all_reduce` on another rank."""
+    def native_all_reduce(self, count: int, dtype: torch.dtype) -> NativeCall | None:
+        """The same as a call of a C function, if there is one. It must match `all_reduce` on another rank."""
 
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait: ...
 

@@ -55,11 +55,12 @@ def _wait_for_all_ranks_to_start_mpi(launched: int | None) -> World:
     sharers = sum(bool(theirs & cores[local_rank]) for theirs in cores)
     if sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), len(cores[local_rank]) // sharers)))
-    job = World(everyone.rank, everyone.size, local_rank, len(cores), everyone.among)
+    processes = {rank: process for rank, process, _ in neighbours}
+    job = World(everyone.rank, everyone.size, local_rank, len(cores), partial(everyone.among, processes))
     if job.size > 1:
         job.agreement(job.everyone)  # now, while all are here, so that the first call's wait can be interrupted
         roll = mpi.Roll()
-        Watch(job.rank, roll if roll.is_possible() else None, {rank: x for rank, x, _ in neighbours}).start()
+        Watch(job.rank, roll if roll.is_possible() else None, processes).start()
         mpi.abort_on_uncaught_exception()
         mpi.at_clean_exit(partial(job.meet, "the end of its script", math.inf))
     return job
