@@ -10,6 +10,7 @@ constexpr int kSums = 12;
 constexpr int kTaskColumns = 48;        // as in _codegen/cpu.py
 constexpr int kPackedLeft = 48 * 1024;  // floats; well within an L2 cache
 constexpr int kLine = 64;
+constexpr int kRuns = 4;
 
 template <class T>
 struct Matrix {
@@ -38,6 +39,12 @@ MF_INLINE Vec<f32, 4> folded(V v) {
   }
 }
 
+template <class V>
+MF_INLINE f32 lanes_added(V v) {
+  const Vec<f32, 4> terms = folded(v);
+  return (terms[0] + terms[2]) + (terms[1] + terms[3]);
+}
+
 // Adds the sum of each vector's lanes to one of four floats.
 MF_INLINE void add_totals(f32* to, Vec<f32, 4> a, Vec<f32, 4> b, Vec<f32, 4> c, Vec<f32, 4> d) {
   using V = Vec<f32, 4>;
@@ -52,9 +59,10 @@ MF_INLINE void add_totals(f32* to, Vec<f32, 4> a, Vec<f32, 4> b, Vec<f32, 4> c, 
 template <class T, int L, int R, bool AlongDepth>
 struct Products {
   using V = Vec<f32, L>;
-  static constexpr int C = R > 1 ? kSums / R : AlongDepth ? 4 : 6;  // columns, or vectors of them, at a time
-  static constexpr int kRows = R > 1 ? 48 : 1, kColumns = R > 1 ? 768 : 12288;  // of a tile
-  static constexpr int kPitch = kColumns + 16;
+  static constexpr int C = kSums / R;  // columns, or vectors of them, at a time
+  static constexpr int kRows = R > 1 ? 48 : 1, kColumns = 768, kPitch = kColumns + 16;  // of a tile
+  static constexpr int kWideColumns = 12 * kColumns,
+                       kWidePitch = kWideColumns + 16;  // of one with at most R rows
 
   i64 first_task, last_task;
   Matrix<T> left, right;
@@ -113,8 +121,7 @@ struct Products {
       for (int c = 0; c < C && whole < depth; ++c) {
         const V last = load<T, L>(starts[c] + whole, Contiguous{}, int(depth - whole));
         for (i64 row = 0; row < rows; ++row) {
-          const auto terms = folded(last * read_vector<V>(left + row * pitch + whole));
-          tile[row * kPitch + column + c] += (terms[0] + terms[2]) + (terms[1] + terms[3]);
+          tile[row * kPitch + column + c] += lanes_added(last * read_vector<V>(left + row * pitch + whole));
         }
       }
     }
@@ -150,7 +157,7 @@ struct Products {
     constexpr int width = C * L, deepest = 64;
     alignas(kLine) f32 copy[deepest * width];
     const bool copies = rows > 4 * R;
-    const i64 step = copies ? deepest : R > 1 ? 16 : 8, stride = right.row_stride;
+    const i64 step = copies ? deepest : 16, stride = right.row_stride;
     for (i64 k = 0; k < depth; k += step) {
       const i64 count = least(step, depth - k);
       for (i64 column = 0; column < columns; column += width) {
@@ -171,12 +178,87 @@ struct Products {
     }
   }
 
+  // With very few rows, memory sets the pace. The hardware fetches a few long runs side by side faster than
+  // one, and than any prefetching by hand: by half on an EPYC. So these read from kRuns places far apart, for
+  // G rows at a time.
+  static constexpr int G = R > 1 ? 2 : 1;
+
+  MF_INLINE void runs_along_depth(const f32* left, i64 pitch, i64 rows, Matrix<T> right, i64 depth,
+                                  i64 columns, f32* tile) {
+    const i64 run = (columns + kRuns - 1) / kRuns;
+    for (i64 column = 0; column < run; ++column) {
+      const Memory<T>* starts[kRuns];
+      for (int c = 0; c < kRuns; ++c)
+        starts[c] = right.first + least(column + c * run, columns - 1) * right.column_stride;
+      for (i64 row = 0; row < rows; row += G) {
+        V sums[G][kRuns] = {};
+        in_vectors(depth, [&](i64 k, auto lanes) {
+          MF_FULLY for (int c = 0; c < kRuns; ++c) {
+            const V weights = load<T, L>(starts[c] + k, Contiguous{}, lanes);
+            MF_FULLY for (int g = 0; g < G; ++g) sums[g][c] +=
+                read_vector<V>(left + (row + g) * pitch + k) * weights;
+          }
+        });
+        MF_FULLY for (int g = 0; g < G; ++g) {
+          MF_FULLY for (int c = 0; c < kRuns; ++c) tile[(row + g) * kWidePitch + column + c * run] +=
+              lanes_added(sums[g][c]);
+        }
+      }
+    }
+  }
+
+  // Of the right operand's rows, it takes N runs of `run` each.
+  template <int N>
+  MF_INLINE void runs_across_columns(const f32* left, i64 pitch, i64 rows, const Memory<T>* right, i64 stride,
+                                     i64 run, i64 columns, f32* tile) {
+    for (i64 k = 0; k < run; ++k, right += stride) {
+      for (i64 row = 0; row < rows; row += G) {
+        V factors[G][N];
+        MF_FULLY for (int g = 0; g < G; ++g) {
+          MF_FULLY for (int n = 0; n < N; ++n) factors[g][n] =
+              splat<V>(left[(row + g) * pitch + k + n * run]);
+        }
+        in_vectors(columns, [&](i64 column, auto lanes) {
+          V weights[N];
+          MF_FULLY for (int n = 0; n < N; ++n) weights[n] =
+              load<T, L>(right + n * run * stride + column, Contiguous{}, lanes);
+          MF_FULLY for (int g = 0; g < G; ++g) {
+            f32* const at = tile + (row + g) * kWidePitch + column;
+            V sum = read_vector<V>(at);
+            MF_FULLY for (int n = 0; n < N; ++n) sum += factors[g][n] * weights[n];
+            write_vector(at, sum);
+          }
+        });
+      }
+    }
+  }
+
+  template <class Body>
+  MF_INLINE void in_vectors(i64 extent, Body body) {
+    i64 at = 0;
+    for (; at + L <= extent; at += L) body(at, AllLanes{});
+    if (at < extent) body(at, int(extent - at));
+  }
+
+  MF_INLINE void in_runs(const f32* left, i64 pitch, i64 rows, Matrix<T> right, i64 depth, i64 columns,
+                         f32* tile) {
+    if constexpr (AlongDepth) {
+      runs_along_depth(left, pitch, rows, right, depth, columns, tile);
+    } else {
+      const i64 stride = right.row_stride, whole = depth / kRuns * kRuns;
+      runs_across_columns<kRuns>(left, pitch, rows, right.first, stride, whole / kRuns, columns, tile);
+      runs_across_columns<1>(left + whole, pitch, rows, right.first + whole * stride, stride, depth - whole,
+                             columns, tile);
+    }
+  }
+
   __attribute__((noinline)) static void fill(f32* tile, Matrix<T> left, Matrix<T> right, i64 rows,
-                                             i64 columns, i64 depth) {
+                                             i64 columns, i64 depth, bool is_wide) {
     alignas(kLine) f32 packed[kPackedLeft + kRows * L];
     const i64 padded = rounded_up(rows, R), step = kPackedLeft / padded / (2 * L) * (2 * L);
     for (i64 row = 0; row < padded; ++row) {
-      __builtin_memset(tile + row * kPitch, 0, (rounded_up(columns, 6 * L) + 4) * sizeof(f32));
+      __builtin_memset(tile + row * (is_wide ? kWidePitch : kPitch), 0,
+                       (rounded_up(columns, 6 * L) + 4) * sizeof(f32));
     }
     for (i64 k = 0; k < depth; k += step) {
       // An odd number of vectors keeps the rows out of each other's cache sets.
@@ -185,7 +267,9 @@ struct Products {
            pitch);
       __builtin_memset(packed + rows * pitch, 0, (padded - rows) * pitch * sizeof(f32));
       const Matrix<T> part{right.first + k * right.row_stride, right.row_stride, right.column_stride};
-      if constexpr (AlongDepth) {
+      if (R == 1 || is_wide) {
+        in_runs(packed, pitch, rows, part, count, columns, tile);
+      } else if constexpr (AlongDepth) {
         along_depth(packed, pitch, padded, part, count, columns, tile);
       } else {
         across_columns(packed, pitch, padded, part, count, columns, tile);
@@ -195,18 +279,21 @@ struct Products {
 
   template <int W, bool OneRow, class Body>
   MF_METHOD void tasks(i64, i64, i64 extent, Body body) {
-    alignas(kLine) f32 tile[kRows * kPitch];
+    alignas(kLine) f32 tile[R > 1 ? kRows * kPitch : kWidePitch];
+    static_assert(sizeof tile >= R * kWidePitch * sizeof(f32));
+    const bool is_wide = rows <= R;
+    const i64 columns = is_wide ? kWideColumns : kColumns, pitch = is_wide ? kWidePitch : kPitch;
     const i64 end = least(last_task * kTaskColumns, extent);
-    for (i64 column = first_task * kTaskColumns; column < end; column += kColumns) {
+    for (i64 column = first_task * kTaskColumns; column < end; column += columns) {
       for (i64 row = 0; row < rows; row += kRows) {
-        const i64 height = least(kRows, rows - row), width = least(kColumns, end - column);
+        const i64 height = least(kRows, rows - row), width = least(columns, end - column);
         Matrix<T> a = left, b = right;
         a.first += row * a.row_stride;
         b.first += column * b.column_stride;
-        fill(tile, a, b, height, width, depth);
+        fill(tile, a, b, height, width, depth, is_wide);
         for (i64 r = 0; r < height; ++r) {
           for (i64 at = 0; at < width; at += W) {
-            current = tile + r * kPitch + at;
+            current = tile + r * pitch + at;
             body(0, row + r, column + at, int(least(W, width - at)));
           }
         }
