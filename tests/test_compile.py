@@ -204,6 +204,14 @@ def test_refusals(function, message):
         meshfuser.compile(function)(torch.randn(3, requires_grad=True))
 
 
+def test_a_written_tensor_may_only_lie_beside_the_others():
+    x, add = torch.ones(9), meshfuser.compile(lambda a, b, c: a.add_(b.sum() + c.sum()))
+    add(x[:2], x[2:8], x[3:4])
+    assert x.tolist() == [8, 8] + [1] * 7
+    with pytest.raises(RuntimeError, match="writes to a: f32.2., which shares memory with b"):
+        add(x[4:6], x[:6], x[1:2])
+
+
 def test_effects_that_later_calls_would_lack_are_refused():
     module, x = nn.Module(), torch.ones(3)
     module.total = before = torch.zeros(3)

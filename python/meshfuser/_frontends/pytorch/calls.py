@@ -70,9 +70,9 @@ def _wrappers(
     return list(map(wrapper, results, plan._returned()))
 
 
-def _span(x: Tensor) -> tuple[int, int]:
+def _bytes_spanned(x: Tensor) -> int:
     reach = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True)) + 1
-    return x.data_ptr(), x.data_ptr() + reach * x.itemsize
+    return reach * x.itemsize if x.numel() else 0
 
 
 class Call:
@@ -98,7 +98,7 @@ class Call:
         self._runnable: Runnable | None = None
         self._shortcut: Callable[..., Any] | None = None
         self.group: Sequence[int] | None = None  # its ranks, once it is compiled
-        self._found_apart: list[int] = []
+        self._spans: list[int] = []
         self._last_look: tuple[object, list[Tensor] | None] = None, None
 
     def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> Context:
@@ -124,6 +124,7 @@ class Call:
     def compile(self, shards: list[Tensor]) -> None:
         runnable = Executable(self.trace.definition).compile(shards, self._context)
         self._wrappers = _wrappers(self.trace, runnable.plan, self._device, self.trace.results)
+        self._spans = list(map(_bytes_spanned, shards))
         self._runnable, self.group = runnable, runnable.group
 
     def __call__(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Any:
@@ -155,20 +156,21 @@ class Call:
         return self._shortcut
 
     def _refuse_overlap(self, shards: list[Tensor]) -> None:
-        if (addresses := list(map(Tensor.data_ptr, shards))) == self._found_apart:
-            return
-        owners: dict[int, list[int]] = {}
-        for position, x in enumerate(shards):
-            owners.setdefault(x.untyped_storage().data_ptr(), []).append(position)
-        pairs = [(a, b) for a in self._written for b in owners[shards[a].untyped_storage().data_ptr()] if a != b]
-        for a, b in pairs:
-            (start, end), (other_start, other_end) = _span(shards[a]), _span(shards[b])
-            if shards[a].numel() and shards[b].numel() and start < other_end and other_start < end:
-                written, other = (self.trace.inputs[i].val for i in (a, b))
+        """In the order of their addresses, each tensor must start after the end of those that it may not meet."""
+        starts, written = list(map(Tensor.data_ptr, shards)), set(self._written)
+        furthest = furthest_written = 0, -1  # an end, and whose it is
+        for position in sorted(filter(self._spans.__getitem__, range(len(shards))), key=starts.__getitem__):
+            end, earlier = furthest if position in written else furthest_written
+            if starts[position] < end:
+                a, b = (position, earlier) if position in written else (earlier, position)
                 raise RuntimeError(
-                    f"the function writes to {written}, which shares memory with {other}. Clone one of them"
+                    f"the function writes to {self.trace.inputs[a].val}, which shares memory with "
+                    f"{self.trace.inputs[b].val}. Clone one of them"
                 )
-        self._found_apart = addresses
+            mine = starts[position] + self._spans[position], position
+            furthest = max(furthest, mine)
+            if position in written:
+                furthest_written = mine
 
     def forward(self, shards: list[Tensor], rules: Rules | None) -> tuple[list[Tensor], list[Tensor]]:
         """The results, and the other outputs: first those that backward needs."""
