@@ -10,7 +10,9 @@ from pathlib import Path
 
 import torch
 
+from meshfuser._codegen.cpu import Cpu
 from meshfuser._codegen.kernel import Generated, Launch, generate, translation_unit
+from meshfuser._codegen.routines import routine
 from meshfuser._codegen.spares import spare_launches
 from meshfuser._codegen.tiling import Buffers, Target
 from meshfuser._core import Expr, Fusion, Layout, Val
@@ -82,7 +84,7 @@ class Plan:
         annotated: Sequence[Val],
         rank: int,
         host: HostProgram,
-        generated: Mapping[Fused, Generated],
+        generated: Mapping[Step, Generated],
         target: Target,
         spares: Sequence[Launch],
     ) -> None:
@@ -113,18 +115,18 @@ class Plan:
     def _describe(self, step: Step) -> str:
         results = ", ".join(map(str, step.writes))
         operands = ", ".join(val.name for val in step.reads)
-        if isinstance(step, Fused):
-            return f"{results} = {self._generated[step].kind} kernel({operands})"
-        if isinstance(step, Library):
+        if isinstance(step, Alias):
+            return f"{results} = {'view' if step.base else 'empty'}({operands})"
+        if isinstance(step, Library) and step not in self._generated:
             return f"{results or 'nothing'} = {step.expr.call.describe(step.reads)}"
-        return f"{results} = {'view' if step.base else 'empty'}({operands})"
+        return f"{results} = {self._generated[step].kind} kernel({operands})"
 
     def write_html(self, path: str | os.PathLike[str], *, title: str = "A meshfuser plan", summary: str = "") -> None:
         """One self-contained page that draws which rank holds which part, and this rank's steps."""
 
         def kind(step: Step) -> str:
             sends = isinstance(step, Library) and getattr(step.expr.call.op, "communicates", False)
-            return "collective" if sends else "kernel" if isinstance(step, Fused) else "library"
+            return "collective" if sends else "kernel" if step in self._generated else "library"
 
         steps = [(kind(step), self._describe(step)) for step in self._host.steps if not isinstance(step, Alias)]
         Path(path).write_text(page(title, summary, self._sharded.inputs, steps), encoding="utf-8")
@@ -165,13 +167,20 @@ def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     sharded, annotated = decompose(bound, arguments.for_dtensors)
     has_company = len(definition.ranks(arguments.arrivals.values())) > 1
     local, target = localize(sharded, arguments.rank, arguments.strides, has_company), device.target
+    kernel_dtypes = device.kernel_dtypes if arguments.fuses else ()
 
     def lowered(is_ours: Chooser) -> tuple[HostProgram, Buffers]:
-        host = segment(local, arguments.strides, device.kernel_dtypes if arguments.fuses else (), is_ours)
+        host = segment(local, arguments.strides, kernel_dtypes, is_ours)
         return host, Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
 
     host, buffers = lowered(target.multiplies)
-    generated = {s: generate(s.nest, target, buffers) for s in host.steps if isinstance(s, Fused)}
+    generated: dict[Step, Generated] = {}
+    for step in host.steps:
+        if isinstance(step, Fused):
+            generated[step] = generate(step.nest, target, buffers)
+        elif isinstance(step, Library) and isinstance(target, Cpu) and kernel_dtypes:
+            if kernel := routine(step.expr, host.strides, target):
+                generated[step] = kernel
     # Other sizes may move a product between the library and a kernel, and with it what is fused.
     choosers = [lambda p, rows=rows: target.multiplies(replace(p, rows=rows)) for rows in (2, 2**30)]
     others = map(lowered, choosers if arguments.sizes_vary else ())

@@ -14,7 +14,7 @@ import torch
 from meshfuser._core import Program, Val
 from meshfuser._dtypes import itemsize
 from meshfuser._lowering.localize import Exchange
-from meshfuser._lowering.steps import Fused, Library, Step
+from meshfuser._lowering.steps import Library, Step
 from meshfuser._plan import Plan
 from meshfuser._sharding.overlap import Phase
 
@@ -74,7 +74,7 @@ def _bytes(vals: Iterable[Val]) -> int:
 
 def _segment(plan: Plan, step: Step) -> tuple[str, str] | None:
     """A step's name and scheduler. Views, scalars and the start of a collective are no segments."""
-    if isinstance(step, Fused):
+    if step in plan._generated:
         return plan._generated[step].launches[0].name, plan._generated[step].kind
     if not isinstance(step, Library):
         return None

@@ -27,6 +27,14 @@ MF_INLINE void will_read(const void* address) {
       __builtin_prefetch(static_cast<const char*>(address) + i, 0, 2);
 }
 
+// `body` gets the first element of each vector, and its count of live lanes.
+template <int L, class Body>
+MF_INLINE void in_vectors(i64 extent, Body body) {
+  i64 at = 0;
+  for (; at + L <= extent; at += L) body(at, AllLanes{});
+  if (at < extent) body(at, int(extent - at));
+}
+
 // Its lanes added up, down to four.
 template <class V>
 MF_INLINE Vec<f32, 4> folded(V v) {
@@ -192,7 +200,7 @@ struct Products {
         starts[c] = right.first + least(column + c * run, columns - 1) * right.column_stride;
       for (i64 row = 0; row < rows; row += G) {
         V sums[G][kRuns] = {};
-        in_vectors(depth, [&](i64 k, auto lanes) {
+        in_vectors<L>(depth, [&](i64 k, auto lanes) {
           MF_FULLY for (int c = 0; c < kRuns; ++c) {
             const V weights = load<T, L>(starts[c] + k, Contiguous{}, lanes);
             MF_FULLY for (int g = 0; g < G; ++g) sums[g][c] +=
@@ -218,7 +226,7 @@ struct Products {
           MF_FULLY for (int n = 0; n < N; ++n) factors[g][n] =
               splat<V>(left[(row + g) * pitch + k + n * run]);
         }
-        in_vectors(columns, [&](i64 column, auto lanes) {
+        in_vectors<L>(columns, [&](i64 column, auto lanes) {
           V weights[N];
           MF_FULLY for (int n = 0; n < N; ++n) weights[n] =
               load<T, L>(right + n * run * stride + column, Contiguous{}, lanes);
@@ -231,13 +239,6 @@ struct Products {
         });
       }
     }
-  }
-
-  template <class Body>
-  MF_INLINE void in_vectors(i64 extent, Body body) {
-    i64 at = 0;
-    for (; at + L <= extent; at += L) body(at, AllLanes{});
-    if (at < extent) body(at, int(extent - at));
   }
 
   MF_INLINE void in_runs(const f32* left, i64 pitch, i64 rows, Matrix<T> right, i64 depth, i64 columns,

@@ -46,6 +46,7 @@ class Cpu:
         "memory.h",
         "cpu/team.h",
         "cpu/product.h",
+        "cpu/decoding.h",
     )
 
     @staticmethod

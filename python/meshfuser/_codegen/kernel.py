@@ -37,7 +37,8 @@ class Generated:
 
     kind: str
     launches: Sequence[Launch]
-    workspaces: Sequence[Val]
+    workspaces: Sequence[Val] = ()
+    in_place: bool = False  # its result is its first operand
 
 
 @cache
@@ -51,6 +52,13 @@ def translation_unit(target: Target, launches: Iterable[Launch]) -> str:
     return "\n".join([prelude(tuple(target.headers)), *definitions.values()])
 
 
+def function(declarations: Sequence[str], body: str, words: int) -> tuple[str, str]:
+    """Its name and its definition."""
+    name = "kernel_" + hashlib.sha256(f"{declarations}{body}".encode()).hexdigest()[:24]
+    lines = [f"namespace mf::in_{name} {{", *declarations, f"MF_KERNEL({name}, {words}) {{", body, "}", "}\n"]
+    return name, "\n".join(lines)
+
+
 def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
     nest, vector = arranged(nest)
     tiling = target.tile(nest, vector, buffers)
@@ -58,19 +66,10 @@ def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
     body = printer.body()
     declarations = [f"using Index = {tiling.index_type};", f"constexpr int W = {tiling.width};"]
     declarations += target.declarations(nest, tiling)
-    name = "kernel_" + hashlib.sha256(f"{declarations}{body}".encode()).hexdigest()[:24]
-    lines = [
-        f"namespace mf::in_{name} {{",
-        *declarations,
-        f"MF_KERNEL({name}, {len(printer.words)}) {{",
-        body,
-        "}",
-        "}\n",
-    ]
     tasks, work = tiling.iterations(nest.parallel), points(nest.axes)
     if product := product_of(nest):
         tasks, work = -(-vector.extent // tiling.task_columns), work * -(-product.detail.depth // 4)
-    return Launch(name, "\n".join(lines), printer.words, tiling, tasks, work)
+    return Launch(*function(declarations, body, len(printer.words)), printer.words, tiling, tasks, work)
 
 
 def _kind(nest: Nest, is_inner: bool) -> str:

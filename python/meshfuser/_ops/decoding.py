@@ -29,7 +29,10 @@ class CachedAttention(Op):
 
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
-        return [(cls(0.5), [(2, 3, 2, 4, 8), (2, 3, 7, 8), (2, 3, 7, 8), (2, 4, 7), torch.tensor(5)])]
+        return [
+            (cls(0.5), [(2, 3, 2, 4, 8), (2, 3, 7, 8), (2, 3, 7, 8), (2, 4, 7), torch.tensor(5)]),
+            (cls(0.5), [(2, 3, 2, 1, 19), (2, 3, 80, 19), (2, 3, 80, 21), (2, 1, 80), torch.tensor(71)]),
+        ]
 
     def reference(self, *operands: Any) -> Any:
         query, key, value, bias, count = operands

@@ -15,7 +15,7 @@ from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._loops.tracer import ON_HOST
 from meshfuser._lowering.confirms import Confirm
 from meshfuser._lowering.localize import Exchange, has_effect
-from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
+from meshfuser._lowering.steps import Alias, HostProgram, Library, Step
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import View
 from meshfuser._runtime import world
@@ -105,7 +105,7 @@ def _native_sums(host: HostProgram, device: torch.device) -> dict[Step, list[tup
     return found
 
 
-def load(kernels: Mapping[Fused, Generated], spares: Sequence[Launch], device: torch.device) -> list[Starter]:
+def load(kernels: Mapping[Step, Generated], spares: Sequence[Launch], device: torch.device) -> list[Starter]:
     """For each launch of the kernels, in order. `spares` are compiled too, but not run."""
     launches = [launch for kernel in kernels.values() for launch in kernel.launches]
     return backend(device).load([*launches, *spares])[: len(launches)] if launches or spares else []
@@ -122,7 +122,7 @@ def _connect(host: HostProgram, device: torch.device) -> None:
 
 def assemble(
     host: HostProgram,
-    kernels: Mapping[Fused, Generated],
+    kernels: Mapping[Step, Generated],
     loaded: Sequence[Starter],
     device: torch.device,
     preparations: Mapping[int, Callable[[Tensor], Tensor]],
@@ -140,7 +140,8 @@ def assemble(
     uses = {step: [*step.reads, *step.writes, *workspaces.get(step, ())] for step in host.steps}
     slot = {val: number for number, val in enumerate(dict.fromkeys(chain(host.inputs, *uses.values())))}
     kept = [*host.outputs, *chain(*host.write_backs)]
-    tensors = {*host.inputs, *kept, *chain(*(vals for step, vals in uses.items() if step not in natives))}
+    in_place = {step.writes[0]: step.reads[0] for step, kernel in kernels.items() if kernel.in_place}
+    tensors = {*host.inputs, *kept, *in_place, *chain(*(vals for step, vals in uses.items() if step not in natives))}
     offsets, scratch_bytes = scratch_offsets(list(uses.values()) if device.type == "cpu" else [], tensors)
     program = Program(len(slot), len(host.inputs), [slot[val] for val in host.outputs], scratch_bytes)
 
@@ -149,7 +150,9 @@ def assemble(
 
     def run_natively(step: Step) -> None:
         for val in uses[step][len(step.reads) :]:
-            if val not in offsets:
+            if val in in_place:
+                call(lambda x: x, [in_place[val]], [val])
+            elif val not in offsets:
                 call(_allocator(val, host.strides.get(val, (1,)), device), [], [val])
         for target, arguments in natives[step]:
             words = [word if isinstance(word, int) else offsets.get(word[0], 0) for word in arguments]
