@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from meshfuser._codegen.cpu import Cpu
 from meshfuser._codegen.kernel import Generated, Launch, generate, translation_unit
 from meshfuser._codegen.routines import routine
 from meshfuser._codegen.spares import spare_launches
@@ -178,9 +177,8 @@ def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     for step in host.steps:
         if isinstance(step, Fused):
             generated[step] = generate(step.nest, target, buffers)
-        elif isinstance(step, Library) and isinstance(target, Cpu) and kernel_dtypes:
-            if kernel := routine(step.expr, host.strides, target):
-                generated[step] = kernel
+        elif isinstance(step, Library) and kernel_dtypes and (kernel := routine(step.expr, host.strides, target)):
+            generated[step] = kernel
     # Other sizes may move a product between the library and a kernel, and with it what is fused.
     choosers = [lambda p, rows=rows: target.multiplies(replace(p, rows=rows)) for rows in (2, 2**30)]
     others = map(lowered, choosers if arguments.sizes_vary else ())

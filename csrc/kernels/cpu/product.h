@@ -12,45 +12,10 @@ constexpr int kPackedLeft = 48 * 1024;  // floats; well within an L2 cache
 constexpr int kLine = 64;
 constexpr int kRuns = 4;
 
-template <class T>
-struct Matrix {
-  const Memory<T>* first;
-  i64 row_stride, column_stride;
-};
-
-MF_INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
-MF_INLINE i64 rounded_up(i64 n, i64 step) { return (n + step - 1) / step * step; }
-
 template <int Bytes>
 MF_INLINE void will_read(const void* address) {
   MF_FULLY for (int i = 0; i < Bytes; i += kLine)
       __builtin_prefetch(static_cast<const char*>(address) + i, 0, 2);
-}
-
-// `body` gets the first element of each vector, and its count of live lanes.
-template <int L, class Body>
-MF_INLINE void in_vectors(i64 extent, Body body) {
-  i64 at = 0;
-  for (; at + L <= extent; at += L) body(at, AllLanes{});
-  if (at < extent) body(at, int(extent - at));
-}
-
-// Its lanes added up, down to four.
-template <class V>
-MF_INLINE Vec<f32, 4> folded(V v) {
-  if constexpr (kWidth<V> == 4) {
-    return v;
-  } else {
-    Vec<f32, kWidth<V> / 2> halves[2];
-    __builtin_memcpy(halves, &v, sizeof v);
-    return folded(halves[0] + halves[1]);
-  }
-}
-
-template <class V>
-MF_INLINE f32 lanes_added(V v) {
-  const Vec<f32, 4> terms = folded(v);
-  return (terms[0] + terms[2]) + (terms[1] + terms[3]);
 }
 
 // Adds the sum of each vector's lanes to one of four floats.
@@ -259,15 +224,22 @@ struct Products {
     const i64 padded = rounded_up(rows, R), step = kPackedLeft / padded / (2 * L) * (2 * L);
     for (i64 row = 0; row < padded; ++row) {
       __builtin_memset(tile + row * (is_wide ? kWidePitch : kPitch), 0,
-                       (rounded_up(columns, 6 * L) + 4) * sizeof(f32));
+                       (rounded_up(columns, 6 * L) + 8) * sizeof(f32));
     }
     for (i64 k = 0; k < depth; k += step) {
       // An odd number of vectors keeps the rows out of each other's cache sets.
       const i64 count = least(step, depth - k), pitch = rounded_up(count, L) | L;
-      pack({left.first + k * left.column_stride, left.row_stride, left.column_stride}, rows, count, packed,
-           pitch);
-      __builtin_memset(packed + rows * pitch, 0, (padded - rows) * pitch * sizeof(f32));
+      const Matrix<T> factors{left.first + k * left.column_stride, left.row_stride, left.column_stride};
       const Matrix<T> part{right.first + k * right.row_stride, right.row_stride, right.column_stride};
+      if constexpr (R > 1 && L == 8 && AlongDepth && kSame<T, f32>) {
+        if (!is_wide) {
+          Pairs::pack(factors, rows, count, packed, pitch);
+          Pairs::multiply(packed, pitch, rows, part, count, columns, tile, kPitch);
+          continue;
+        }
+      }
+      pack(factors, rows, count, packed, pitch);
+      __builtin_memset(packed + rows * pitch, 0, (padded - rows) * pitch * sizeof(f32));
       if (R == 1 || is_wide) {
         in_runs(packed, pitch, rows, part, count, columns, tile);
       } else if constexpr (AlongDepth) {

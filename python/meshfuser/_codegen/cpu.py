@@ -45,6 +45,8 @@ class Cpu:
         "ops.h",
         "memory.h",
         "cpu/team.h",
+        "cpu/matrix.h",
+        "cpu/pairs.h",
         "cpu/product.h",
         "cpu/decoding.h",
     )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from meshfuser._codegen.cpu import Cpu
 from meshfuser._codegen.kernel import Generated, Launch, function
 from meshfuser._codegen.printer import Word
-from meshfuser._codegen.tiling import C_TYPE, Tiling
+from meshfuser._codegen.tiling import C_TYPE, Target, Tiling
 from meshfuser._core import DataType, Expr, PatchKind, Val
 from meshfuser._loops.nest import Axis
 from meshfuser._ops.decoding import CachedAttention
@@ -59,10 +59,10 @@ def _cache_write(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Gen
     return Generated("cache_write", [launch], in_place=True)
 
 
-def routine(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Generated | None:
+def routine(expr: Expr, strides: Mapping[Val, Strides], target: Target) -> Generated | None:
     match expr.call.op:
-        case CachedAttention():
+        case CachedAttention() if isinstance(target, Cpu):
             return _attention(expr, strides, target)
-        case IndexCopy(dim=2, in_place=True):
+        case IndexCopy(dim=2, in_place=True) if isinstance(target, Cpu):
             return _cache_write(expr, strides, target)
     return None
