@@ -30,7 +30,7 @@ def _shared(sharded: Fusion, dtensors: set[Val]) -> set[Expr]:
 
 
 def facts(definition: Definition, arguments: Arguments, sharded: Fusion) -> Iterator[Fact]:
-    """Names, strides and lines of code are only shown. They may differ without harm."""
+    """Names and lines of code are only shown. Strides count only where they have led torch to trace other ops."""
     yield fact("makes a call")
     yield fact(f"computes on {arguments.device.type}")
     yield fact(f"is {'in' if arguments.is_explicit else 'outside'} explicit mode")

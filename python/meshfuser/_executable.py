@@ -83,8 +83,8 @@ class Executable:
                 )
         arguments = check_inputs(self.definition, inputs, context, self._rank(context))
         preparations = {position: resolved for position, x in enumerate(inputs) if needs_resolving(x)}
-        ranks = self.definition.ranks(arguments.arrivals.values())
-        return Runnable(self.definition, arguments, preparations, world.world().group(ranks) if len(ranks) > 1 else ())
+        group = world.world().group(arguments.ranks) if len(arguments.ranks) > 1 else ()
+        return Runnable(self.definition, arguments, preparations, group)
 
     def is_compiled(self, inputs: Sequence[Any]) -> bool:
         return self._key(*_flattened(inputs, PLAIN)) in self._programs

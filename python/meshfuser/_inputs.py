@@ -146,6 +146,7 @@ def check_inputs(
         context.is_explicit,
         context.sizes_vary,
         scalars,
+        definition.ranks(arrivals.values()),
         rank,
         device,
         [strides(x) for x in inputs],

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -43,6 +43,7 @@ class Arguments:
     is_explicit: bool
     sizes_vary: bool
     scalars: Mapping[int, Number]  # by position, those that decide a shape
+    ranks: Collection[int]  # all that take part
     rank: int
     device: torch.device
     strides: Sequence[Strides]
@@ -164,8 +165,7 @@ def make_plan(definition: Definition, arguments: Arguments) -> Plan:
     device = backend(arguments.device)
     bound = propagate(bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals, arguments.is_explicit))
     sharded, annotated = decompose(bound, arguments.for_dtensors)
-    has_company = len(definition.ranks(arguments.arrivals.values())) > 1
-    local, target = localize(sharded, arguments.rank, arguments.strides, has_company), device.target
+    local, target = localize(sharded, arguments.rank, arguments.strides, len(arguments.ranks) > 1), device.target
     kernel_dtypes = device.kernel_dtypes if arguments.fuses else ()
 
     def lowered(is_ours: Chooser) -> tuple[HostProgram, Buffers]:

@@ -89,7 +89,6 @@ class Turns:
         self._lock = threading.RLock()
         self._holder: threading.Thread | None = None
         self._racers = weakref.WeakSet[threading.Thread]()
-        self._has_raced = False
         self.try_to_acquire, self.release = partial(self._lock.acquire, False), self._lock.release
 
     def acquire(self) -> RuntimeError | None:
@@ -97,10 +96,9 @@ class Turns:
         thread = caller.thread
         if not self.try_to_acquire():
             self._racers.update(filter(None, [thread, self._holder]))
-            self._has_raced = True
             self._lock.acquire()
         self._holder = thread
-        if self._has_raced and thread in self._racers and thread is not threading.main_thread():
+        if thread is not threading.main_thread() and thread in self._racers:
             return RuntimeError(
                 f"the thread {thread.name!r} made a call on several ranks while another thread was in one, so the "
                 "ranks cannot tell which calls belong together. Make such calls from one thread"
