@@ -32,15 +32,11 @@ MF_INLINE V fabs(V x) {
   return copysign(x, V{});
 }
 
-// These two pass NaN through.
+// Passes NaN through. Unless the limit is hidden from GCC, it makes two instructions of this.
 template <class V>
 MF_INLINE V at_most(V x, Lane<V> limit) {
-  return splat<V>(limit) < x ? splat<V>(limit) : x;
-}
-
-template <class V>
-MF_INLINE V at_least(V x, Lane<V> limit) {
-  return splat<V>(limit) > x ? splat<V>(limit) : x;
+  const V top = in_register(splat<V>(limit));
+  return top < x ? top : x;
 }
 
 template <class V>
@@ -67,16 +63,23 @@ MF_INLINE V reduced_exp(V x, SignedLike<V>& n) {
   }
 }
 
+// x 2^n, which reaches both the subnormals and infinity.
+template <class V>
+MF_INLINE V scaled(V x, SignedLike<V> n) {
+#if defined(__AVX512F__)
+  if constexpr (kSame<V, Vec<f32, 16>>) return __builtin_ia32_scalefps512_mask(x, convert<f32>(n), x, -1, 4);
+#endif
+  return x * power_of_two<V>(n >> 1) * power_of_two<V>(n - (n >> 1));
+}
+
 template <class V>
 MF_INLINE V exp(V x) {
   constexpr bool single = FloatFormat<V>::kSingle;
   // Results that round to zero are common (masked scores), and underflowing to them is slow.
   const auto vanishes = x < Lane<V>(single ? -104 : -746);
   SignedLike<V> n;
-  const V p = reduced_exp(at_most(vanishes ? V{} : x, single ? 89 : 710), n);
-  // Scaling in two steps reaches both the subnormals and infinity.
-  const V result = (p + 1) * power_of_two<V>(n >> 1) * power_of_two<V>(n - (n >> 1));
-  return vanishes ? V{} : result;
+  const V p = reduced_exp(vanishes ? V{} : at_most(x, single ? 89 : 710), n);
+  return vanishes ? V{} : scaled(p + 1, n);
 }
 
 template <class V>

@@ -231,10 +231,10 @@ struct Products {
       const i64 count = least(step, depth - k), pitch = rounded_up(count, L) | L;
       const Matrix<T> factors{left.first + k * left.column_stride, left.row_stride, left.column_stride};
       const Matrix<T> part{right.first + k * right.row_stride, right.row_stride, right.column_stride};
-      if constexpr (R > 1 && L == 8 && AlongDepth && kSame<T, f32>) {
+      if constexpr (R > 1 && L >= 8 && AlongDepth && kSame<T, f32>) {
         if (!is_wide) {
-          Pairs::pack(factors, rows, count, packed, pitch);
-          Pairs::multiply(packed, pitch, rows, part, count, columns, tile, kPitch);
+          Interleaved<L>::pack(factors, rows, count, packed, pitch);
+          Interleaved<L>::multiply(packed, pitch, rows, part, count, columns, tile, kPitch);
           continue;
         }
       }

@@ -90,6 +90,11 @@ MF_INLINE T* pointer(i64 word) {
 // A normalization writes in its last sweep. Asking for those lines in the first hides the wait for them.
 MF_INLINE void will_write(const void* address) { __builtin_prefetch(address, 1); }
 
+// The hardware's own prefetching stops at the end of each page, and a long computation hides the next loads.
+MF_INLINE void will_read_on(const void* address) {
+  __builtin_prefetch(static_cast<const char*>(address) + 3072, 0, 2);
+}
+
 template <class V, class T>
 MF_INLINE void write_vector(T* address, V v) {
   __builtin_memcpy(address, &v, sizeof v);

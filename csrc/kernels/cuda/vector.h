@@ -137,6 +137,7 @@ MF_INLINE T* pointer(i64 word) {
 }
 
 MF_INLINE void will_write(const void*) {}
+MF_INLINE void will_read_on(const void*) {}
 
 #ifdef __CUDACC__
 MF_INLINE f32 cvt_f32_f16(u16 half) {

@@ -46,7 +46,7 @@ class Cpu:
         "memory.h",
         "cpu/team.h",
         "cpu/matrix.h",
-        "cpu/pairs.h",
+        "cpu/interleaved.h",
         "cpu/product.h",
         "cpu/decoding.h",
     )

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from meshfuser._codegen.tiling import C_TYPE, Sweep, Tiling, sweeps
 from meshfuser._core import DataType, PatchKind, Val
 from meshfuser._dtypes import widened
-from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store
+from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, points
 from meshfuser._loops.products import Multiplication, product_of
 
 # An argument: a number, or what to take from a value at run time.
@@ -128,6 +128,14 @@ class Printer:
     def _define(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             self._line(f"const auto {self._names[node]} = {self._value(node)};")
+            if node.form is Form.LOAD and self._is_streamed(node.index):
+                self._line(f"will_read_on({self._pointer(node.detail)} + ({self._start(node.index)}));")
+
+    def _is_streamed(self, index: Index) -> bool:
+        """Whether the innermost loop walks along it, and no outer one comes back."""
+        nest, vector = self._nest, self._tiling.vector
+        is_innermost = vector is (nest.reduced or nest.parallel)[-1]
+        return is_innermost and index.step(vector) == 1 and points(index.axes) == points(nest.axes)
 
     def _value(self, node: Node) -> str:
         c_type, operands = C_TYPE[node.dtype], [self._names[operand] for operand in node.operands]
