@@ -17,6 +17,7 @@ from meshfuser._inputs import Context, check_inputs, needs_resolving, resolved
 from meshfuser._plan import Plan, make_plan
 from meshfuser._runnable import Runnable
 from meshfuser._runtime import failures, world
+from meshfuser._runtime.memory import release_holes
 from meshfuser._sharding.definition import Definition
 
 MAX_PROGRAMS = 256
@@ -100,6 +101,7 @@ class Executable:
                 self._programs[key] = compiled
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)
+                release_holes()
             return compiled, time.perf_counter() - start
 
     def run(self, inputs: Sequence[Any], context: Context = PLAIN) -> list[Tensor]:
