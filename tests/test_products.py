@@ -22,12 +22,16 @@ SIZES = [
     (12, 2, 18),
     (17, 790, 70),
     (32, 7, 1601),
+    (33, 96, 7),
     (51, 50, 1100),
+    (581, 101, 390),
 ]
 
 
 @pytest.fixture(autouse=True)
-def without_half_instructions(monkeypatch):
+def wherever_a_cpu_could_choose_ours(monkeypatch):
+    monkeypatch.setattr(cpu, "UNDERUSED", frozenset())
+    monkeypatch.setattr(cpu, "MANY_COLUMNS", 2)
     monkeypatch.setattr(cpu, "HALF_INSTRUCTIONS", dict.fromkeys(cpu.HALF_INSTRUCTIONS, ()))
 
 
@@ -40,10 +44,9 @@ def inside_nans(rows, columns, dtype, is_transposed):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_every_layout_and_tail(vector_bytes, dtype):
-    sizes = [size for size in SIZES if size[0] <= cpu.FEW_ROWS or dtype is not torch.float32]
     pairs = [
         (inside_nans(m, k, dtype, left), inside_nans(k, n, dtype, right))
-        for (m, n, k), left, right in itertools.product(sizes, [False, True], [False, True])
+        for (m, n, k), left, right in itertools.product(SIZES, [False, True], [False, True])
     ]
     compiled = meshfuser.compile(lambda pairs: [a @ b for a, b in pairs])
     assert [kernel.kind for kernel in compiled.plan(pairs).kernels] == ["matmul"] * len(pairs)
@@ -58,12 +61,13 @@ def test_every_layout_and_tail(vector_bytes, dtype):
         (lambda x, w, b, r: (F.linear(x, w).double() + b > 0).flatten(), 1),
         (lambda x, w, b, r: F.silu(F.linear(x, w)) * F.linear(x[..., :9], w[:, :9], b), 2),
         (lambda x, w, b, r: (F.linear(x, w) + r).softmax(-1), 2),
-        (lambda x, w, b, r: F.linear(x, w).view(2, 3, 5, 10).permute(2, 0, 1, 3).exp().contiguous(), 2),
+        (lambda x, w, b, r: F.linear(x, w).view(-1, 3, 5, 10).permute(2, 0, 1, 3).exp().contiguous(), 2),
         (lambda x, w, b, r: F.linear(x + 1, w[:20]) + (x + 1), 2),
     ],
 )
-def test_what_follows_is_fused_where_it_can_be(function, kernels):
-    inputs = [torch.randn(shape) / 3 for shape in [(2, 3, 20), (50, 20), (50,), (2, 3, 50)]]
+@pytest.mark.parametrize("batch", [2, 101])
+def test_what_follows_is_fused_where_it_can_be(function, kernels, batch):
+    inputs = [torch.randn(shape) / 3 for shape in [(batch, 3, 20), (50, 20), (50,), (batch, 3, 50)]]
     compiled = meshfuser.compile(function)
     assert_matches([compiled(*inputs)], function(*inputs))
     assert len(compiled.plan(*inputs).kernels) == kernels
@@ -76,17 +80,22 @@ def test_the_choice_follows_from_shapes_and_features(monkeypatch):
         )
 
     cases = [(32, torch.float32), (33, torch.float32), (4, torch.bfloat16), (999, torch.bfloat16), (1, torch.float64)]
+    assert [is_ours(*case) for case in cases] == [True, True, True, True, False]
+    monkeypatch.setattr(cpu, "MANY_COLUMNS", 65)
     assert [is_ours(*case) for case in cases] == [True, False, True, True, False]
+    monkeypatch.setattr(cpu, "MANY_COLUMNS", 64)
+    monkeypatch.setattr(cpu, "UNDERUSED", frozenset({"another"}))
     monkeypatch.setitem(cpu.HALF_INSTRUCTIONS, meshfuser.DataType.BFloat16, cpu.cpu_features())
     assert [is_ours(*case) for case in cases] == [True, False, True, False, False]
 
 
-def test_results_are_kept_weights_are_read_afresh_and_threads_change_nothing():
-    compiled, x, weight = meshfuser.compile(F.linear), torch.randn(5, 700), torch.randn(999, 700)
+@pytest.mark.parametrize("rows", [5, 600])
+def test_results_are_kept_weights_are_read_afresh_and_threads_change_nothing(rows):
+    compiled, x, weight = meshfuser.compile(F.linear), torch.randn(rows, 700), torch.randn(999, 700)
     first, threads = compiled(x, weight), torch.get_num_threads()
     weight.neg_()
     try:
-        torch.set_num_threads(3)
+        torch.set_num_threads(5)
         assert torch.equal(compiled(x, weight), -first)
     finally:
         torch.set_num_threads(threads)

@@ -12,7 +12,7 @@ import torch
 
 from meshfuser._codegen.kernel import Generated, Launch, generate, translation_unit
 from meshfuser._codegen.routines import routine
-from meshfuser._codegen.spares import spare_launches
+from meshfuser._codegen.spares import FEW_AND_MANY_ROWS, spare_launches
 from meshfuser._codegen.tiling import Buffers, Target
 from meshfuser._core import Expr, Fusion, Layout, Val
 from meshfuser._dtypes import Number
@@ -180,7 +180,7 @@ def make_plan(definition: Definition, arguments: Arguments) -> Plan:
         elif isinstance(step, Library) and kernel_dtypes and (kernel := routine(step.expr, host.strides, target)):
             generated[step] = kernel
     # Other sizes may move a product between the library and a kernel, and with it what is fused.
-    choosers = [lambda p, rows=rows: target.multiplies(replace(p, rows=rows)) for rows in (2, 2**30)]
+    choosers = [lambda p, rows=rows: target.multiplies(replace(p, rows=rows)) for rows in FEW_AND_MANY_ROWS]
     others = map(lowered, choosers if arguments.sizes_vary else ())
     spares = spare_launches(((s.nest, b) for other, b in others for s in other.steps if isinstance(s, Fused)), target)
     return Plan(sharded, annotated, arguments.rank, host, generated, target, spares)

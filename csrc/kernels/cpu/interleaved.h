@@ -70,7 +70,7 @@ struct Interleaved {
   // Its columns are far apart, as in Products::in_runs.
   MF_INLINE void multiply(const f32* left, i64 pitch, i64 rows, Matrix<f32> right, i64 depth, i64 columns,
                           f32* tile, i64 tile_pitch) {
-    const i64 run = (columns + kColumns - 1) / kColumns;
+    const i64 run = pieces(columns, kColumns);
     for (i64 column = 0; column < run; ++column) {
       const f32* starts[kColumns];
       for (int c = 0; c < kColumns; ++c)

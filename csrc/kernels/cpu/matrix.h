@@ -1,14 +1,25 @@
 // What the kernels that multiply have in common.
 namespace mf {
 
+constexpr int kLine = 64;  // of the cache, in bytes
+
 template <class T>
 struct Matrix {
   const Memory<T>* first;
   i64 row_stride, column_stride;
+
+  MF_METHOD Matrix from(i64 row, i64 column) const {
+    return {first + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
+};
+
+struct TileShape {
+  i64 rows, columns, pitch;
 };
 
 MF_INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
-MF_INLINE i64 rounded_up(i64 n, i64 step) { return (n + step - 1) / step * step; }
+MF_INLINE i64 pieces(i64 n, i64 size) { return (n + size - 1) / size; }
+MF_INLINE i64 rounded_up(i64 n, i64 step) { return pieces(n, step) * step; }
 
 // `body` gets the first element of each vector, and its count of live lanes.
 template <int L, class Body>

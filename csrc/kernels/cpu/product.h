@@ -1,5 +1,4 @@
-// Matrix products that libraries do badly: those with few rows, and those of 16-bit floats. A product is the
-// outer loop of a pointwise kernel, which takes each tile of float32 sums while that is in the cache.
+// Matrix products that libraries do badly: those with few rows, and those of 16-bit floats.
 namespace mf {
 
 #if defined(__AVX512F__) || defined(__aarch64__)
@@ -7,9 +6,7 @@ constexpr int kSums = 24;  // vectors of sums that fit in registers beside their
 #else
 constexpr int kSums = 12;
 #endif
-constexpr int kTaskColumns = 48;        // as in _codegen/cpu.py
 constexpr int kPackedLeft = 48 * 1024;  // floats; well within an L2 cache
-constexpr int kLine = 64;
 constexpr int kRuns = 4;
 
 template <int Bytes>
@@ -26,9 +23,8 @@ MF_INLINE void add_totals(f32* to, Vec<f32, 4> a, Vec<f32, 4> b, Vec<f32, 4> c, 
   write_vector(to, read_vector<V>(to) + (V{ab[0], ab[1], cd[0], cd[1]} + V{ab[2], ab[3], cd[2], cd[3]}));
 }
 
-// A task is kTaskColumns columns of every row. Vectors have L lanes, and R rows share each load of the right
-// operand, which lies as [n, k] if AlongDepth and otherwise as [k, n]. The order of a sum follows from the
-// shapes.
+// Vectors have L lanes, and R rows share each load of the right operand, which lies as [n, k] if AlongDepth
+// and otherwise as [k, n]. The order of a sum follows from the shapes.
 template <class T, int L, int R, bool AlongDepth>
 struct Products {
   using V = Vec<f32, L>;
@@ -37,10 +33,12 @@ struct Products {
   static constexpr int kWideColumns = 12 * kColumns,
                        kWidePitch = kWideColumns + 16;  // of one with at most R rows
 
-  i64 first_task, last_task;
-  Matrix<T> left, right;
-  i64 rows, depth;
-  const f32* current = nullptr;
+  static constexpr int kTileSize = R > 1 ? kRows * kPitch : kWidePitch;
+  static_assert(kTileSize >= R * kWidePitch);
+
+  MF_INLINE TileShape shape(i64 rows) {
+    return rows <= R ? TileShape{R, kWideColumns, kWidePitch} : TileShape{kRows, kColumns, kPitch};
+  }
 
   // Converts to float32, with zeros up to `pitch`.
   MF_INLINE void pack(Matrix<T> from, i64 rows, i64 columns, f32* to, i64 pitch) {
@@ -81,7 +79,7 @@ struct Products {
   MF_INLINE void along_depth(const f32* left, i64 pitch, i64 rows, Matrix<T> right, i64 depth, i64 columns,
                              f32* tile) {
     const i64 whole = depth / L * L, passes = rows / R;
-    const i64 pace = (C * L * sizeof(Memory<T>) + passes - 1) / passes;
+    const i64 pace = pieces(C * L * sizeof(Memory<T>), passes);
     for (i64 column = 0; column < columns; column += C) {
       // Past the last column it repeats that one, into a part of the tile that nobody reads.
       const Memory<T>* starts[C];
@@ -158,7 +156,7 @@ struct Products {
 
   MF_INLINE void runs_along_depth(const f32* left, i64 pitch, i64 rows, Matrix<T> right, i64 depth,
                                   i64 columns, f32* tile) {
-    const i64 run = (columns + kRuns - 1) / kRuns;
+    const i64 run = pieces(columns, kRuns);
     for (i64 column = 0; column < run; ++column) {
       const Memory<T>* starts[kRuns];
       for (int c = 0; c < kRuns; ++c)
@@ -218,19 +216,18 @@ struct Products {
     }
   }
 
-  __attribute__((noinline)) static void fill(f32* tile, Matrix<T> left, Matrix<T> right, i64 rows,
-                                             i64 columns, i64 depth, bool is_wide) {
+  __attribute__((noinline)) static void fill(f32* tile, TileShape shape, Matrix<T> left, Matrix<T> right,
+                                             i64 rows, i64 columns, i64 depth) {
+    const bool is_wide = shape.columns == kWideColumns;
     alignas(kLine) f32 packed[kPackedLeft + kRows * L];
     const i64 padded = rounded_up(rows, R), step = kPackedLeft / padded / (2 * L) * (2 * L);
     for (i64 row = 0; row < padded; ++row) {
-      __builtin_memset(tile + row * (is_wide ? kWidePitch : kPitch), 0,
-                       (rounded_up(columns, 6 * L) + 8) * sizeof(f32));
+      __builtin_memset(tile + row * shape.pitch, 0, (rounded_up(columns, 6 * L) + 8) * sizeof(f32));
     }
     for (i64 k = 0; k < depth; k += step) {
       // An odd number of vectors keeps the rows out of each other's cache sets.
       const i64 count = least(step, depth - k), pitch = rounded_up(count, L) | L;
-      const Matrix<T> factors{left.first + k * left.column_stride, left.row_stride, left.column_stride};
-      const Matrix<T> part{right.first + k * right.row_stride, right.row_stride, right.column_stride};
+      const Matrix<T> factors = left.from(0, k), part = right.from(k, 0);
       if constexpr (R > 1 && L >= 8 && AlongDepth && kSame<T, f32>) {
         if (!is_wide) {
           Interleaved<L>::pack(factors, rows, count, packed, pitch);
@@ -249,37 +246,6 @@ struct Products {
       }
     }
   }
-
-  template <int W, bool OneRow, class Body>
-  MF_METHOD void tasks(i64, i64, i64 extent, Body body) {
-    alignas(kLine) f32 tile[R > 1 ? kRows * kPitch : kWidePitch];
-    static_assert(sizeof tile >= R * kWidePitch * sizeof(f32));
-    const bool is_wide = rows <= R;
-    const i64 columns = is_wide ? kWideColumns : kColumns, pitch = is_wide ? kWidePitch : kPitch;
-    const i64 end = least(last_task * kTaskColumns, extent);
-    for (i64 column = first_task * kTaskColumns; column < end; column += columns) {
-      for (i64 row = 0; row < rows; row += kRows) {
-        const i64 height = least(kRows, rows - row), width = least(columns, end - column);
-        Matrix<T> a = left, b = right;
-        a.first += row * a.row_stride;
-        b.first += column * b.column_stride;
-        fill(tile, a, b, height, width, depth, is_wide);
-        for (i64 r = 0; r < height; ++r) {
-          for (i64 at = 0; at < width; at += W) {
-            current = tile + r * pitch + at;
-            body(0, row + r, column + at, int(least(W, width - at)));
-          }
-        }
-      }
-    }
-  }
-
-  template <int W>
-  MF_METHOD Vec<f32, W> product() const {
-    return read_vector<Vec<f32, W>>(current);
-  }
-
-  MF_METHOD bool leads() const { return true; }
 };
 
 }  // namespace mf

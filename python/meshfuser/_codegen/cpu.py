@@ -15,8 +15,11 @@ SLOTS = 1024  # at most 64 KiB of stack for each value that a normalization keep
 MAX_KEPT = 8
 # The least work, in points, that is worth waking a thread for.
 GRAIN = 1 << 15
-TASK_COLUMNS = 48
+PRODUCT_TASK = 288, 48  # rows and columns
 FEW_ROWS = 32  # with more, the library's float32 product pays for its packing
+# These mark AMD's CPUs with AVX-512. torch's library leaves it unused there, and ours is a quarter faster.
+UNDERUSED = frozenset({"sse4a", "avx512bw"})
+MANY_COLUMNS = 192  # with fewer, ours may spend that gain on padding
 MEMORY_BOUND_ROWS = 4  # with so few, no instruction makes a product faster
 # With one of these, the library multiplies 16-bit floats as they are, which beats converting them.
 HALF_INSTRUCTIONS = {
@@ -46,7 +49,9 @@ class Cpu:
         "memory.h",
         "cpu/team.h",
         "cpu/matrix.h",
+        "cpu/tiles.h",
         "cpu/interleaved.h",
+        "cpu/panels.h",
         "cpu/product.h",
         "cpu/decoding.h",
     )
@@ -59,7 +64,7 @@ class Cpu:
         # The widest type fills one register: compilers take comparisons of larger vectors lane by lane.
         width = self.vector_bytes // register_bytes(nest)
         if product_of(nest):
-            return Tiling(vector, width, task_columns=TASK_COLUMNS)
+            return Tiling(vector, width, product_task=PRODUCT_TASK)
         fits = Tiling(vector, width).iterations(nest.reduced) <= SLOTS and not nest.chunk
         keeps = fits and 0 < most_kept(sweeps(nest, keeps=True, keeps_loads=False)) <= MAX_KEPT
         return Tiling(vector, width, slots=SLOTS if keeps else 0)
@@ -68,7 +73,7 @@ class Cpu:
         if product.dtype not in (DataType.Float, *HALF_INSTRUCTIONS):
             return False
         if product.dtype is DataType.Float:
-            return product.rows <= FEW_ROWS
+            return product.rows <= FEW_ROWS or (product.columns >= MANY_COLUMNS and cpu_features() >= UNDERUSED)
         return product.rows <= MEMORY_BOUND_ROWS or cpu_features().isdisjoint(HALF_INSTRUCTIONS[product.dtype])
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
@@ -83,9 +88,13 @@ class Cpu:
         return True
 
     def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
-        product = product_of(nest)
-        if product is None:
+        node = product_of(nest)
+        if node is None:
             return []
-        group, along_depth = 1 if product.detail.rows == 1 else 4, str(product.detail.right.strides[0] == 1).lower()
-        element, lanes = C_TYPE[product.detail.dtype], self.vector_bytes // 4
-        return [f"using Multiplier = Products<{element}, {lanes}, {group}, {along_depth}>;"]
+        product, lanes = node.detail, self.vector_bytes // 4
+        element, along_depth = C_TYPE[product.dtype], str(product.right.strides[0] == 1).lower()
+        if product.dtype is DataType.Float and product.rows > FEW_ROWS:
+            method = f"Panels<{lanes}>"
+        else:
+            method = f"Products<{element}, {lanes}, {1 if product.rows == 1 else 4}, {along_depth}>"
+        return [f"using Multiplier = Tiles<{element}, {method}>;"]

@@ -68,7 +68,9 @@ def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
     declarations += target.declarations(nest, tiling)
     tasks, work = tiling.iterations(nest.parallel), points(nest.axes)
     if product := product_of(nest):
-        tasks, work = -(-vector.extent // tiling.task_columns), work * -(-product.detail.depth // 4)
+        rows, columns = tiling.product_task
+        tasks = -(-product.detail.rows // rows) * -(-vector.extent // columns)
+        work *= -(-product.detail.depth // 4)
     return Launch(*function(declarations, body, len(printer.words)), printer.words, tiling, tasks, work)
 
 

@@ -47,7 +47,7 @@ class Tiling:
     # A GPU block is `teams` tasks, each shared by `members` threads.
     members: int = 1
     teams: int = 1
-    task_columns: int = 0  # around a matrix product, a task is this many columns of every row
+    product_task: tuple[int, int] = (0, 0)  # around a matrix product, the most rows and columns of a task
 
     @property
     def threads(self) -> int:
