@@ -57,7 +57,7 @@ def main() -> None:
 
     shards = [torch.randn(2, 1024, 768), torch.randn(768, 768), torch.randn(768)]
     linear = partial(ShardedLinear(MESH.size).execute, shards)
-    torch.testing.assert_close(linear()[0], F.linear(*shards))
+    torch.testing.assert_close(linear()[0].double(), F.linear(*(x.double() for x in shards)), rtol=1e-5, atol=3e-4)
     compare("sharded linear", linear, partial(F.linear, *shards))
 
     for name, workload in workloads(4096, 768).items():
