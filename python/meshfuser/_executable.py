@@ -85,6 +85,7 @@ class Executable:
         arguments = check_inputs(self.definition, inputs, context, self._rank(context))
         preparations = {position: resolved for position, x in enumerate(inputs) if needs_resolving(x)}
         group = world.world().group(arguments.ranks) if len(arguments.ranks) > 1 else ()
+        release_holes()
         return Runnable(self.definition, arguments, preparations, group)
 
     def is_compiled(self, inputs: Sequence[Any]) -> bool:
@@ -101,7 +102,6 @@ class Executable:
                 self._programs[key] = compiled
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)
-                release_holes()
             return compiled, time.perf_counter() - start
 
     def run(self, inputs: Sequence[Any], context: Context = PLAIN) -> list[Tensor]:

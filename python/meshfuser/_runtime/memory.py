@@ -1,6 +1,7 @@
 """Allocates the tensors that steps write."""
 
 import ctypes
+import itertools
 import mmap
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,14 +12,16 @@ from torch import Tensor
 # From here on, fresh memory is asked for in huge pages, as NumPy does. Faulting it in 4 KiB at a time takes longer
 # than most kernels do, and unlike a pool this keeps nothing after a tensor is gone.
 HUGE_BYTES = 4 << 20
+PROGRAMS_PER_RELEASE = 32
+_programs = itertools.count(1)
 _libc = ctypes.CDLL(None)
 _madvise = _libc.madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def release_holes() -> None:
-    """New programs settle in the holes that tensors leave in the heap, so ever new shapes would grow it without end."""
-    if hasattr(_libc, "malloc_trim"):
+    """For each new program. They settle in the holes that tensors leave, so ever new shapes would grow the heap."""
+    if next(_programs) % PROGRAMS_PER_RELEASE == 0 and hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 
 
