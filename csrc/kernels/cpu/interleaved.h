@@ -54,7 +54,11 @@ struct Interleaved {
     };
     i64 k = 0;
     for (; k + 16 <= depth; k += 16) {
-      MF_FULLY for (int c = 0; c < kColumns; ++c) __builtin_prefetch(columns[c] + k + 8 * L);
+      MF_FULLY for (int c = 0; c < kColumns; ++c) {
+        __builtin_prefetch(columns[c] + k + 64);
+        // Vectors this wide outrun memory, unless a line is on its way to the outer cache long before.
+        if constexpr (L == 16) __builtin_prefetch(columns[c] + k + 512, 0, 2);
+      }
       MF_FULLY for (int i = 0; i < 16; i += kSteps) step(k + i, AllLanes{});
     }
     for (; k < depth; k += kSteps) step(k, int(least(kSteps, depth - k)));
