@@ -107,6 +107,15 @@ MF_INLINE V minimum(V a, V b) {
   return select(a != a, a, select(a < b, a, b));
 }
 
+// The power of two at or below |x|, kept to where its reciprocal is a normal number too.
+template <class V>
+MF_INLINE V binade(V x) {
+  const V least = like(x, kSame<Lane<V>, f32> ? 0x1p-126 : 0x1p-1022), most = 1 / least;
+  using Words = Vec<u32, sizeof(V) / sizeof(u32)>;
+  const V power = bits<V>(bits<Words>(x) & bits<Words>(infinity(x)));
+  return select(power < least, least, select(power > most, most, power));
+}
+
 // Integer division never traps, since lanes past the end of a row divide too: by zero it gives zero.
 template <class V>
 MF_INLINE V quotient(V a, V b) {

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 from meshfuser._core import Expr, Fusion, Val
+from meshfuser._ops.assembly import Cat
 from meshfuser._ops.pointwise import Cast, Pointwise
 from meshfuser._ops.reductions import Reduction
-from meshfuser._ops.views import Broadcast, Expand, Set, View
+from meshfuser._ops.views import Broadcast, Expand, Set, Slice, View
 
 # These bound the tracer's recursion and the size of a nest.
 MAX_DEPTH = 48
@@ -52,7 +53,7 @@ def _inlines(expr: Expr, sites: set[tuple[Val, Hashable]], inlined: Counter[Val]
     op = expr.call.op
     if depth >= MAX_DEPTH:
         return False
-    if isinstance(op, View | Cast):
+    if isinstance(op, View | Cast) or _is_only_unstacked(expr):
         return True
     if len(sites) != 1:
         return False
@@ -60,6 +61,14 @@ def _inlines(expr: Expr, sites: set[tuple[Val, Hashable]], inlined: Counter[Val]
     if isinstance(op, Pointwise) and op.function.slow and _points(expr.outputs[0]) < _points(root):
         return False
     return inlined[root] < MAX_INLINED
+
+
+def _is_only_unstacked(expr: Expr) -> bool:
+    """Whether it is a `cat` from which every reader takes a single index, and so a single piece."""
+    op, (val,) = expr.call.op, expr.outputs
+    return isinstance(op, Cat) and all(
+        isinstance(use.call.op, Slice) and use.outputs[0].shape[op.dim] == 1 for use in val.uses
+    )
 
 
 def _points(val: Val) -> int:

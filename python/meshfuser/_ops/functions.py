@@ -44,7 +44,7 @@ def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor
     def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         if a.is_floating_point() or a.is_complex():
             return torch.div(a, b) if divide is torch.div else divide(a, b)
-        special = (b == 0) | (b == -1)
+        special = (b == 0) | ((b == -1) & (b < 0))  # an unsigned 255 compares equal to -1
         safe = torch.where(special, 1, b)
         if divide is torch.div:
             return torch.where(special, a * b, torch.div(a, safe, rounding_mode="trunc"))
@@ -78,7 +78,7 @@ truediv = declare("truediv", 2, rules.to_float, "{0} / {1}", torch.div, linear=_
 declare("pow", 2, rules.promote, _power)
 neg = declare("neg", 1, rules.promote, "-{0}", linear=_in_one)
 declare("reciprocal", 1, rules.to_float, "1 / {0}")
-declare("sqrt", 1, rules.to_float, "sqrt({0})")
+sqrt = declare("sqrt", 1, rules.to_float, "sqrt({0})")
 rsqrt = declare("rsqrt", 1, rules.to_float, "1 / sqrt({0})")
 maximum = declare("maximum", 2, rules.promote, "maximum({0}, {1})", kinds=REAL, linear=lambda op, _: op == "max")
 minimum = declare("minimum", 2, rules.promote, "minimum({0}, {1})", kinds=REAL, linear=lambda op, _: op == "min")
@@ -166,6 +166,16 @@ declare("frac", 1, rules.unchanged, by_kind("{0} - trunc({0})", "like({0}, 0)"),
 declare("nextafter", 2, rules.full_precision, "nextafter({0}, {1})", slow=True)
 declare("erfinv", 1, rules.to_float, None, kinds=REAL)
 declare("erfcinv", 1, rules.to_float, None, lambda x: torch.special.ndtri(x / 2) / -math.sqrt(2), kinds=REAL)
+
+
+def _binade(x: torch.Tensor) -> torch.Tensor:
+    least = torch.finfo(x.dtype).tiny
+    size = x.abs().nan_to_num(1 / least).clamp(least, 1 / least)
+    return size / (2 * size.frexp().mantissa)
+
+
+# The power of two at or below a float's size, kept to where its reciprocal is a normal number too.
+binade = declare("binade", 1, rules.full_precision, "binade({0})", _binade, public=False)
 
 declare("real", 1, rules.to_real, "{0}", lambda x: x.real.clone())
 declare("imag", 1, rules.to_real, None, lambda x: x.imag.clone(), kinds=[Kind.COMPLEX])

@@ -58,7 +58,8 @@ def _carrying(expr: Expr, work: Work, partial: dict[Val, Layout], insists: bool)
 def _gains(expr: Expr, partial: dict[Val, Layout]) -> int:
     """Positive if the op merges reductions or shrinks one, and negative if it enlarges one."""
     operands = {val for val in expr.inputs if val in partial}
-    return sum(math.prod(val.shape) for val in operands) - math.prod(expr.outputs[0].shape)
+    saved = sum(math.prod(val.shape) for val in operands) - math.prod(expr.outputs[0].shape)
+    return saved or len(operands) - 1  # a `cat` sends as much, in fewer collectives
 
 
 def carry_partials(bound: Bound, works: dict[Expr, Work], excluded: set[Expr]) -> tuple[dict[Expr, Work], set[Val]]:

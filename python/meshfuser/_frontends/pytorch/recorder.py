@@ -58,7 +58,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.draws: dict[Hashable, Sequence[Val]] = {}
         self._captured: dict[int, Traced] = {}
         self._lines: dict[int, str] = {}  # of the forward ops, by autograd's number
-        self._depth = 0
+        self._within: list[OpOverload] = []  # an op, the part of its decomposition that is being recorded, and so on
 
     # Tensors
 
@@ -120,13 +120,13 @@ class Recorder(_torch.TorchDispatchMode):
     # Ops
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self._depth:
+        if not self._within:
             self.note_origin(op.overloadpacket.__name__)
-        self._depth += 1
+        self._within.append(op)
         try:
             return self._record(op, args, kwargs or {})
         finally:
-            self._depth -= 1
+            self._within.pop()
 
     def note_origin(self, name: str) -> None:
         node, line = _torch.running_autograd_node(), callers_line()
@@ -212,7 +212,7 @@ class Recorder(_torch.TorchDispatchMode):
         val_args, val_kwargs = mapped(self.read, [args, kwargs])
         meta_args, meta_kwargs = mapped(lambda x: self.traced(x).meta, [args, kwargs])
         memory = self.traced(args[0]).memory if op.is_view else None
-        context = Context(self.b, device, self.draws, memory)
+        context = Context(self.b, device, self.draws, memory, self._within)
         vals: Any = NotImplemented
         if rule := RULES.get(op.overloadpacket):
             metas = context.infer(op, meta_args, meta_kwargs)

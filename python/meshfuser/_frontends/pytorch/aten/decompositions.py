@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from meshfuser import _torch
 
@@ -11,7 +12,7 @@ aten = torch.ops.aten
 
 _NAMES = """
     _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data logsumexp
-    native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
+    native_layer_norm native_layer_norm_backward native_group_norm_backward
     _fused_rms_norm _fused_rms_norm_backward native_batch_norm native_batch_norm_backward _native_batch_norm_legit
     _native_batch_norm_legit_no_training cudnn_batch_norm cudnn_batch_norm_backward
     gelu_backward silu_backward tanh_backward sigmoid_backward threshold_backward elu elu_backward
@@ -20,7 +21,7 @@ _NAMES = """
     native_dropout_backward nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
-    linalg_vector_norm std std_mean aminmax nansum count_nonzero
+    linalg_vector_norm aminmax nansum count_nonzero
     addcmul addcdiv nan_to_num logical_xor xlogy logaddexp sgn
     stack roll tril triu slice_backward select_backward
 """
@@ -33,3 +34,18 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 }
 # These two views only set a flag, which no kernel would see.
 DECOMPOSITIONS |= {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
+
+
+def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> list[Tensor]:
+    """Torch's decomposition folds the mean into the bias, where it no longer cancels a constant group exactly."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    out, *statistics = _torch.decomposition_table[aten.native_group_norm.default](wide, None, None, *settings)
+    by_channel = x.shape[1], *[1] * (x.ndim - 2)
+    if weight is not None:
+        out = out * weight.view(by_channel)
+    if bias is not None:
+        out = out + bias.view(by_channel)
+    return [result.to(x.dtype) for result in (out, *statistics)]
+
+
+DECOMPOSITIONS[aten.native_group_norm.default] = _group_norm

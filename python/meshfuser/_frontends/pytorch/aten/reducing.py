@@ -76,17 +76,23 @@ for _operator in ("max", "min"):
     rule(_operator)(_extreme(_operator))
 
 
-@rule("var_mean")
-def var_mean(c: Context, x: Val, dims: Dims = None, correction: float | None = None, keepdim: bool = False) -> Any:
-    if not (axes := _axes(x, dims)):
-        return NotImplemented
-    results = c.b.apply_many(VarMean(axes, 1 if correction is None else correction), c.b.wide(x))
-    return [_kept(c, result, axes) for result in results]
+def _spread(takes_root: bool, with_mean: bool) -> Callable[..., Any]:
+    def spread(c: Context, x: Val, dims: Dims = None, correction: float | None = None, keepdim: bool = False) -> Any:
+        if not (axes := _axes(x, dims)):
+            return NotImplemented
+        # Eager's normalizations overflow with their sum of squares too, so ours need not pay for more range.
+        rescales = not any("_norm" in op.name() for op in c.within)
+        op = VarMean(axes, 1 if correction is None else correction, takes_root, rescales)
+        results = [_kept(c, result, axes) for result in c.b.apply_many(op, c.b.wide(x))]
+        return results if with_mean else results[0]
+
+    return spread
 
 
-@rule("var")
-def var(c: Context, x: Val, *args: Any, **kwargs: Any) -> Val:
-    return var_mean(c, x, *args, **kwargs)[0] if x.ndim else NotImplemented
+rule("var")(_spread(takes_root=False, with_mean=False))
+rule("std")(_spread(takes_root=True, with_mean=False))
+rule("var_mean")(_spread(takes_root=False, with_mean=True))
+rule("std_mean")(_spread(takes_root=True, with_mean=True))
 
 
 def _scan(operator: str) -> Callable[..., Val]:

@@ -48,6 +48,7 @@ class Context:
     device: torch.device
     draws: dict[Hashable, Sequence[Val]]
     memory: Memory | None  # that of a view's operand
+    within: Sequence[_torch.OpOverload]  # the ops that are being recorded, outermost first
     out: Any = None  # the results, on the meta device
     check: Val | None = None  # stands for a library call that has no results
 
