@@ -15,7 +15,7 @@ from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, _cor
 from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._frontends.nvfuser.values import apply_many
 from meshfuser._inputs import Context
-from meshfuser._ops import decoding, foreign, writing  # noqa: F401 (only the torch frontend imports them)
+from meshfuser._ops import checks, decoding, foreign, writing  # noqa: F401 (only the torch frontend imports them)
 from meshfuser._ops.functions import FUNCTIONS
 from meshfuser._ops.op import Integers, Op
 from meshfuser._ops.views import Set
@@ -137,6 +137,8 @@ def test_repr_defines_the_op_again(op_by_op, batch):
     unwritable = (
         "philox",
         "in_range",
+        "require",
+        "binade",
         "index_copy",
         "index_add",
         "cached_attention",

@@ -1,4 +1,4 @@
-"""Ops that write or add rows at given indices, and the check of such indices."""
+"""Ops that write or add rows at given indices."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,40 +6,9 @@ from typing import Any
 
 import torch
 
-from meshfuser import _torch
 from meshfuser._core import Cut, DataType, Expr, Val
-from meshfuser._ops.factors import Factor, Factors, einsum, match, resized
+from meshfuser._ops.factors import Factor, Factors, match, resized
 from meshfuser._ops.op import ADDITIVE, Division, Integers, Op, Sample
-
-
-@dataclass(frozen=True)
-class InRange(Op):
-    """Its indices, once they are known to be below `extent`. If it `wraps`, negative ones count from the end."""
-
-    extent: int
-    wraps: bool
-    title: str = field(default="", repr=False, compare=False)
-    may_refuse = True
-
-    def factors(self, *operands: Val) -> Factors:
-        return einsum("... -> ...", operands)
-
-    def dtypes(self, *operands: Val) -> Sequence[DataType]:
-        return [DataType.Int]
-
-    @classmethod
-    def samples(cls, dtype: DataType) -> Iterable[Sample]:
-        return [(cls(7, True), [torch.tensor([[-7, 0, 6], [3, -1, 2]])])]
-
-    def reference(self, *operands: Any) -> Any:
-        index, lowest = operands[0].long(), -self.extent * self.wraps
-        if index.is_cuda:  # raising would need a wait for the GPU
-            _torch.assert_async(((index >= lowest) & (index < self.extent)).all(), f"{self.title}: index out of range")
-        else:
-            for end in map(int, index.aminmax()):
-                if not lowest <= end < self.extent:
-                    raise IndexError(f"{self.title}: index {end} is out of range for an axis of {self.extent}")
-        return index.remainder(self.extent)
 
 
 def _around(dim: int, count: int, middle: Sequence[Any]) -> list[Any]:

@@ -212,7 +212,7 @@ class Recorder(_torch.TorchDispatchMode):
         val_args, val_kwargs = mapped(self.read, [args, kwargs])
         meta_args, meta_kwargs = mapped(lambda x: self.traced(x).meta, [args, kwargs])
         memory = self.traced(args[0]).memory if op.is_view else None
-        context = Context(self.b, device, self.draws, memory, self._within)
+        context = Context(self.b, device, self.draws, memory, self._within, self.checks)
         vals: Any = NotImplemented
         if rule := RULES.get(op.overloadpacket):
             metas = context.infer(op, meta_args, meta_kwargs)
@@ -221,8 +221,6 @@ class Recorder(_torch.TorchDispatchMode):
             metas, vals, written = foreign(context, op, args, kwargs, lambda x: self.traced(x).meta, self.read)
             for target, val in written:
                 self._write(target, val, operands)
-            if not vals and not written and context.check:
-                self.checks.append(context.check)
         return self._results(metas, [vals] if isinstance(vals, Val) else vals, device, operands, memory)
 
     def _results(

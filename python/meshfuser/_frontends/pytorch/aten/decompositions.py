@@ -1,12 +1,14 @@
 """The ops that torch itself can write in terms of simpler ones, which then shard and fuse."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfuser import _torch
+from meshfuser._dtypes import DATA_TYPE, converted
 
 aten = torch.ops.aten
 
@@ -20,7 +22,7 @@ _NAMES = """
     hardsigmoid hardsigmoid_backward mish mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
     native_dropout_backward nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
-    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
+    binary_cross_entropy_backward binary_cross_entropy_with_logits
     linalg_vector_norm aminmax nansum count_nonzero
     addcmul addcdiv nan_to_num logical_xor xlogy logaddexp sgn
     stack roll tril triu slice_backward select_backward
@@ -49,3 +51,21 @@ def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings
 
 
 DECOMPOSITIONS[aten.native_group_norm.default] = _group_norm
+
+
+def _with_rounded_operands(decomposition: Callable[..., Any], count: int, *args: Any, **kwargs: Any) -> Any:
+    """Eager rounds the first `count` arguments to their common type. A decomposition widens each from its own."""
+    operands = args[:count]
+    with _torch.without_modes():
+        likes = [torch.zeros([1] * x.ndim, dtype=x.dtype, device="cpu") if torch.is_tensor(x) else x for x in operands]
+        common = sum(likes[1:], likes[0]).dtype
+    if common in (torch.float16, torch.bfloat16):
+        operands = tuple(x.to(common) if torch.is_tensor(x) else converted(x, DATA_TYPE[common]) for x in operands)
+    return decomposition(*operands, *args[count:], **kwargs)
+
+
+_OPERAND_COUNTS = dict.fromkeys(["logical_xor", "xlogy", "logaddexp", "mse_loss", "smooth_l1_loss", "huber_loss"], 2)
+_OPERAND_COUNTS |= {"addcmul": 3, "addcdiv": 3}
+for _op, _decomposition in DECOMPOSITIONS.items():
+    if _count := _OPERAND_COUNTS.get(_op.overloadpacket.__name__):
+        DECOMPOSITIONS[_op] = partial(_with_rounded_operands, _decomposition, _count)

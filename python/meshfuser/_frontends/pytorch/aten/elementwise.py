@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import Kind, kind
+from meshfuser._dtypes import TORCH_DTYPE, Kind, converted, itemsize, kind, widened
+from meshfuser._frontends.pytorch.aten.making import full
 from meshfuser._frontends.pytorch.aten.table import Context, rule
 from meshfuser._ops.functions import FUNCTIONS
 from meshfuser._ops.promotion import common
@@ -12,17 +13,50 @@ from meshfuser._ops.reductions import identity
 
 _ARITHMETIC = """
     acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift
-    bitwise_xor ceil cos cosh erf erfc exp exp2 expm1 floor fmod frac log log10 log1p log2 maximum minimum mul neg pow
-    reciprocal relu remainder rsqrt sigmoid sign silu sin sinh sqrt tan tanh threshold trunc
+    bitwise_xor ceil cos cosh erf erfc exp exp2 expm1 floor frac log log10 log1p log2 maximum minimum neg
+    reciprocal relu rsqrt sigmoid sign silu sin sinh sqrt tan tanh trunc
 """
 _PREDICATES = "eq ge gt le lt ne isnan isinf isposinf isneginf logical_and logical_not logical_or abs"
+
+
+def _rounded(c: Context, x: Any) -> Any:
+    """An operand as eager reads most of them: in the result's type, even if it is a Python number."""
+    if isinstance(x, Val):
+        return c.b.cast(x, c.dtype)
+    return converted(x, c.dtype) if itemsize(c.dtype) < 4 or kind(c.dtype) is Kind.INTEGER else x
+
+
+def _term(c: Context, x: Any) -> Any:
+    """An operand of +, -, * or /. On a GPU, eager does not round a Python number to a 16-bit float for these."""
+    is_exact = c.device.type == "cuda" and kind(c.dtype) is Kind.FLOAT and not isinstance(x, Val)
+    return x if is_exact else _rounded(c, x)
+
+
+def _multiplier(c: Context, x: Any) -> Any:
+    """The second operand of * or /. If it is one number, even in a tensor, eager does not round it to 16 bits."""
+    if widened(c.dtype) is c.dtype:
+        return _rounded(c, x)
+    if not isinstance(x, Val):
+        return x
+    is_one_number = all(flag or extent == 1 for flag, extent in zip(x.broadcast, x.shape, strict=True))
+    return c.b.cast(x, widened(c.dtype) if is_one_number and x.dtype is not c.dtype else c.dtype)
+
+
+def _bound(c: Context, x: Any) -> Any:
+    """A number that eager's CPU kernels refuse if the result's type cannot hold it, or else a tensor."""
+    return x if isinstance(x, Val) or c.device.type == "cuda" else c.fitting(x)
+
+
+def factor_of(c: Context, alpha: Any) -> Any:
+    """The `alpha` of an addition, as eager reads it."""
+    return _term(c, _bound(c, alpha))
 
 
 def _in_result_type(name: str) -> Callable[..., Val]:
     def compute(c: Context, *operands: Any) -> Val:
         if kind(c.dtype) not in FUNCTIONS[name].function.kinds:
             return NotImplemented
-        return c.b.apply(FUNCTIONS[name], *(c.b.cast(x, c.dtype) for x in operands))
+        return c.b.apply(FUNCTIONS[name], *(_rounded(c, x) for x in operands))
 
     return compute
 
@@ -50,12 +84,12 @@ def scaled(c: Context, x: Any, factor: Any) -> Any:
 
 @rule("add")
 def add(c: Context, x: Any, y: Any, alpha: Any = 1) -> Val:
-    return c.b.add(scaled(c, x, 1), scaled(c, y, alpha))
+    return c.b.add(_term(c, x), scaled(c, _term(c, y), factor_of(c, alpha)))
 
 
 @rule("sub")
 def sub(c: Context, x: Any, y: Any, alpha: Any = 1) -> Val:
-    return c.b.sub(scaled(c, x, 1), scaled(c, y, alpha))
+    return c.b.sub(_term(c, x), scaled(c, _term(c, y), factor_of(c, alpha)))
 
 
 @rule("rsub")
@@ -63,14 +97,50 @@ def rsub(c: Context, x: Any, y: Any, alpha: Any = 1) -> Val:
     return sub(c, y, x, alpha)
 
 
+@rule("mul")
+def mul(c: Context, x: Any, y: Any) -> Val:
+    return c.b.mul(_term(c, x), _multiplier(c, y))
+
+
+@rule("pow")
+def pow_(c: Context, x: Any, exponent: Any) -> Val:
+    if kind(c.dtype) is Kind.INTEGER and not isinstance(exponent, Val) and exponent < 0:
+        raise RuntimeError(
+            f"{c.b.origin}: Integers to negative integer powers are not allowed, but the exponent is {exponent}. "
+            "Convert the base to a float first"
+        )
+    return c.b.pow(_rounded(c, x), _rounded(c, _bound(c, exponent)))
+
+
+def _divisor(c: Context, x: Any) -> Any:
+    """On the CPU, eager refuses to divide an integer by zero."""
+    x = _rounded(c, x)
+    if kind(c.dtype) is not Kind.INTEGER or c.device.type != "cpu" or 0 in c.shape:
+        return x
+    message = "ZeroDivisionError: an integer is divided by 0. Replace such divisors first, as with torch.where"
+    if isinstance(x, Val):
+        c.require(x, c.b.ne(x, 0), message)
+    elif x == 0:
+        raise RuntimeError(f"{c.b.origin}: {message}")
+    return x
+
+
+rule("fmod")(lambda c, x, y: _in_result_type("fmod")(c, x, _divisor(c, y)))
+rule("remainder")(lambda c, x, y: _in_result_type("remainder")(c, x, _divisor(c, y)))
+
+
 @rule("div")
 def div(c: Context, x: Any, y: Any, rounding_mode: str | None = None) -> Val:
-    b, x, y = c.b, scaled(c, x, 1), scaled(c, y, 1)
+    b = c.b
     if rounding_mode is None:
-        return b.truediv(x, y)
+        return b.truediv(_term(c, x), _multiplier(c, y))
     if kind(c.dtype) is not Kind.INTEGER:
         return NotImplemented
-    return b.div(x if rounding_mode == "trunc" else b.sub(x, b.remainder(x, y)), y)
+    x, y = _rounded(c, x), _divisor(c, y)
+    if rounding_mode == "trunc":
+        return b.div(x, y)
+    # The two remainders differ just where truncation has rounded up. No step here can overflow.
+    return b.sub(b.div(x, y), b.ne(b.fmod(x, y), b.remainder(x, y)))
 
 
 @rule("floor_divide")
@@ -91,13 +161,17 @@ def round_(c: Context, x: Val, decimals: int = 0) -> Val:
 
 @rule("lerp")
 def lerp(c: Context, start: Val, end: Val, weight: Any) -> Val:
-    return NotImplemented if kind(c.dtype) is Kind.COMPLEX else c.b.lerp(start, end, weight)
+    return (
+        NotImplemented
+        if kind(c.dtype) is Kind.COMPLEX
+        else c.b.lerp(*(c.b.cast(x, c.dtype) for x in (start, end, weight)))
+    )
 
 
 @rule("clamp clamp_min")
 def clamp(c: Context, x: Val, low: Any = None, high: Any = None) -> Val:
     ends = (
-        identity(end, c.dtype) if bound is None else c.b.cast(bound, c.dtype)
+        identity(end, c.dtype) if bound is None else c.b.cast(_bound(c, bound), c.dtype)
         for bound, end in [(low, "max"), (high, "min")]
     )
     return c.b.clamp(c.b.cast(x, c.dtype), *ends)
@@ -108,22 +182,44 @@ def clamp_max(c: Context, x: Val, high: Any) -> Val:
     return clamp(c, x, None, high)
 
 
+@rule("threshold")
+def threshold(c: Context, x: Val, limit: Any, value: Any) -> Val:
+    return c.b.threshold(x, c.fitting(limit) if kind(c.dtype) is Kind.INTEGER else limit, c.fitting(value))
+
+
 @rule("where")
 def where(c: Context, condition: Val, x: Val, y: Val) -> Val:
     return c.b.where(c.b.cast(condition, DataType.Bool), c.b.cast(x, c.dtype), c.b.cast(y, c.dtype))
 
 
+def _filler(c: Context, value: Any) -> Val:
+    """Eager takes the number out of a tensor, and refuses it too if the result's type cannot hold it."""
+    b = c.b
+    if not isinstance(value, Val):
+        return b.full([], c.fitting(value), c.dtype)
+    filler = b.cast(value, c.dtype)
+    if kind(c.dtype) is Kind.FLOAT and itemsize(c.dtype) < itemsize(value.dtype):
+        message = f"{{value}} cannot be converted to {TORCH_DTYPE[c.dtype]} without overflow. Clamp it first"
+        c.require(value, b.eq(b.isinf(value), b.isinf(filler)), message)
+    return filler
+
+
 @rule("masked_fill")
 def masked_fill(c: Context, x: Val, mask: Val, value: Any) -> Val:
-    return c.b.where(mask, c.b.cast(value, c.dtype) if isinstance(value, Val) else c.b.full([], value, c.dtype), x)
+    return c.b.where(mask, _filler(c, value), x)
 
 
 @rule("clone _to_copy lift_fresh_copy")
-def converted(c: Context, x: Val, **options: Any) -> Val:
+def clone(c: Context, x: Val, **options: Any) -> Val:
     return c.b.cast(x, c.dtype)
 
 
-@rule("copy fill")
+@rule("fill")
+def fill(c: Context, x: Val, value: Any) -> Val:
+    return copy(c, x, value) if isinstance(value, Val) else full(c, value)
+
+
+@rule("copy")
 def copy(c: Context, x: Val, source: Any, non_blocking: bool = False) -> Val:
     if not isinstance(source, Val):
         return c.b.full(c.shape, source, c.dtype)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshfuser._core import DataType, Val
-from meshfuser._frontends.pytorch.aten.elementwise import scaled
+from meshfuser._frontends.pytorch.aten.elementwise import factor_of, scaled
 from meshfuser._frontends.pytorch.aten.table import Context, rule
+from meshfuser._ops.checks import InRange
 from meshfuser._ops.indexing import Gather, IndexSelect
-from meshfuser._ops.writing import IndexAdd, IndexCopy, InRange
+from meshfuser._ops.writing import IndexAdd, IndexCopy
 
 
 def _checked(c: Context, index: Val, extent: int, wraps: bool = False) -> Val:
@@ -50,7 +51,7 @@ def scatter(c: Context, x: Val, dim: int, index: Val, source: Any, reduce: str |
     if not x.ndim or reduce == "multiply" or index.shape != one_each or getattr(source, "shape", one_each) != one_each:
         return NotImplemented
     chosen = c.b.eq(c.b.positions(x.shape, dim % x.ndim), _checked(c, index, x.shape[dim]))
-    source = source if isinstance(source, Val) else c.b.full([], source, x.dtype)
+    source = source if isinstance(source, Val) else c.b.full([], c.fitting(source), x.dtype)
     return c.b.where(chosen, c.b.add(x, source) if reduce else source, x)
 
 
@@ -73,7 +74,7 @@ def index_copy(c: Context, x: Val, dim: int, index: Val, rows: Val, accumulates:
 
 @rule("index_add")
 def index_add(c: Context, x: Val, dim: int, index: Val, rows: Val, alpha: Any = 1) -> Val:
-    return index_copy(c, x, dim, index, scaled(c, rows, alpha), accumulates=True)
+    return index_copy(c, x, dim, index, scaled(c, rows, factor_of(c, alpha)), accumulates=True)
 
 
 def _as_one_axis(c: Context, x: Val, indices: Sequence[Val | None]) -> tuple[list[int], Val, int, Val]:

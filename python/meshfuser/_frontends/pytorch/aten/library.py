@@ -104,7 +104,9 @@ def foreign(
     title = f"{op.namespace}.{op.overloadpacket.__name__}"
     options = ", ".join(f"{name}={x}" for name, x in named.items() if name != "device" and _is_plain(x))
     found = c.b.apply_many(Foreign(title, call, tuple(results), tuple(labels), options or None), *vals)
-    c.check, returned = None if outputs else found[0], len(tensors_in(metas))
+    if not outputs:
+        c.checks.append(found[0])
+    returned = len(tensors_in(metas))
     return (
         metas,
         list(found[:returned]),

@@ -1,5 +1,6 @@
 """Ops that make a tensor from nothing but numbers, random ones among them."""
 
+import math
 from typing import Any
 
 from meshfuser._core import DataType, Val
@@ -22,7 +23,8 @@ def ones(c: Context, *args: Any, **options: Any) -> Val:
 
 @rule("full full_like new_full scalar_tensor")
 def full(c: Context, *args: Any, **options: Any) -> Val:
-    return c.b.full(c.shape, args[-1], c.dtype)
+    is_checked = math.prod(c.shape) > 1  # eager fills a single element by a shortcut, which lets a float overflow
+    return c.b.full(c.shape, c.fitting(args[-1]) if is_checked else args[-1], c.dtype)
 
 
 @rule("arange")
@@ -40,11 +42,15 @@ def _drawn(c: Context, distribution: type[Uniform | Normal], dtype: DataType, fi
 
 @rule("uniform")
 def uniform(c: Context, like: Any, low: float = 0, high: float = 1, **options: Any) -> Val:
+    if low > high:
+        raise RuntimeError(f"{c.b.origin}: the range from {low} to {high} is empty. Give the lower end first")
     return _drawn(c, Uniform, c.dtype, low, high)
 
 
 @rule("normal_functional")
 def normal(c: Context, like: Any, mean: float = 0, deviation: float = 1, **options: Any) -> Val:
+    if deviation < 0:
+        raise RuntimeError(f"{c.b.origin}: std must be 0 or more, but is {deviation}")
     return _drawn(c, Normal, c.dtype, mean, deviation)
 
 
@@ -54,7 +60,9 @@ rule("randn randn_like")(lambda c, like, **options: normal(c, like))
 
 @rule("bernoulli")
 def bernoulli(c: Context, x: Val, p: Any = None, **options: Any) -> Val:
-    return c.b.lt(_drawn(c, Uniform, DataType.Float, 0, 1), x if p is None else p)
+    p = x if p is None else p
+    c.require_probabilities(p, "p")
+    return c.b.lt(_drawn(c, Uniform, DataType.Float, 0, 1), p)
 
 
 @rule("native_dropout")

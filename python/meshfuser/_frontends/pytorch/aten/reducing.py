@@ -107,3 +107,18 @@ def _scan(operator: str) -> Callable[..., Val]:
 
 rule("cumsum")(_scan("sum"))
 rule("cumprod")(_scan("prod"))
+
+
+@rule("binary_cross_entropy")
+def binary_cross_entropy(c: Context, x: Val, target: Val, weight: Val | None = None, reduction: int = 1) -> Val:
+    b = c.b
+    c.require_probabilities(x, "input")
+    c.require_probabilities(target, "target")
+    if_false, if_true = (b.maximum(log, -100) for log in (b.log1p(b.neg(x)), b.log(x)))
+    loss = b.sub(b.mul(b.sub(target, 1), if_false), b.mul(target, if_true))
+    if weight is not None:
+        loss = b.mul(loss, weight)
+    if reduction == 0 or not loss.ndim:
+        return loss
+    total = b.apply(Reduction("sum", _axes(loss, None), loss.dtype), loss)
+    return b.truediv(total, math.prod(loss.shape)) if reduction == 1 else total

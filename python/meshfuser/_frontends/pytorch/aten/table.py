@@ -8,10 +8,11 @@ import torch
 
 from meshfuser import _torch
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import DATA_TYPE, Number
+from meshfuser._dtypes import DATA_TYPE, TORCH_DTYPE, Number
 from meshfuser._frontends.pytorch.builder import Builder
 from meshfuser._frontends.pytorch.structures import tensors_in
 from meshfuser._frontends.pytorch.values import Memory, Untraceable, refuse_values
+from meshfuser._ops.checks import Require
 from meshfuser._ops.op import Op
 
 # A rule takes a Context and then the op's arguments, with values for tensors. It gives a value for each tensor among
@@ -49,8 +50,8 @@ class Context:
     draws: dict[Hashable, Sequence[Val]]
     memory: Memory | None  # that of a view's operand
     within: Sequence[_torch.OpOverload]  # the ops that are being recorded, outermost first
+    checks: list[Val]  # of ops that are run only because they may raise
     out: Any = None  # the results, on the meta device
-    check: Val | None = None  # stands for a library call that has no results
 
     def infer(self, op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op is torch.ops.aten.index.Tensor and any(x.dtype is torch.bool for x in tensors_in(args[1])):
@@ -66,6 +67,30 @@ class Context:
     @property
     def dtype(self) -> DataType:
         return data_type(tensors_in(self.out)[0].dtype)
+
+    def require(self, x: Val, holds: Val, message: str) -> None:
+        """Makes every rank raise when the program runs, unless `holds` is true for each element of `x`."""
+        self.checks.append(self.b.apply(Require(f"{self.b.origin}: {message}"), x, holds))
+
+    def require_probabilities(self, x: Val | float, name: str) -> None:
+        message = f"all elements of {name} should be between 0 and 1, but got {{value}}. Apply a sigmoid, or clamp them"
+        if isinstance(x, Val):
+            self.require(x, self.b.logical_and(self.b.ge(x, 0), self.b.le(x, 1)), message)
+        elif not 0 <= x <= 1:
+            raise RuntimeError(f"{self.b.origin}: {message.format(value=x)}")
+
+    def fitting(self, number: Number) -> Number:
+        """Raises, as eager does, if the result's type cannot hold a number that is to be stored in it."""
+        dtype = TORCH_DTYPE[self.dtype]
+        try:
+            torch.full([2], number, dtype=dtype, device="cpu")  # of a single element, torch checks less
+        except RuntimeError as error:
+            if "overflow" in str(error):
+                raise RuntimeError(
+                    f"{self.b.origin}: {number} cannot be converted to {dtype} without overflow. "
+                    "Use a number within that type's limits, or a wider type"
+                ) from None
+        return number
 
     def draw(self, op: Op, *operands: Val | Number) -> Sequence[Val]:
         """Activation checkpointing rewinds torch's generator to get the same values again, so draws are known by it."""

@@ -116,7 +116,7 @@ def cat(c: Context, pieces: Sequence[Val], dim: int = 0) -> Val:
 
 @rule("constant_pad_nd")
 def pad(c: Context, x: Val, widths: Sequence[int], value: Any = 0) -> Val:
-    return c.b.apply(Pad(tuple(widths)), x, value)
+    return c.b.apply(Pad(tuple(widths)), x, c.fitting(value) if any(width > 0 for width in widths) else value)
 
 
 @rule("slice_scatter")
