@@ -128,7 +128,7 @@ def _stretched(graph: Graph, expr: Expr, operands: list[Val], results: list[Val]
         for port, val in enumerate(operands + results)
         for factor, extent in zip(factors.axes(port), val.shape, strict=True)
     }
-    for port, dim in factors.stretched:
+    for port, dim in sorted(factors.stretched):
         val, factor = operands[port], factors.operands[port][dim]
         shape = val.shape
         if shape[dim] != extents[factor]:

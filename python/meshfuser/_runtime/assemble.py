@@ -179,7 +179,7 @@ def assemble(
                 call(_library_call(expr, host.strides, device, agreement), step.reads, step.writes)
             case Alias(val, base, strides):
                 call(_view(step) if base else _allocator(val, strides, device), step.reads, step.writes)
-        for val in set(uses[step]):
+        for val in dict.fromkeys(uses[step]):
             if last_use[val] is step:
                 program.add_free(slot[val])
         program.add_mark()

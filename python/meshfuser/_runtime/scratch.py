@@ -24,6 +24,7 @@ def scratch_offsets(uses: Sequence[Sequence[Val]], excluded: Collection[Val]) ->
                     free[size].append(end)
                     end += size
                 offsets[val], sizes[val] = free[size].pop(), size
-        for val in {val for val in vals if val in offsets and last[val] == number}:
-            free[sizes[val]].append(offsets[val])
+        for val in dict.fromkeys(vals):
+            if val in offsets and last[val] == number:
+                free[sizes[val]].append(offsets[val])
     return offsets, end

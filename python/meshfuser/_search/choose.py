@@ -50,7 +50,7 @@ class _Search:
         return Layout(self.request.mesh, placements)
 
     def held(self) -> float:
-        return sum(size(val) * self.shares[val] for val in self.stored)
+        return math.fsum(size(val) * self.shares[val] for val in self.stored)  # exact, so in any order the same
 
     def _share(self, val: Val, axis: int, cut: Cut) -> float:
         shape = val.shape
@@ -106,7 +106,7 @@ class _Search:
                 rivals[val].append(group)
         ranked: dict[tuple[bool, float], list[Group]] = defaultdict(list)
         for group, own in members.items():
-            (price, saved), others = weights[group], rivals[next(iter(own))]
+            (price, saved), others = weights[group], rivals[min(own, key=lambda val: val.id)]
             # Query heads alone give way to key and query heads together, which also shares out a cache.
             is_part = any(
                 own < members[x] and weights[x][1] >= 0.95 * saved and len(x.reduced) <= len(group.reduced)

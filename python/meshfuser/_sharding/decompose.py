@@ -32,7 +32,7 @@ class _Decomposer:
         self.twins: dict[Val, Val] = {}
         self.chunks: dict[Val, dict[Window, Val]] = {}
         self.annotated: list[Val] = []  # those that lie as the user said
-        self._gathered: set[Val] = set()
+        self._gathered: list[Val] = []
         for val in bound.fusion.inputs:
             self.raw[val] = self.graph.like(val, layout=bound.arrivals.get(val, val.layout))
             self.graph.fusion.add_input(self.raw[val])
@@ -79,10 +79,11 @@ class _Decomposer:
         """Only the inputs of the latest op to gather any stay gathered. That is what bounds FSDP's memory."""
         work = self.works[expr]
         inputs = [(val, work.operand(port)) for port, val in enumerate(expr.inputs) if not val.definition]
-        gathered = {val for val, needed in inputs if cuts(val.layout).keys() - cuts(needed).keys()}
+        gathered = [val for val, needed in inputs if cuts(val.layout).keys() - cuts(needed).keys()]
         if gathered:
-            for val in self._gathered - gathered:
-                self.graph.copies.pop(self.whole(val), None)
+            for val in self._gathered:
+                if val not in gathered:
+                    self.graph.copies.pop(self.whole(val), None)
             self._gathered = gathered
 
     # Ops

@@ -48,7 +48,7 @@ def meant_layout(shape: Sequence[int], sharded: Layout, split_factors: Sequence[
     """None if no layout says the same."""
     layout = _chunked_in_turn(shape, sharded)
     cuts = {axis: cut for axis, cut in enumerate(sharded.placements) if isinstance(cut, Cut)}
-    for dim in {cut.dim for axis, cut in cuts.items() if split_factors[axis] > 1}:
+    for dim in sorted({cut.dim for axis, cut in cuts.items() if split_factors[axis] > 1}):
         pieces: list[Sequence[int]] = [range(shape[dim])]
         for axis in (axis for axis, cut in cuts.items() if cut.dim == dim):
             parts, factor = sharded.mesh.shape[axis], split_factors[axis]

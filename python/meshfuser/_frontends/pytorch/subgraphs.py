@@ -8,18 +8,17 @@ from meshfuser._sharding.definition import Definition
 
 def between(ends: Iterable[Val], is_start: Callable[[Val], bool]) -> tuple[list[Val], list[Expr]]:
     """The starts, or inputs, that `ends` are computed from, and the ops in between, both in order of definition."""
-    seen, exprs, starts = set(ends), set(), []
-    stack = list(seen)
+    stack, seen, exprs, starts = list(ends), set(), set(), []
     while stack:
         val = stack.pop()
-        if val.is_scalar:
+        if val.is_scalar or val in seen:
             continue
+        seen.add(val)
         if val.definition is None or is_start(val):
             starts.append(val)
             continue
         exprs.add(val.definition)
-        stack += (operand for operand in val.definition.inputs if operand not in seen)
-        seen.update(val.definition.inputs)
+        stack += val.definition.inputs
     return sorted(starts, key=lambda val: val.id), sorted(exprs, key=lambda expr: expr.outputs[0].id)
 
 
