@@ -46,7 +46,8 @@ void bind_data_type(nb::module_& m) {
       .value("Short", Short)
       .value("Byte", Byte)
       .value("Index", Index)
-      .value("Null", Null);
+      .value("Null", Null)
+      .value("_ComplexHalf", ComplexHalf);  // only the torch frontends have it
 }
 
 void bind_domains(nb::module_& m) {

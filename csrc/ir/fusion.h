@@ -31,6 +31,7 @@ enum class DataType {
   Byte,
   Index,
   Null,
+  ComplexHalf,
 };
 
 using Number = std::variant<bool, int64_t, double, std::complex<double>>;

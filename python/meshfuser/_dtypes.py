@@ -34,6 +34,7 @@ TORCH_DTYPE = {
     DataType.Char: torch.int8,
     DataType.Short: torch.int16,
     DataType.Byte: torch.uint8,
+    DataType._ComplexHalf: torch.complex32,
 }
 DATA_TYPE = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
 PYTHON_DTYPE = {
@@ -59,6 +60,8 @@ def itemsize(dtype: DataType) -> int:
 
 def widened(dtype: DataType) -> DataType:
     """The type in which arithmetic on `dtype` is done: Float for the small floats."""
+    if dtype is DataType._ComplexHalf:
+        return DataType.ComplexFloat
     return DataType.Float if kind(dtype) is Kind.FLOAT and itemsize(dtype) < 4 else dtype
 
 
