@@ -14,8 +14,8 @@ import torch
 from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, _core, ops
 from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._frontends.nvfuser.values import apply_many
+from meshfuser._frontends.pytorch import aten  # noqa: F401 (some ops are imported only by it)
 from meshfuser._inputs import Context
-from meshfuser._ops import checks, decoding, foreign, writing  # noqa: F401 (only the torch frontend imports them)
 from meshfuser._ops.functions import FUNCTIONS
 from meshfuser._ops.op import Integers, Op
 from meshfuser._ops.views import Set

@@ -21,6 +21,7 @@ from meshfuser._inputs import Context as CallContext
 from meshfuser._torch import OpOverload
 
 aten = torch.ops.aten
+_COMPUTE_IN_TYPE_OF_OUT = "sum", "nansum", "prod", "mean", "cumsum", "cumprod"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,19 @@ def _real(device: torch.device) -> torch.device:
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if device.type == "meta" else device
+
+
+def _twin(op: OpOverload) -> Any:
+    """The op that returns what `op` writes to its `out=` arguments, or to its first operand alone. It may have none."""
+    name, parameters = op.overloadpacket.__name__, _torch.schema(op).arguments
+    if op.namespace != "aten":
+        return None
+    if any(x.is_out for x in parameters):
+        return op.overloadpacket
+    written = [x for x in parameters if x.alias_info and x.alias_info.is_write]
+    if not name.endswith("_") or len(written) > 1 or str(written[0].type) != "Tensor" or name == "polygamma_":
+        return None
+    return aten.normal_functional if name == "normal_" else getattr(aten, name.removesuffix("_"), None)
 
 
 class Recorder(_torch.TorchDispatchMode):
@@ -172,30 +186,60 @@ class Recorder(_torch.TorchDispatchMode):
         return self._results(metas, list(map(self.read, tensors)), device, tensors_in(args))
 
     def _record_write(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An op that has a twin which returns what it would write."""
-        name, operands = op.overloadpacket.__name__, tensors_in([args, kwargs])
-        outs = [x.name for x in _torch.schema(op).arguments if x.is_out]
-        twin = op.overloadpacket if outs else getattr(aten, name.removesuffix("_").replace("__i", "__"), None)
-        if name in ("resize_", "resize_as_", "set_"):
+        """Records an op that writes its first operand or its `out=` arguments, by the twin that returns them instead.
+
+        Any other op that writes becomes a library call.
+        """
+        name, schema, operands = op.overloadpacket.__name__, _torch.schema(op), tensors_in([args, kwargs])
+        if name in ("resize_", "resize_as_"):
+            return self._resize(args[0], args[1] if name == "resize_" else args[1].shape, kwargs.get("memory_format"))
+        if name == "set_":
             raise Untraceable(f"{self.b.origin} changes a tensor's memory. Make a new tensor instead")
-        if op.namespace != "aten" or twin is None or (twin is op.overloadpacket and not outs) or name == "polygamma_":
+        if (twin := _twin(op)) is None:
             return NotImplemented
-        targets = [kwargs[out] for out in outs] or args[0]
-        twin = {"normal_": aten.normal_functional}.get(name, twin)
+        outs = [x.name for x in schema.arguments if x.is_out]
+        targets = [kwargs[out] for out in outs] or [args[0]]
+        options = {key: value for key, value in kwargs.items() if key not in outs}
+        if outs and name in _COMPUTE_IN_TYPE_OF_OUT and options.get("dtype") is None:
+            options["dtype"] = targets[0].dtype
         # The twin's defaults may differ.
-        defaults = [x.default_value for x in _torch.schema(op).arguments[len(args) :] if not x.kwarg_only]
+        defaults = [x.default_value for x in schema.arguments[len(args) :] if not x.kwarg_only]
         with self:
-            results = twin(*args, *defaults, **{key: value for key, value in kwargs.items() if key not in outs})
-        for target, result in zip(tensors_in(targets), tensors_in(results), strict=True):
-            if torch.Tag.inplace_view in op.tags or (outs and not target.numel()):
+            results = twin(*args, *defaults, **options)
+        # One result may be a view of another's target, so all are read before any is written.
+        vals = [self.read(result) for result in tensors_in(results)]
+        for target, result, val in zip(tensors_in(targets), tensors_in(results), vals, strict=True):
+            is_resized = bool(outs) and not target.numel() and result.shape != target.shape
+            if torch.Tag.inplace_view in op.tags:
                 self._become(target, result)
-            elif result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
-                raise RuntimeError(f"{self.b.origin}: {self.read(result)} does not fit into {self.read(target)}")
+            elif not torch.can_cast(result.dtype, target.dtype) or (result.shape != target.shape and not is_resized):
+                raise RuntimeError(f"{self.b.origin}: {val} does not fit into {self.read(target)}")
+            elif is_resized:
+                with self:
+                    self._become(target, result.to(target.dtype, copy=True))
             else:
-                self._write(target, self.read(result), operands)
-        if outs:
-            return tuple(targets) if len(outs) > 1 else targets[0]
-        return targets if isinstance(targets, Tensor) else None  # an op on a list returns nothing
+                self._write(target, val, operands)
+        if not schema.returns:
+            return None
+        return tuple(targets) if len(targets) > 1 else targets[0]
+
+    def _resize(self, x: Tensor, shape: Sequence[int], memory_format: torch.memory_format | None) -> Tensor:
+        """Gives `x` another shape over the same memory. Only empty memory may grow, since no view reads it."""
+        if list(shape) == list(x.shape) and memory_format is None:
+            return x
+        meta = torch.empty(shape, dtype=x.dtype, device="meta", memory_format=memory_format)
+        allocated = self.traced(x).memory.meta.numel()
+        if 0 < allocated < x.storage_offset() + meta.numel():
+            raise Untraceable(f"{self.b.origin} needs more memory than the tensor has. Make a new tensor instead")
+        with self:
+            if not allocated:
+                resized = x.new_empty_strided(shape, meta.stride())
+            elif x.is_contiguous() and meta.is_contiguous() and meta.numel() == x.numel():
+                resized = x.view(shape)
+            else:
+                resized = x.as_strided(shape, meta.stride())
+        self._become(x, self.traced(resized))
+        return x
 
     def _become(self, x: Tensor, other: Traced) -> None:
         if not isinstance(x, Traced) or any(x is given.traced for given in self.inputs):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from meshfuser import _torch
 from meshfuser._dtypes import DATA_TYPE, converted
+from meshfuser._frontends.pytorch.aten.lists import LIST_DECOMPOSITIONS
 
 aten = torch.ops.aten
 
@@ -36,6 +37,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 }
 # These two views only set a flag, which no kernel would see.
 DECOMPOSITIONS |= {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
+DECOMPOSITIONS |= LIST_DECOMPOSITIONS
 
 
 def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """An op with no rule becomes a call of the op itself."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from meshfuser import _torch
 from meshfuser._core import DataType, Val
+from meshfuser._frontends.pytorch.aten.lists import FUSED_OPTIMIZERS
 from meshfuser._frontends.pytorch.aten.table import Context, data_type, on_device
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.values import refuse_values
@@ -31,6 +33,8 @@ _ALONG_ONE_AXIS = {
 def _labels(op: _torch.OpOverload, named: dict[str, Any], shapes: Sequence[Sequence[int]]) -> list[Labels]:
     """For the operands and then the results, the axes along which the op may be divided."""
     name, first = op.overloadpacket.__name__, shapes[0] if shapes else []
+    if name in FUSED_OPTIMIZERS:  # beside a parameter and its state come single numbers, such as the step
+        return [tuple(range(len(shape))) if math.prod(shape) > 1 else (None,) * len(shape) for shape in shapes]
     if torch.Tag.pointwise in op.tags:
         return [tuple(range(-len(shape), 0)) for shape in shapes]
     if name in _ALONG_ONE_AXIS and first and all(len(shape) == len(first) for shape in shapes):
@@ -78,12 +82,15 @@ def foreign(
     )
     targets = tensors_in([named[x.name] for x in parameters if x.alias_info and x.alias_info.is_write])
     written = [position for position, x in enumerate(operands) if any(x is target for target in targets)]
-    metas = _inferred(c, op, [args, kwargs], meta_of)
+    only_writes = written and not _torch.schema(op).returns
+    metas = None if only_writes else _inferred(c, op, [args, kwargs], meta_of)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     template, count = mapped(lambda _: torch.empty(0), [args, kwargs]), len(operands)
 
     def call(device: torch.device, *given: Tensor) -> list[Tensor]:
-        tensors = [x.clone() if position in written else x for position, x in enumerate(given[:count])]
+        tensors = list(given[:count])
+        for position in written:  # in one order, since a fused optimizer pairs elements by their place in memory
+            tensors[position] = tensors[position].clone(memory_format=torch.contiguous_format)
         remaining = iter(tensors)
         args, kwargs = mapped(lambda _: next(remaining), template)
         with torch.random.fork_rng([device] * (device.type == "cuda"), enabled=is_random):
@@ -100,7 +107,7 @@ def foreign(
     results = [(data_type(x.dtype), tuple(x.shape)) for x in outputs] or [(DataType.Float, ())]
     vals = [*map(read, operands), *(c.draw(Uniform((), DataType.Double), 0.0, 1.0) if is_random else ())]
     shapes = [*(val.shape for val in vals), *(shape for _, shape in results)]
-    labels = [(None,) * len(shape) for shape in shapes] if is_random or written else _labels(op, named, shapes)
+    labels = [(None,) * len(shape) for shape in shapes] if is_random else _labels(op, named, shapes)
     title = f"{op.namespace}.{op.overloadpacket.__name__}"
     options = ", ".join(f"{name}={x}" for name, x in named.items() if name != "device" and _is_plain(x))
     found = c.b.apply_many(Foreign(title, call, tuple(results), tuple(labels), options or None), *vals)

@@ -1,0 +1,50 @@
+"""The functions that torch takes apart above the recorder, and wrongly so for a tensor that has no data."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from meshfuser._frontends.pytorch.recorder import Recorder
+from meshfuser._frontends.pytorch.structures import mapped
+from meshfuser._frontends.pytorch.values import Traced
+from meshfuser._ops.checks import Require
+
+
+class Composites(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
+        if name == "one_hot":
+            return self._one_hot(function, *mapped(self._recorder.traced, [args, kwargs]))
+        if name == "tensor_split":
+            return _tensor_split(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _one_hot(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Torch leaves out its check of the classes, and would give a row of zeros for one out of range."""
+        result, recorder, b = function(*args, **kwargs), self._recorder, self._recorder.b
+        classes, count = recorder.read(args[0] if args else kwargs["input"]), result.shape[-1]
+        recorder.note_origin("one_hot")
+        message = (
+            f"{b.origin}: Class values must be non-negative and smaller than num_classes, {count}, but got {{value}}. "
+            "Clamp them, or give more classes"
+        )
+        recorder.checks.append(
+            b.apply(Require(message), classes, b.logical_and(b.ge(classes, 0), b.lt(classes, count)))
+        )
+        return result
+
+
+def _tensor_split(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Torch would read a tensor of indices straight from its memory."""
+    options = dict(kwargs)
+    if "tensor_indices_or_sections" in options:
+        args = (*args, options.pop("tensor_indices_or_sections"))
+    if len(args) > 1 and isinstance(where := args[1], Traced) and where.ndim == 1:
+        return args[0].tensor_split([int(index) for index in where.unbind()], *args[2:], **options)
+    return function(*args, **options)
