@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshfuser import _torch
 from meshfuser._frontends.pytorch import dtensor_methods
+from meshfuser._frontends.pytorch.composites import Composites
 from meshfuser._frontends.pytorch.recorder import Recorder
 
 _ONE_AT_A_TIME = threading.RLock()  # some of these settings are not per thread
@@ -31,5 +32,6 @@ def recording(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]))
         stack.enter_context(_torch.compiling())
         stack.enter_context(dtensor_methods.diverted_to(recorder))
+        stack.enter_context(Composites(recorder))
         stack.enter_context(recorder)
         yield
