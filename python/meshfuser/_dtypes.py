@@ -16,6 +16,7 @@ class Kind(IntEnum):
     COMPLEX = 3
 
 
+_COMPLEX_HALF = DataType["_ComplexHalf"]  # the type stubs leave private members out
 TORCH_DTYPE = {
     DataType.Double: torch.float64,
     DataType.Float: torch.float32,
@@ -34,7 +35,7 @@ TORCH_DTYPE = {
     DataType.Char: torch.int8,
     DataType.Short: torch.int16,
     DataType.Byte: torch.uint8,
-    DataType._ComplexHalf: torch.complex32,
+    _COMPLEX_HALF: torch.complex32,
 }
 DATA_TYPE = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
 PYTHON_DTYPE = {
@@ -60,7 +61,7 @@ def itemsize(dtype: DataType) -> int:
 
 def widened(dtype: DataType) -> DataType:
     """The type in which arithmetic on `dtype` is done: Float for the small floats."""
-    if dtype is DataType._ComplexHalf:
+    if dtype is _COMPLEX_HALF:
         return DataType.ComplexFloat
     return DataType.Float if kind(dtype) is Kind.FLOAT and itemsize(dtype) < 4 else dtype
 

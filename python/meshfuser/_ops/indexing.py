@@ -190,7 +190,7 @@ class EmbeddingFwd(Op):
         rows = F.embedding(*operands)
         if self.max_norm is None or not rows.numel():
             return rows
-        return rows.flatten(0, -2).renorm(self.norm_type, 0, self.max_norm).view_as(rows)  # type: ignore[arg-type]
+        return rows.view(-1, rows.shape[-1]).renorm(self.norm_type, 0, self.max_norm).view_as(rows)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

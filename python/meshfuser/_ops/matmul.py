@@ -10,8 +10,21 @@ import torch.nn.functional as F
 from meshfuser._core import DataType, Expr, Val
 from meshfuser._dtypes import Kind, kind
 from meshfuser._ops.assembly import one_dtype
-from meshfuser._ops.factors import Factors, einsum, match
+from meshfuser._ops.factors import DYNAMIC, Factors, einsum, match
 from meshfuser._ops.op import ADDITIVE, Op, Sample
+
+
+def _without_stretching(factors: Factors, operands: Sequence[Val], weight: int | None = None) -> Factors:
+    """Raises, as torch does, if a contracted axis or any axis of the `weight` would have to be stretched."""
+    for port, dim in sorted(factors.stretched):
+        val, factor = operands[port], factors.operands[port][dim]
+        extents = val.shape[dim], factor.extent
+        if (factor.reduced or port == weight) and DYNAMIC not in extents and extents[0] != extents[1]:
+            raise RuntimeError(
+                f"axis {dim} of {val} has extent {extents[0]}, but goes with an axis of extent {extents[1]}. "
+                "A product does not stretch it: expand it first"
+            )
+    return factors
 
 
 @dataclass(frozen=True)
@@ -47,7 +60,7 @@ class Matmul(Product):
         a, b = operands
         left, m = ("... m k", "m") if a.ndim != 1 else ("k", "")
         right, n = ("... k n", "n") if b.ndim != 1 else ("k", "")
-        return einsum(f"{left}, {right} -> ... {m} {n} k", operands, {"k": "sum"})
+        return _without_stretching(einsum(f"{left}, {right} -> ... {m} {n} k", operands, {"k": "sum"}), operands)
 
     def precedence(self, count: int) -> Sequence[int]:
         return 1, 0
@@ -86,7 +99,8 @@ class Linear(Product):
             )
         rows, stack = range(x.ndim - 1), range(2 - weight.ndim, 0)
         labels = [[*rows, "k"], [*stack, "n", "k"], *([*stack, "n"][-b.ndim :] for b in bias)]
-        return match(operands, labels, [[*stack, *rows, "n", "k"]], {"k": "sum"})
+        factors = match(operands, labels, [[*stack, *rows, "n", "k"]], {"k": "sum"})
+        return _without_stretching(factors, operands, weight=1)
 
     def precedence(self, count: int) -> Sequence[int]:
         return (1, 2, 0) if count == 3 else (1, 0)
@@ -126,7 +140,7 @@ class GroupedMm(Product):
         if (ranks := (operands[0].ndim, operands[1].ndim)) not in forms:
             raise RuntimeError(f"needs two matrices, or a matrix and a stack of them, but got {list(operands[:2])}")
         equation, whole = forms[ranks]
-        return einsum(equation, operands, {"k": "sum"}, whole)
+        return _without_stretching(einsum(equation, operands, {"k": "sum"}, whole), operands)
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         if operands[2].dtype not in (DataType.Int32, DataType.Int):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 
 from meshfuser._core import Cut, DataType, Expr, Partial, Replicate, Val
-from meshfuser._dtypes import Number
+from meshfuser._dtypes import TORCH_DTYPE, Number, widened
 from meshfuser._loops.nest import Node
 from meshfuser._loops.tracer import Point, Tracer
 from meshfuser._ops.factors import DYNAMIC, Factor, Factors
@@ -26,10 +26,25 @@ class Ref:
     """In an op's attributes, a scalar of the definition. Binding puts its value there."""
 
     id: int
+    is_extent: bool = False  # it must be a whole number, even if the scalar is a float
 
 
 Extent = int | Ref
 ADDITIVE = ("sum", "avg")  # the pending reductions that commute with a linear map
+
+
+def whole_number(scalar: Val) -> int:
+    """Gives a constant as an extent or an index. A float may be off by its rounding, as 49 * (1 / 49) is."""
+    value = scalar.value
+    if not isinstance(value, float):
+        return int(value)  # type: ignore[arg-type]
+    rounding = 8 * torch.finfo(TORCH_DTYPE[widened(scalar.dtype)]).eps * max(abs(value), 1)
+    if not abs(value) < 2**63 or abs(value - round(value)) > min(rounding, 0.125):
+        raise RuntimeError(
+            f"an extent or an index must be a whole number of 64 bits, but is {value}. "
+            "Round it with ops.floor, or divide integers with ops.div"
+        )
+    return round(value)
 
 
 def static(extent: Extent) -> int:

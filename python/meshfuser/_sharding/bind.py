@@ -8,7 +8,7 @@ from meshfuser._dtypes import Number
 from meshfuser._ops.factors import Factor, Factors
 from meshfuser._ops.functions import add
 from meshfuser._ops.graph import Graph, in_domain
-from meshfuser._ops.op import Division, Op, Ref, divide_factor, operands_of
+from meshfuser._ops.op import Division, Op, Ref, divide_factor, operands_of, whole_number
 from meshfuser._ops.placing import Place
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Drawing, Seed
@@ -72,9 +72,9 @@ def bind(
         return vals[val] if val.value is None else graph.like(val)
 
     def value_of(ref: Ref) -> Number:
-        value = twin(definition.fusion.val(ref.id)).value
-        assert value is not None
-        return value
+        scalar = twin(definition.fusion.val(ref.id))
+        assert scalar.value is not None
+        return whole_number(scalar) if ref.is_extent else scalar.value
 
     def annotate(val: Val, twin: Val, extents: Sequence[int], default: Layout | None = None) -> None:
         layout = definition.layout(val, extents)
@@ -100,7 +100,11 @@ def bind(
 
     for expr in exprs:
         graph.origin = expr.call.origin
-        op, operands = expr.call.op.resolved(value_of), [twin(val) for val in operands_of(expr)]
+        try:
+            op = expr.call.op.resolved(value_of)
+        except RuntimeError as error:
+            raise RuntimeError(f"{expr.call.origin}: {error}") from None
+        operands = [twin(val) for val in operands_of(expr)]
         if expr in draws and op.needs_seed:
             op, operands = op.with_seed(), [*operands, seed, graph.constant(draws[expr])]
         first_new = graph.fusion.val_count

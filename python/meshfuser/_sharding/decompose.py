@@ -202,11 +202,21 @@ class _Decomposer:
                 self.twins.update(zip(expr.outputs, results, strict=True))
         self.unroll(loop)
 
+    def _may_return(self, memory: Val, val: Val, for_dtensors: bool) -> bool:
+        """Whether the input `memory` can stand for the output `val`, which an annotation may place otherwise."""
+        if for_dtensors and nearest_form(val.shape, memory.layout) != memory.layout:
+            return False
+        return memory.layout == val.layout or val not in self.bound.fixed or not val.definition
+
     def add_outputs(self, for_dtensors: bool) -> None:
-        """Returned values are read after the inputs have been overwritten."""
+        """Returned values are read after the inputs have been overwritten.
+
+        So a value that is written into an input, and that input itself, are both returned as the input's memory.
+        """
         fusion, graph = self.bound.fusion, self.graph
         aliases = fusion.aliases
-        written = {val: self.raw[alias] for val, alias in zip(fusion.outputs, aliases, strict=True) if alias}
+        written = {alias: self.raw[alias] for alias in aliases if alias}
+        written |= {val: self.raw[alias] for val, alias in zip(fusion.outputs, aliases, strict=True) if alias}
         for val, alias, order in zip(fusion.outputs, aliases, self.bound.orders, strict=True):
             if val.definition and isinstance(val.definition.call.op, Place):
                 graph.fusion.add_output(self.raw[val], alias and self.raw[alias])
@@ -215,7 +225,7 @@ class _Decomposer:
             layout = self.raw[alias].layout if alias else own
             if pending(layout):
                 raise RuntimeError(f"{val} cannot be written into {alias}, which is Partial. Redistribute that first")
-            if not alias and val in written and written[val].layout == layout:
+            if not alias and val in written and self._may_return(written[val], val, for_dtensors):
                 graph.fusion.add_output(written[val])
                 continue
             result = graph.moved(self.whole(val), layout)

@@ -12,14 +12,14 @@ import torch
 from meshfuser import _core
 from meshfuser._callers import callers_line
 from meshfuser._core import DataType, IterType, Layout, ParallelType
-from meshfuser._dtypes import Number
+from meshfuser._dtypes import Kind, Number, kind
 from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.mesh import DeviceMesh, shard
 from meshfuser._frontends.nvfuser.tuning import MemoryType
 from meshfuser._ops.assembly import Pad
 from meshfuser._ops.factors import DYNAMIC
 from meshfuser._ops.functions import FUNCTIONS
-from meshfuser._ops.op import Extent, Op, Ref
+from meshfuser._ops.op import Extent, Op, Ref, whole_number
 from meshfuser._ops.shapes import Size
 from meshfuser._ops.views import Permute, Reshape, Slice
 from meshfuser._runtime import world
@@ -349,9 +349,9 @@ def extent(value: Any, definition: Definition) -> Extent:
     if not isinstance(value, Val):
         return arguments.integer(value, "an extent")
     val = usable(definition, value)
-    if not val.is_scalar or val.dtype not in (DataType.Int, DataType.Int32):
-        raise RuntimeError(f"an extent must be an integer scalar, but got {val}")
-    return Ref(val.id) if val.value is None else int(val.value.real)
+    if not val.is_scalar or kind(val.dtype) not in (Kind.INTEGER, Kind.FLOAT):
+        raise RuntimeError(f"an extent must be a scalar that holds a whole number, but got {val}")
+    return Ref(val.id, is_extent=True) if val.value is None else whole_number(val)
 
 
 def extents(values: Any, definition: Definition) -> tuple[Extent, ...]:

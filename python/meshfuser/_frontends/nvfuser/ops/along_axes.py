@@ -8,7 +8,7 @@ from meshfuser._core import DataType
 from meshfuser._dtypes import Kind, kind
 from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.ops.elementwise import cast
-from meshfuser._frontends.nvfuser.ops.reshaping import broadcast, squeeze
+from meshfuser._frontends.nvfuser.ops.reshaping import broadcast, reshape, squeeze
 from meshfuser._frontends.nvfuser.values import (
     TensorView,
     apply,
@@ -56,8 +56,10 @@ def _reduced_axes(arg: TensorView, dims: Any, dim: Any = None) -> tuple[int, ...
     dims = dim if dims is None else dims
     if dims is None:
         return tuple(range(arg.ndim))
-    chosen = arguments.axes([dims] if isinstance(dims, int) else dims, arg.ndim, arg)
-    if not chosen and arg.ndim:
+    chosen = arguments.axes([dims] if isinstance(dims, int) else dims, arg.ndim or 1, arg)
+    if not arg.ndim:
+        return ()
+    if not chosen:
         raise RuntimeError(f"no axis of {arg} is named to reduce. Leave `dims` out to reduce all of them")
     return tuple(sorted(chosen))
 
@@ -103,7 +105,8 @@ def var_mean(
     arg: TensorView, dims: Sequence[int], correction: int = 1, keepdim: bool = False
 ) -> tuple[TensorView, TensorView]:
     chosen = _reduced_axes(tensor(arg), dims)
-    variance, mean = apply_many(statistics.VarMean(chosen, arguments.integer(correction, "correction")), arg)
+    op = statistics.VarMean(chosen or (0,), arguments.integer(correction, "correction"))
+    variance, mean = apply_many(op, _with_axis(arg))
     return _keeping(variance, chosen, keepdim), _keeping(mean, chosen, keepdim)
 
 
@@ -113,15 +116,15 @@ def var(arg: TensorView, dims: Sequence[int], correction: int = 1, keepdim: bool
 
 def welford(arg: TensorView, dims: Sequence[int]) -> tuple[TensorView, ...]:
     """The mean, the sum of squared deviations from it, and the count."""
-    return apply_many(statistics.Welford(_reduced_axes(tensor(arg), dims)), arg)
+    return apply_many(statistics.Welford(_reduced_axes(tensor(arg), dims) or (0,)), _with_axis(arg))
 
 
 def argmax(arg: TensorView, dim: int) -> TensorView:
-    return apply(statistics.ArgExtreme("max", _axis(arg, dim)), arg)
+    return apply(statistics.ArgExtreme("max", _axis(arg, dim)), _with_axis(arg))
 
 
 def argmin(arg: TensorView, dim: int) -> TensorView:
-    return apply(statistics.ArgExtreme("min", _axis(arg, dim)), arg)
+    return apply(statistics.ArgExtreme("min", _axis(arg, dim)), _with_axis(arg))
 
 
 def batch_norm(
@@ -136,7 +139,7 @@ def batch_norm(
     channels_last: bool = False,
 ) -> tuple[TensorView, TensorView, TensorView]:
     """The output, the mean and the inverse standard deviation. Training updates the running inputs in place."""
-    channel = _axis(arg, -1 if channels_last else 1)
+    channel = arguments.axis(-1 if channels_last else 1, tensor(arg).ndim, arg)
     dims = [dim for dim in range(arg.ndim) if dim != channel]
     x = arg if arg.dtype() is DataType.Double else cast(arg, DataType.Float)
     mean: Any = running_mean
@@ -159,12 +162,22 @@ def batch_norm(
 
 
 def _axis(arg: TensorView, dim: int) -> int:
-    return arguments.axis(dim, tensor(arg).ndim, arg)
+    return arguments.axis(dim, tensor(arg).ndim or 1, arg)
+
+
+def _with_axis(arg: TensorView) -> TensorView:
+    """As in torch, an op along an axis takes a tensor with no axes for one with a single element."""
+    return arg if tensor(arg).ndim else broadcast(arg, [True])
+
+
+def _shaped_like(result: TensorView, arg: TensorView) -> TensorView:
+    """Undoes `_with_axis`."""
+    return result if arg.ndim else reshape(result, [])
 
 
 def _scan(operator: str) -> Any:
     def scan(arg: TensorView, dim: int, init: Any = None) -> TensorView:
-        result = apply(ordering.Scan(operator, _axis(arg, dim)), arg) if tensor(arg).ndim else cast(arg, arg.dtype())
+        result = _shaped_like(apply(ordering.Scan(operator, _axis(arg, dim)), _with_axis(arg)), arg)
         return result if init is None else cast(apply(ordering.COMBINE[operator], result, init), arg.dtype())
 
     scan.__name__ = scan.__qualname__ = f"cum{operator}"
@@ -175,23 +188,23 @@ cumsum, cumprod, cummax, cummin = map(_scan, ("sum", "prod", "max", "min"))
 
 
 def topk(arg: TensorView, k: Any, dim: int = -1, largest: bool = True, sorted: bool = False) -> tuple[TensorView, ...]:
-    return apply_many(
-        ordering.Topk(extent(k, tensor(arg)._definition), _axis(arg, dim), bool(largest), bool(sorted)), arg
-    )
+    op = ordering.Topk(extent(k, tensor(arg)._definition), _axis(arg, dim), bool(largest), bool(sorted))
+    return tuple(_shaped_like(result, arg) for result in apply_many(op, _with_axis(arg)))
 
 
 def argsort(arg: TensorView, dim: int, descending: bool = False, stable: bool = False) -> TensorView:
-    return apply(ordering.Argsort(_axis(arg, dim), bool(descending), bool(stable)), arg)
+    op = ordering.Argsort(_axis(arg, dim), bool(descending), bool(stable))
+    return _shaped_like(apply(op, _with_axis(arg)), arg)
 
 
 def index_select(arg: TensorView, index: TensorView, dim: int) -> TensorView:
-    return apply(indexing.IndexSelect(_axis(arg, dim)), arg, tensor(index))
+    return _shaped_like(apply(indexing.IndexSelect(_axis(arg, dim)), _with_axis(arg), _with_axis(index)), arg)
 
 
 def _by_index(op: Any) -> Any:
     def function(arg: Any = None, index: Any = None, dim: Any = None, *, arg1: Any = None) -> TensorView:
         arg = arg1 if arg is None else arg  # the class API's name for it
-        return apply(op(_axis(arg, dim)), arg, tensor(index))
+        return _shaped_like(apply(op(_axis(arg, dim)), _with_axis(arg), _with_axis(index)), index)
 
     return function
 
@@ -200,11 +213,17 @@ take_along_axis, gather = _by_index(indexing.TakeAlongAxis), _by_index(indexing.
 
 
 def select(arg: TensorView, index: Any, dim: int) -> TensorView:
-    return apply(indexing.Select(extent(index, tensor(arg)._definition), _axis(arg, dim)), arg)
+    dim = arguments.axis(dim, tensor(arg).ndim, arg)
+    if isinstance(index, TensorView) and not index.ndim:
+        from_end = apply(functions.add, index, arg.size(dim))
+        from_start = apply(functions.where, apply(functions.lt, index, 0), from_end, index)
+        return squeeze(index_select(arg, from_start, dim), [dim])
+    return apply(indexing.Select(extent(index, arg._definition), dim), arg)
 
 
 def scatter(arg: TensorView, index: TensorView, src: Any, dim: int) -> TensorView:
-    return apply(indexing.Scatter(_axis(arg, dim)), arg, tensor(index), src)
+    source = _with_axis(src) if isinstance(src, TensorView) else src
+    return _shaped_like(apply(indexing.Scatter(_axis(arg, dim)), _with_axis(arg), _with_axis(index), source), arg)
 
 
 def embedding_fwd(
