@@ -10,6 +10,7 @@ from torch import Tensor
 from meshfuser._core import Layout, Val
 from meshfuser._dtypes import DATA_TYPE, TORCH_DTYPE, Number, converted, kind, number_dtype
 from meshfuser._loops.tracer import ON_HOST
+from meshfuser._lowering.steps import CallWrapper
 from meshfuser._ops.factors import DYNAMIC
 from meshfuser._plan import Arguments
 from meshfuser._sharding.definition import Definition
@@ -27,6 +28,7 @@ class Context:
     fuses: bool = True
     is_explicit: bool = False
     sizes_vary: bool = False  # then the kernels for other sizes are compiled as well
+    wrapper: CallWrapper | None = None  # is put around each library call
 
 
 def _check_scalar(title: str, val: Val, given: Any) -> None:
@@ -151,6 +153,7 @@ def check_inputs(
         device,
         [strides(x) for x in inputs],
         misaligned,
+        context.wrapper,
     )
 
 

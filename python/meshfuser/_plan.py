@@ -19,7 +19,7 @@ from meshfuser._dtypes import Number
 from meshfuser._lowering.localize import localize
 from meshfuser._lowering.products import Chooser
 from meshfuser._lowering.segment import segment
-from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
+from meshfuser._lowering.steps import Alias, CallWrapper, Fused, HostProgram, Library, Step
 from meshfuser._page import page
 from meshfuser._runtime.backend import backend
 from meshfuser._sharding.bind import bind
@@ -48,6 +48,7 @@ class Arguments:
     device: torch.device
     strides: Sequence[Strides]
     misaligned: Sequence[int]  # the positions of inputs that do not start at a multiple of 16 bytes
+    wrapper: CallWrapper | None = None
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,7 @@ def make_plan(definition: Definition, arguments: Arguments) -> Plan:
         return host, Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
 
     host, buffers = lowered(target.multiplies)
+    host.wrapper = arguments.wrapper
     generated: dict[Step, Generated] = {}
     for step in host.steps:
         if isinstance(step, Fused):

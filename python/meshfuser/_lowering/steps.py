@@ -1,7 +1,8 @@
 """The steps of a host program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from meshfuser._core import Expr, Val
 from meshfuser._loops.nest import Nest
@@ -57,6 +58,8 @@ class Alias:
 
 
 Step = Fused | Library | Alias
+# Given an op and the function that runs it, the function to run instead.
+CallWrapper = Callable[[Expr, Callable[..., Any]], Callable[..., Any]]
 
 
 @dataclass
@@ -69,3 +72,4 @@ class HostProgram:
     write_backs: Sequence[tuple[Val, Val]]
     strides: dict[Val, Strides]
     steps: list[Step] = field(default_factory=list)
+    wrapper: CallWrapper | None = None  # is put around each library call

@@ -56,14 +56,16 @@ def _conformer(val: Val, strides: Strides, device: torch.device, copies: bool) -
 
 
 def _library_call(
-    expr: Expr, strides: Mapping[Val, Strides], device: torch.device, agreement: Agreement | None
+    expr: Expr, host: HostProgram, device: torch.device, agreement: Agreement | None
 ) -> Callable[..., Any]:
-    op = expr.call.op
+    op, strides = expr.call.op, host.strides
     if isinstance(op, Confirm):
         return agreement.confirm_values if agreement else done
     function = (
         exchange(op, device) if isinstance(op, Exchange) else shared_seed(op) if isinstance(op, Seed) else op.on(device)
     )
+    if host.wrapper:
+        function = host.wrapper(expr, function)
     if any(strides.get(val) == ON_HOST for val in expr.inputs):
         on_device = function
 
@@ -176,7 +178,7 @@ def assemble(
                 for val in expr.inputs:
                     if val.value is not None:
                         call(partial(lambda value: value, val.value), [], [val])
-                call(_library_call(expr, host.strides, device, agreement), step.reads, step.writes)
+                call(_library_call(expr, host, device, agreement), step.reads, step.writes)
             case Alias(val, base, strides):
                 call(_view(step) if base else _allocator(val, strides, device), step.reads, step.writes)
         for val in dict.fromkeys(uses[step]):

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from meshfuser._frontends.nvfuser.mesh import DeviceMesh, Sharding
 from meshfuser._frontends.nvfuser.ops.reshaping import stride_order as ordered
 from meshfuser._frontends.nvfuser.profiler import PythonProfiler
 from meshfuser._frontends.nvfuser.script import describe_input, function_source, repro_script
-from meshfuser._frontends.nvfuser.validation import compare
+from meshfuser._frontends.nvfuser.validation import compare, with_noise
 from meshfuser._frontends.nvfuser.values import Scalar, TensorView, Val, Vector, opened, tensor, usable
 from meshfuser._inputs import Context, check_inputs
 from meshfuser._ops.factors import DYNAMIC, Factor
@@ -335,16 +336,28 @@ class FusionDefinition:
     ) -> list[torch.Tensor]:
         with self._failing_together(inputs):
             executable = self.__ready()
-        if references is None:
-            # On copies of the inputs that it overwrites, and with the same draw from the generator.
-            written = {
-                executable.definition.input_positions[val] for val in executable.definition.fusion.aliases if val
-            }
+        definition, op_by_op = executable.definition, replace(_context(None, device), fuses=False)
+        written = {definition.input_positions[val] for val in definition.fusion.aliases if val}
+        flat = [x for item in inputs for x in (item if isinstance(item, list | tuple) else [item])]
+        noisy, state = Executable(definition), torch.get_rng_state()
+
+        def copied(given: Sequence[Any]) -> list[Any]:
+            return [x.clone() if i in written and isinstance(x, torch.Tensor) else x for i, x in enumerate(given)]
+
+        originals = copied(flat)
+
+        def run_again(program: Executable, context: Context) -> list[torch.Tensor]:
+            """On the inputs as they were given, and with the same draw from the generator."""
             with torch.random.fork_rng(devices=[]):
-                copies = [x.clone() if position in written else x for position, x in enumerate(inputs)]
-                references = executable.run(copies, replace(_context(None, device), fuses=False))
+                torch.set_rng_state(state)
+                return program.run(copied(originals), context)
+
+        if references is None:
+            references = run_again(executable, op_by_op)
         outputs = run()
-        compare(self.plan(inputs), outputs, references)
+        noisy_run = partial(run_again, noisy, replace(op_by_op, wrapper=with_noise))
+        is_alone = len(definition.ranks() | _dtensors.ranks_among(inputs)) < 2
+        compare(self.plan(inputs), outputs, references, noisy_run, is_alone)
         return outputs
 
     def validate(
