@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import meshfuser
 from meshfuser import DataType, DeviceMesh, FusionDefinition, PythonProfiler, ops
+from meshfuser._ops.functions import FUNCTIONS
 from meshfuser.multidevice import MultiDeviceExecutor, MultiDeviceExecutorParams
 from support.programs import assert_matches, define, shards, split
 from support.ranks import run_ranks
@@ -220,6 +221,128 @@ def test_validate():
     with pytest.raises(RuntimeError, match="output 0"):
         fd.validate(inputs, [out + 1e-3])
     define(lambda x: ops.rand_like(x) + x, inputs[0]).validate(inputs[:1])
+
+
+def test_validate_passes_rounding_and_nothing_more():
+    x, (first, second) = torch.randn(3, 1600).to(bf16), torch.randn(2, 1600, 1600).to(bf16)
+    fd, inputs = define(lambda x, a, b: ops.linear(ops.linear(x, a), b), x, first, second), [x, first, second]
+    hidden = F.linear(x.double(), first.double())
+    exact = F.linear(hidden, second.double())
+    for right in (None, [exact], [F.linear(F.linear(x, first), second)]):
+        fd.validate(inputs, right)
+    one_off = exact.clone()
+    one_off[1, 7] += 0.1 * exact.std()
+    for wrong in (exact * 1.05, one_off, F.linear(hidden[:, 2:], second[:, 2:].double()), exact[:, 1:]):
+        with pytest.raises(RuntimeError, match="output 0 .* does not match"):
+            fd.validate(inputs, [wrong])
+
+
+def test_validate_finds_a_faulty_kernel_however_small_its_values(monkeypatch):
+    def softmax(x):
+        return (e := ops.exp(x)) / ops.sum(e, [1], keepdim=True), ops.exp(x * 1e-3) - 1
+
+    x = torch.randn(2, 40000)
+    define(softmax, x).validate([x])
+    define(softmax, x).validate([x], [x.double().softmax(1), (x.double() * 1e-3).expm1()])
+    monkeypatch.setitem(vars(FUNCTIONS["div"].function), "expression", "{0} / {1} * 1.01f")
+    with pytest.raises(RuntimeError, match="output 0 .* of 80,000 elements"):
+        define(softmax, x).validate([x])
+
+
+def test_validate_on_several_ranks_with_an_input_that_is_written(op_by_op):
+    x, weight, mesh = torch.randn(4, 300).to(bf16), torch.randn(6, 300).to(bf16), DeviceMesh(range(2))
+
+    def on_rank(rank):
+        inputs = [mesh.shard_tensor(x, 1), mesh.shard_tensor(weight, 1), torch.ones(4, 6, dtype=bf16)]
+        with FusionDefinition() as fd:
+            a, b, total = (fd.from_pytorch(tensor) for tensor in inputs)
+            out = ops.cast(ops.linear(split(a, mesh, 1), split(b, mesh, 1)) + total, DataType.BFloat16)
+            fd.add_output(out, total)
+            fd.add_output(out)
+        fd.validate(inputs, [F.linear(x.double(), weight.double()) + 1])
+
+    run_ranks(2, on_rank)
+
+
+def test_whole_numbers_in_floats_are_extents():
+    with FusionDefinition() as fd:
+        x, n = fd.define_tensor([-1]), fd.define_scalar(DataType.Int)
+        one, two = 49 * ops.reciprocal(n), fd.define_scalar(2.0)
+        rows = ops.reshape(x, [two, one * 3])
+        for output in [
+            ops.slice(rows, [0, one], [two, one + two]),
+            ops.select(rows, one - 1, 0),
+            ops.pad(x, [one, two]),
+            ops.topk(x, one * 2)[0],
+            ops.triu(rows, one),
+            ops.iota(ops.cast(one, DataType.Float) * 7) + ops.full([one], 1, DataType.Int),
+        ]:
+            fd.add_output(output)
+        with pytest.raises(RuntimeError, match="whole number .* but is 2.5"):
+            ops.reshape(x, [fd.define_scalar(2.5), -1])
+    x = torch.arange(6.0)
+    rows = x.view(2, 3)
+    expected = rows[:, 1:], rows[0], F.pad(x, [1, 2]), x.topk(2)[0], rows.triu(1), torch.arange(7) + 1
+    assert 49 * (1 / 49) != 1
+    assert_matches(fd.execute([x, 49]), expected)
+    for n, value in [(98, "1.5"), (0, "inf")]:
+        with pytest.raises(RuntimeError, match=f"reshape at test_nvfuser_api.py:.* whole number .* but is {value}"):
+            fd.execute([x, n])
+
+
+def test_tensors_with_no_axes():
+    def ours(x, row, value, i):
+        return (
+            *(ops.index_select(x, i + 1, 1), ops.index_select(value, i, 0), ops.select(x, i - 1, 0)),
+            *(ops.gather(row, i, 0), ops.take_along_axis(value, i, -1), ops.embedding_fwd(i, x, max_norm=99.0)),
+            *(ops.scatter(row, i, value, 0), ops.scatter(value, i, 7, 0)),
+            *(ops.argsort(value, -1), *ops.topk(value, 1), ops.argmax(value, 0), ops.cumprod(value, 0)),
+            *(ops.sum(value, [0], keepdim=True), ops.max(value, -1), *ops.var_mean(value, [], correction=0)),
+        )
+
+    def eager(x, row, value, i):
+        return (
+            *(x.index_select(1, i + 1), value.index_select(0, i), x[-1]),
+            *(row.gather(0, i), value, x[0]),
+            *(row.scatter(0, i, value), value.scatter(0, i, 7)),
+            *(value.argsort(-1), *value.topk(1), value.argmax(0), value.cumprod(0)),
+            *(value.sum(0, keepdim=True), value.amax(-1), *torch.var_mean(value, correction=0)),
+        )
+
+    inputs = torch.randn(3, 4), torch.randn(4), torch.tensor(2.5), torch.tensor(0)
+    assert_matches(define(ours, *inputs).execute(inputs), eager(*inputs))
+    with pytest.raises(RuntimeError, match="axis 1 is out of range"):
+        define(lambda value: ops.cumsum(value, 1), inputs[2])
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_what_is_written_into_a_sharded_input_is_returned_as_it(axis):
+    x, other, mesh = torch.randn(5, 4), torch.randn(5, 4), DeviceMesh(range(2))
+
+    def on_rank(rank):
+        with FusionDefinition() as fd:
+            a, b = split(fd.define_tensor([5, 4]), mesh, axis), split(fd.define_tensor([5, 4]), mesh, 0)
+            result = b + a
+            fd.add_output(a)
+            fd.add_output(result, a)
+            fd.add_output(result)
+        inputs = shards(fd, x.clone(), other)
+        results = fd.execute(inputs)
+        assert [out.data_ptr() for out in results] == [inputs[0].data_ptr()] * 2
+        assert_matches(results, [shards(fd, x + other, other)[0]] * 2)
+
+    run_ranks(2, on_rank)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [(ops.linear, [(2, 4), (1, 4), (5,)]), (ops.linear, [(2, 1), (3, 4)]), (ops.matmul, [(2, 4), (1, 3)])],
+)
+def test_a_product_stretches_neither_its_weight_nor_its_contracted_axis(function, shapes, static):
+    inputs = list(map(torch.ones, shapes))
+    with pytest.raises(RuntimeError, match="has extent 1, but goes with an axis of extent [45]"):
+        define(function, *inputs, static=static).execute(inputs)
 
 
 def test_manual_execute_and_execute_exclude_each_other():

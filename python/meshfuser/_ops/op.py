@@ -41,7 +41,7 @@ def whole_number(scalar: Val) -> int:
     rounding = 8 * torch.finfo(TORCH_DTYPE[widened(scalar.dtype)]).eps * max(abs(value), 1)
     if not abs(value) < 2**63 or abs(value - round(value)) > min(rounding, 0.125):
         raise RuntimeError(
-            f"an extent or an index must be a whole number of 64 bits, but is {value}. "
+            f"an extent or an index must be a whole number of 64 bits, but is {value:.15g}. "
             "Round it with ops.floor, or divide integers with ops.div"
         )
     return round(value)

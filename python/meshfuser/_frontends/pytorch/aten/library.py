@@ -81,7 +81,8 @@ def foreign(
         | kwargs
     )
     targets = tensors_in([named[x.name] for x in parameters if x.alias_info and x.alias_info.is_write])
-    written = [position for position, x in enumerate(operands) if any(x is target for target in targets)]
+    firsts = [next(i for i, other in enumerate(operands) if other is x) for x in operands]  # one may come twice
+    written = sorted({firsts[i] for i, x in enumerate(operands) if any(x is target for target in targets)})
     only_writes = written and not _torch.schema(op).returns
     metas = None if only_writes else _inferred(c, op, [args, kwargs], meta_of)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
@@ -91,7 +92,7 @@ def foreign(
         tensors = list(given[:count])
         for position in written:  # in one order, since a fused optimizer pairs elements by their place in memory
             tensors[position] = tensors[position].clone(memory_format=torch.contiguous_format)
-        remaining = iter(tensors)
+        remaining = (tensors[first] for first in firsts)
         args, kwargs = mapped(lambda _: next(remaining), template)
         with torch.random.fork_rng([device] * (device.type == "cuda"), enabled=is_random):
             if is_random:  # every rank draws the same
