@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import meshfuser
 from meshfuser import DeviceMesh, ops
-from support import numbers
+from support import numerics
 from support.programs import define, kinds, shards, split
 from support.ranks import run_ranks
 
@@ -47,7 +47,7 @@ def test_scalars_beside_16_bit_floats(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
 def test_integer_division_near_the_limits(dtype):
-    assert_as_eager(numbers.divisions, *numbers.near_the_limits(dtype))
+    assert_as_eager(numerics.divisions, *numerics.near_the_limits(dtype))
 
 
 def test_a_definition_still_divides_by_zero():
@@ -55,15 +55,15 @@ def test_a_definition_still_divides_by_zero():
     assert not torch.stack(define(lambda a, b: (a / b, a % b), a, b).execute([a, b])).any()
 
 
-@pytest.mark.parametrize("name", numbers.REFUSALS)
+@pytest.mark.parametrize("name", numerics.REFUSALS)
 def test_values_that_eager_refuses(name):
-    function, good, value, words = numbers.REFUSALS[name]
-    compiled, bad = meshfuser.compile(function), numbers.with_last(good, value)
+    function, good, value, words = numerics.REFUSALS[name]
+    compiled, bad = meshfuser.compile(function), numerics.with_last(good, value)
     with pytest.raises((RuntimeError, IndexError)) as eager:
         function(bad)
     for _ in range(2):  # a repeated call takes a shorter way
         torch.testing.assert_close(compiled(good), function(good))
-        with pytest.raises(eager.type, match=f"at numbers.py:.*{words}|bernoulli.*{words}"):
+        with pytest.raises(eager.type, match=f"at numerics.py:.*{words}|bernoulli.*{words}"):
             compiled(bad)
 
 
@@ -90,17 +90,17 @@ def test_numbers_that_eager_refuses(function, words):
 def test_variance_over_the_whole_range(target, length):
     if target.name == "cuda-shim" and length > 100:
         pytest.skip("too slow to emulate")
-    x = numbers.rows_of_every_size(length)
-    found = meshfuser.compile(numbers.statistics)(x.to(target.device))
-    numbers.assert_statistics([result.cpu() for result in found], x)
+    x = numerics.rows_of_every_size(length)
+    found = meshfuser.compile(numerics.statistics)(x.to(target.device))
+    numerics.assert_statistics([result.cpu() for result in found], x)
 
 
 def test_constant_rows_normalize_to_zero(device):
-    compiled, weight = meshfuser.compile(numbers.normalizations), torch.rand(6, device=device.device)
+    compiled, weight = meshfuser.compile(numerics.normalizations), torch.rand(6, device=device.device)
     for value in (1000.1, -3.3e7, 7e18):
         assert not any(out.any() for out in compiled(torch.full((3, 6, 257), value, device=device.device), weight))
     x = torch.randn(3, 6, 257, device=device.device)
-    torch.testing.assert_close(compiled(x, weight), numbers.normalizations(x, weight))
+    torch.testing.assert_close(compiled(x, weight), numerics.normalizations(x, weight))
 
 
 def test_a_normalization_is_one_kernel_of_three_passes():
@@ -109,7 +109,7 @@ def test_a_normalization_is_one_kernel_of_three_passes():
 
 
 def test_a_sharded_variance_is_exact_with_two_collectives():
-    x, mesh = numbers.rows_of_every_size(37), DeviceMesh(range(3))
+    x, mesh = numerics.rows_of_every_size(37), DeviceMesh(range(3))
     variance, mean = (y.float() for y in torch.var_mean(x.double(), 1))
 
     def on_rank(rank):
@@ -125,7 +125,7 @@ def test_a_sharded_variance_is_exact_with_two_collectives():
 
 
 def test_optimizer_ops_write_every_argument():
-    assert_as_eager(numbers.optimizer_steps, *numbers.optimizer_state())
+    assert_as_eager(numerics.optimizer_steps, *numerics.optimizer_state())
 
 
 def test_other_ops_that_write_several_arguments():
