@@ -1,7 +1,12 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from meshfuser import DeviceMesh
 from meshfuser._runtime.job import World
+from meshfuser._runtime.transport import gather_text
+from meshfuser._runtime.world import world
 from support.dtensors import torch_mesh
 
 
@@ -28,6 +33,15 @@ def cube(multidevice_test, device):
     if multidevice_test.size != 8:
         pytest.skip("needs 8 ranks")
     return torch_mesh((2, 2, 2), device.device)
+
+
+@pytest.fixture
+def folder(multidevice_test):
+    """The same for every rank."""
+    with tempfile.TemporaryDirectory() as mine:
+        size = multidevice_test.size
+        yield Path(gather_text(world().transport(tuple(range(size))), size, mine)[0] if size > 1 else mine)
+        world().barrier()
 
 
 @pytest.fixture
