@@ -66,6 +66,11 @@ def shard_of(x: Tensor) -> Tensor:
     return _torch.local_tensor(x) if _dtensors.is_dtensor(x) else x
 
 
+def model_mesh(model: torch.nn.Module) -> Any:
+    """Finds the mesh that `parallelize` was given for this model, or for one inside it."""
+    return next((vars(x)["_meshfuser_mesh"]() for x in model.modules() if "_meshfuser_mesh" in vars(x)), None)
+
+
 def from_first_rank(x: Tensor, mesh: Any) -> Tensor:
     group = tuple(sorted(_dtensors.mesh_of(mesh).ranks))
     if len(group) == 1 or not x.numel():
