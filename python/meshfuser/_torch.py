@@ -175,3 +175,6 @@ def explicit_context_getter() -> Callable[[], Any]:
 
 def explicit_settings(context: Any) -> tuple[bool, bool, bool]:
     return context._enable, context._strict, context._raise_on_redistribution
+
+
+COMPILED_MODULE = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
