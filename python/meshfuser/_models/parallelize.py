@@ -87,11 +87,11 @@ def _wrapped(original: Callable[..., Any], replacement: Callable[..., Any]) -> A
 def _compile_methods(model: Any, mesh: DeviceMesh) -> None:
     """They become attributes of the instance, whose class stays what it was."""
     forward: Any = Compiled(model.forward, Outputs(gathers=True))
-    methods: dict[str, Any] = {}
+    methods: dict[str, Any] = {"_meshfuser_mesh": lambda: mesh}
     if is_hugging_face(model):
         from meshfuser._models import generation  # it imports transformers
 
-        methods["save_pretrained"] = lambda save_directory, **options: checkpoints.save(model, save_directory)
+        methods["save_pretrained"] = functools.partial(checkpoints.save_pretrained, model)
         if model.can_generate():
             forward = generation.Decoder(model, model.forward, mesh)
             methods["generate"] = _wrapped(model.generate, forward.generate)
@@ -132,8 +132,10 @@ def parallelize(
                 "the model is on the meta device, so it has no values. Pass weights=, a folder or a hub name"
             )
         checkpoint = checkpoints.Checkpoint(weights, model) if weights else None
+        if checkpoint:
+            checkpoint.adapt(model)
         layouts = _layouts(model, mesh, plan, example_inputs, memory_limit)
-        agreed += ["parallelizes a model", "loads weights" if weights else "loads no weights"]
+        agreed += ["parallelizes a model", checkpoint.summary if checkpoint else "loads no weights"]
         agreed += [
             f"has {name} as {x.dtype} {layouts.get(id(x), Layout()).describe(x.shape)}{', with no values' * x.is_meta}"
             for name, x in [*model.named_parameters(), *model.named_buffers()]
