@@ -1,11 +1,15 @@
 """`meshfuser explain` and `meshfuser generate`, the page of a plan, and suggestions for a definition."""
 
+import codecs
 import re
+import shutil
+import sys
 
 import pytest
 import torch
 
-from meshfuser import DeviceMesh, ParallelType, ops
+from meshfuser import DeviceMesh, ParallelType, load, ops
+from meshfuser._cli import main
 from support.models import tiny, transformers
 from support.processes import MESHFUSER, needs_mpirun, run
 from support.programs import define, split
@@ -34,18 +38,85 @@ def test_a_page_keeps_text_as_text(tmp_path):
     assert "<script" not in page and "<h1>&lt;script&gt;</h1><pre>a &amp; b</pre>" in page
 
 
-@needs_mpirun
-def test_generate_streams_the_models_own_text(tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """A folder with a model in shards, and a tokenizer that starts each text with w1, as its chat template does."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(53)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    model, tokenizer = tiny("LlamaForCausalLM"), transformers.PreTrainedTokenizerFast(tokenizer_object=words)
-    for part in (model, tokenizer):
-        part.save_pretrained(tmp_path)
-    done = run(*MESHFUSER, "generate", tmp_path, "--prompt", "w5 w9", "--max-new-tokens", 6, "-n", 2)
-    assert done.stdout.strip() == tokenizer.decode(model.generate(torch.tensor([[5, 9]]), max_new_tokens=6)[0, 2:])
+    words.post_processor = processors.TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
+    template = "w1 w5 {{ messages[0].content }} w9"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    model, folder = tiny("LlamaForCausalLM"), tmp_path_factory.mktemp("published")
+    tokens = model.generate(torch.tensor([[1, 5, 9]]), max_new_tokens=8)[0, 3:].tolist()
+    model.generation_config.eos_token_id = [2, tokens[4]]
+    model.save_pretrained(folder, max_shard_size="20KB")
+    tokenizer.save_pretrained(folder)
+    return folder, tokenizer.decode(tokens[: tokens.index(tokens[4]) + 1])
+
+
+@needs_mpirun
+def test_generate_streams_the_models_own_text_up_to_its_stop_token(published):
+    folder, expected = published
+    done = run(*MESHFUSER, "generate", folder, "--chat", "-n", 2)
+    assert done.stdout.strip() == expected
     assert "over 2 ranks" in done.stderr and "tokens/s" in done.stderr
+
+
+def remove(pattern):
+    return lambda folder: [path.unlink() for path in folder.glob(pattern)]
+
+
+def rewrite(pattern, change):
+    return lambda folder: [path.write_bytes(change(path.read_bytes())) for path in folder.glob(pattern)]
+
+
+def only_pickles(folder):
+    remove("model*")(folder)
+    (folder / "pytorch_model.bin").touch()
+
+
+FAULTS = {
+    "pytorch_model.bin. Pickled weights are not read": only_pickles,
+    "has no tokenizer": remove("tokenizer*"),
+    "has no config.json": remove("config.json"),
+    "has no chat template": remove("chat_template*"),
+    r"model-00002-of-\d+.safetensors is missing": remove("model-00002*"),
+    "cannot read .*model-00001.*Download": rewrite("model-00001*", lambda x: x[:-9]),
+    "cannot read .*index.json as JSON": rewrite("*index.json", lambda x: x[:99]),
+    'index.json has no "weight_map"': rewrite("*index.json", lambda x: b"{}"),
+    "generation_config.json as JSON": rewrite("generation_config.json", lambda x: b""),
+    "tokenizer.json is not valid JSON": rewrite("tokenizer.json", lambda x: x[:99]),
+    "config.json starts with a byte order mark": rewrite("config.json", lambda x: codecs.BOM_UTF8 + x),
+    "cannot read the config .*hidden_size": rewrite("config.json", lambda x: x.replace(b": 24", b': "wide"')),
+    "cannot read the config .*alpaca": rewrite("config.json", lambda x: x.replace(b'"llama"', b'"alpaca"')),
+    "cannot read the chat template": rewrite("chat_template*", lambda x: b"{% if"),
+    "the tokenizer gives token 99": rewrite("tokenizer.json", lambda x: x.replace(b'"w9": 9', b'"w9": 99')),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_faulty_folder_gives_one_line(published, tmp_path, monkeypatch, capsys, message):
+    FAULTS[message](folder := shutil.copytree(published[0], tmp_path / "model"))
+    monkeypatch.setattr("meshfuser._models.commands.init_device_mesh", lambda *_, **__: None)  # no process group
+    monkeypatch.setattr(sys, "argv", ["meshfuser", "generate", str(folder), "--chat"])
+    with pytest.raises(SystemExit, match=f"^meshfuser: .*{message}.*$"):
+        main()
+    assert capsys.readouterr() == ("", "")
+
+
+def test_an_index_from_windows_is_read(published, tmp_path):
+    folder = shutil.copytree(published[0], tmp_path / "model")
+    rewrite("*index.json", lambda x: codecs.BOM_UTF8 + x.replace(b"\n", b"\r\n"))(folder)
+    load(model := tiny("LlamaForCausalLM", initializer_range=1.0), folder)
+    torch.testing.assert_close(model.state_dict(), tiny("LlamaForCausalLM").state_dict())
+
+
+@needs_mpirun
+def test_several_ranks_give_that_line_once(tmp_path):
+    done = run(*MESHFUSER, "generate", tmp_path, "-n", 2, check=False)
+    assert done.returncode and done.stderr.count("has no config.json") == 1 and "Traceback" not in done.stderr
 
 
 def test_suggestions_for_a_definition():

@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +19,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, but got {text!r}")
     return int(text)
+
+
+def _temperature(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of at least 0, but got {text!r}")
 
 
 def _mesh_shape(text: str) -> tuple[int, ...]:
@@ -48,9 +56,9 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     model.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="that of the weights")
     generate = commands.add_parser("generate", parents=[model], help="shard a language model, and continue a text")
-    generate.add_argument("--prompt", required=True)
+    generate.add_argument("--prompt", default="", help="the text to continue; by default none")
     generate.add_argument("--max-new-tokens", type=_positive, default=64, metavar="N")
-    generate.add_argument("--temperature", type=float, default=0, help="0, the default, is greedy")
+    generate.add_argument("--temperature", type=_temperature, default=0, help="0, the default, is greedy")
     generate.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
     generate.add_argument("-n", dest="ranks", type=_positive, metavar="RANKS", help="start this many ranks")
     explain = commands.add_parser("explain", parents=[model], help="show how a model would be sharded, from its config")
@@ -67,16 +75,16 @@ def _model_command(options: argparse.Namespace) -> None:
     if not find_spec("transformers"):
         sys.exit(f"meshfuser: {options.command} needs transformers. Install meshfuser's `hf` extra")
     if options.command == "generate" and (options.ranks or 1) > 1:
-        launch(options.ranks, ["-m", "meshfuser", *sys.argv[1:], "-n", "1"])  # the last -n counts
+        arguments = ["-m", "meshfuser", *sys.argv[1:], "-n", "1"]  # the last -n counts
+        launch(options.ranks, arguments, aborts_on_exit=False)  # or MPI would add a line for each rank to ours
     from meshfuser._models import commands
 
     x = options
-    if x.command == "generate":
-        return commands.generate(x.model, x.prompt, x.max_new_tokens, x.device, x.dtype, x.temperature, x.chat)
-    try:
-        commands.explain(x.model, x.mesh, x.device, x.dtype, x.tokens, x.memory_limit, x.html)
-    except (RuntimeError, OSError) as error:
-        sys.exit(f"meshfuser: {error}")
+    with commands.failing_in_one_line():
+        if x.command == "generate":
+            commands.generate(x.model, x.prompt, x.max_new_tokens, x.device, x.dtype, x.temperature, x.chat)
+        else:
+            commands.explain(x.model, x.mesh, x.device, x.dtype, x.tokens, x.memory_limit, x.html)
 
 
 def main() -> int:

@@ -25,7 +25,7 @@ def find_mpirun() -> str | None:
     return shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
 
 
-def launch(ranks: int, python_arguments: Sequence[str]) -> NoReturn:
+def launch(ranks: int, python_arguments: Sequence[str], aborts_on_exit: bool = True) -> NoReturn:
     """Becomes mpirun, so that its signals and exit status are the job's own."""
     mpirun = find_mpirun()
     if mpirun is None:
@@ -39,5 +39,6 @@ def launch(ranks: int, python_arguments: Sequence[str]) -> NoReturn:
         "PRTE_MCA_hwloc_default_binding_policy": "none",
     }
     # mpi4py's runner ends the whole job when one rank raises or exits with an error.
-    python = [sys.executable, "-m", "mpi4py", *python_arguments]
+    runner = ["-m", "mpi4py"] if aborts_on_exit else []
+    python = [sys.executable, *runner, *python_arguments]
     os.execve(mpirun, [mpirun, "-n", str(ranks), "/bin/sh", "-c", _LINGER, "sh", *python], defaults | dict(os.environ))
