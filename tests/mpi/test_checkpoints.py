@@ -330,6 +330,18 @@ def test_each_sub_mesh_saves_on_its_own(line, folder):
     assert_equal(stored(folder / "replicas"), mlp())
 
 
+@pytest.mark.parametrize("limit", [1000, 100])
+def test_replicas_save_to_one_folder_and_resume_with_no_barrier(folder, monkeypatch, limit):
+    monkeypatch.setattr(checkpoints, "FILE_BYTES", limit)
+    optimizer = torch.optim.Adam((model := mlp()).parameters())
+    for _ in range(3):
+        step(model, optimizer)
+        meshfuser.save(model, folder, optimizer)
+        meshfuser.load(twin := mlp(), folder, torch.optim.Adam(twin.parameters()))
+        assert_equal(twin, model)
+        world().barrier()
+
+
 def test_plain_modules_keep_their_buffers_and_extra_state(tmp_path):
     class Counting(nn.BatchNorm1d):
         seen = None

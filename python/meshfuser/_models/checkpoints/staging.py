@@ -40,17 +40,19 @@ def _staged_optimizer(staging: Path, digest: str | None) -> FileSet | None:
 def optimizer_for(weights: FileSet) -> FileSet:
     """Finds the optimizer that was saved with these very weights."""
     folder = weights.entry.parent
+    entry = OPTIMIZER.entry(folder)
+    # The folder's own comes first, since a hidden one may belong to a replica's save that is still going on.
+    if entry and (published := FileSet(entry)).weights == weights.digest:
+        return published
     for staging in _leftovers(folder):
         if found := _staged_optimizer(staging, weights.digest):
             return found
-    if not (entry := OPTIMIZER.entry(folder)):
+    if not entry:
         raise RuntimeError(f"{folder} has neither {OPTIMIZER.single} nor {OPTIMIZER.index}. Load the model alone")
-    if (found := FileSet(entry)).weights != weights.digest:
-        raise RuntimeError(
-            f"the optimizer in {entry} was saved with other weights than those in {weights.entry.name}, which a save "
-            "without an optimizer may have replaced. Load the model alone, or resume from another folder"
-        )
-    return found
+    raise RuntimeError(
+        f"the optimizer in {entry} was saved with other weights than those in {weights.entry.name}, which a save "
+        "without an optimizer may have replaced. Load the model alone, or resume from another folder"
+    )
 
 
 def _sync(path: Path) -> None:
@@ -157,15 +159,25 @@ class SetWriter:
         self._pending = {}
         self._pending_bytes = 0
 
+    def _can_take(self, names: list[str]) -> bool:
+        """Tells whether the shards can have these names without overwriting a file that has other contents."""
+        if len(names) != len(self._written):
+            return False
+        for name, metadata in zip(names, self._written, strict=True):
+            path = self._staging.parent / name
+            try:
+                if path.exists() and files.read_metadata(path) != metadata:
+                    return False
+            except RuntimeError:
+                return False
+        return True
+
     def _shard_names(self) -> list[str]:
-        """Gives the usual names, unless that would overwrite a file with other contents."""
-        usual = self._names.shards(len(self._written))
-        paths = [self._staging.parent / name for name in usual]
-        with suppress(RuntimeError):
-            if all(
-                not x.exists() or files.read_metadata(x) == new for x, new in zip(paths, self._written, strict=True)
-            ):
-                return usual
+        """Keeps the folder's names if nothing has changed, since a replica that saved the same may be reading them."""
+        current = sorted(filter(self._names.is_shard, _listed_shards(self._staging.parent / self._names.index)))
+        for names in (current, self._names.shards(len(self._written))):
+            if self._can_take(names):
+                return names
         return self._names.shards(len(self._written), f"-{uuid.uuid4().hex[:8]}")
 
     def finish(self) -> str:
