@@ -1,5 +1,6 @@
 """Finds the weights that a path or a hub name stands for, and downloads them if need be."""
 
+import functools
 import os
 import re
 import warnings
@@ -57,14 +58,16 @@ def _config_revision(name: str, model: Any) -> str | None:
 
 def _download(name: str, revision: str | None, sets: list[FileNames]) -> Path:
     """Fetches the configs and these sets of files, all from one commit."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import is_offline_mode, snapshot_download
 
+    # Some releases ask the hub about a commit even when they are offline.
+    download = functools.partial(snapshot_download, name, local_files_only=is_offline_mode())
     patterns = ["config.json", "generation_config.json", *(x for names in sets for x in (names.single, names.index))]
-    folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    folder = Path(download(revision=revision, allow_patterns=patterns))
     for names in sets:
         if names.entry(folder) == folder / names.index:
             shards = sorted(set(read_index(folder / names.index).values()))
-            snapshot_download(name, revision=folder.name, allow_patterns=shards)
+            download(revision=folder.name, allow_patterns=shards)
     return folder
 
 
