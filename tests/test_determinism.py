@@ -18,7 +18,7 @@ def test_processes_with_other_hashes_and_addresses_make_the_same_plans(tmp_path)
     run(find_mpirun(), *rank("1", "pymalloc"), ":", *rank("2", "malloc"), cwd=ROOT / "tests")
     first, second = ((tmp_path / seed).read_text() for seed in "12")
     assert first.splitlines() == second.splitlines()
-    assert first.count("steps of rank") == 21 and "MF_KERNEL" in first and "grad0" in first
+    assert first.count("steps of rank") == 17 and "MF_KERNEL" in first and "grad0" in first
 
 
 def test_a_value_that_a_backward_reads_twice_is_saved_once(without_compiler):

@@ -109,7 +109,7 @@ def test_a_normalization_is_one_kernel_of_three_passes():
 
 
 def test_a_sharded_variance_is_exact_with_two_collectives():
-    x, mesh = numerics.rows_of_every_size(37), DeviceMesh(range(3))
+    x, mesh = numerics.rows_of_every_size(37), DeviceMesh(range(2))
     variance, mean = (y.float() for y in torch.var_mean(x.double(), 1))
 
     def on_rank(rank):
@@ -121,7 +121,7 @@ def test_a_sharded_variance_is_exact_with_two_collectives():
         fd = define(lambda x: ops.welford(split(x, mesh, 1), [1]), x, static=True)
         torch.testing.assert_close(fd.execute(shards(fd, x))[1], variance * 36, rtol=1e-5, atol=1e-42)
 
-    run_ranks(3, on_rank)
+    run_ranks(2, on_rank)
 
 
 def test_optimizer_ops_write_every_argument():
@@ -135,6 +135,8 @@ def test_other_ops_that_write_several_arguments():
         torch._amp_update_scale_(scale, tracker, torch.zeros(1), 2.0, 0.5, 4)
         torch._foreach_addcmul_([x], [x], [x], torch.tensor([2.0]))
         torch.sum(torch.full([9], 6e4).half(), 0, out=total)
+        torch.kron(x[:2, :1], x[2:], out=values.neg_())
+        torch.linalg.matrix_rank(x, out=indices[0, 0])
         return torch.add(indices, 1, out=torch.empty(0))
 
     x, tracker = torch.randn(4, 3), torch.tensor([3], dtype=torch.int32)

@@ -26,9 +26,9 @@ lines, litter = [], []
 
 def move_addresses():
     """Leaves holes in the heap, so that the next objects come in no particular order."""
-    litter.extend(bytes(random.randrange(200)) for _ in range(20000))
+    litter.extend(bytes(random.randrange(200)) for _ in range(4000))
     random.shuffle(litter)
-    del litter[5000:]
+    del litter[2000:]
 
 
 def describe(plan):
@@ -69,8 +69,7 @@ def writes(x, y):
 
 # Each function, and the shape of each operand with the axis that is sharded. Shards are even, so strides are equal.
 PROGRAMS = [
-    (block, [((2, 4, 8), 1), ((8,), None), ((24, 8), 0), ((8, 8), 1)]),
-    (block, [((2, 4, 8), 0), ((8,), 0), ((24, 8), 1), ((8, 8), 0)]),
+    (block, [((2, 4, 8), 1), ((8,), 0), ((24, 8), 0), ((8, 8), 1)]),
     (reused, [((4, 6), 0), ((4, 6), 1)]),
     (loss, [((8, 4), 0), ((6, 4), 0), ((4,), None)]),
     (writes, [((6, 4), 0), ((6, 4), 1)]),

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from meshfuser._frontends.pytorch.recorder import Recorder
-from meshfuser._frontends.pytorch.structures import mapped
+from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.values import Traced
 from meshfuser._ops.checks import Require
 
@@ -23,6 +23,8 @@ class Composites(TorchFunctionMode):
             return self._one_hot(function, *mapped(self._recorder.traced, [args, kwargs]))
         if name == "tensor_split":
             return _tensor_split(function, args, kwargs)
+        if name in ("linalg_matrix_rank", "svd") and kwargs.get("out") is not None:
+            return _copied_out(function, args, **kwargs)
         return function(*args, **kwargs)
 
     def _one_hot(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -38,6 +40,14 @@ class Composites(TorchFunctionMode):
             b.apply(Require(message), classes, b.logical_and(b.ge(classes, 0), b.lt(classes, count)))
         )
         return result
+
+
+def _copied_out(function: Callable[..., Any], args: Any, out: Any, **options: Any) -> Any:
+    """Torch would leave `out` unwritten, or transpose it in place."""
+    results = function(*args, **options)
+    for target, result in zip(tensors_in(out), tensors_in(results), strict=True):
+        target.resize_as_(result).copy_(result)
+    return out if isinstance(out, Tensor) else type(results)(out)
 
 
 def _tensor_split(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -255,7 +255,8 @@ class Recorder(_torch.TorchDispatchMode):
             raise Untraceable(f"{self.b.origin} has a generator of its own. Leave it out, and use torch.manual_seed")
         val_args, val_kwargs = mapped(self.read, [args, kwargs])
         meta_args, meta_kwargs = mapped(lambda x: self.traced(x).meta, [args, kwargs])
-        memory = self.traced(args[0]).memory if op.is_view else None
+        is_view = op.is_view or op is aten._unsafe_view.default  # only autograd is not told of that one
+        memory = self.traced(args[0]).memory if is_view else None
         context = Context(self.b, device, self.draws, memory, self._within, self.checks)
         vals: Any = NotImplemented
         if rule := RULES.get(op.overloadpacket):
