@@ -20,7 +20,9 @@ export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
 .PHONY: build demo test test-ranks test-full test-gpu test-packages sanitize bench lint format clean
 
-build: .venv/built
+# Installing builds the extension too. Only a make that starts afterwards sees that it need not be built again.
+build: .venv/installed
+	@$(MAKE) -s .venv/built
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -28,7 +30,7 @@ build: .venv/built
 	$(BIN)/python -m pip install -q --no-build-isolation -e ".[$(if $(filter mpich,$(MPI)),mpich$(COMMA))cuda,hf,thunder,test,lint]"
 	touch $@ .venv/built
 
-.venv/built: $(NATIVE) | .venv/installed
+.venv/built: $(NATIVE)
 	$(BIN)/python setup.py -q build_ext --inplace
 	touch $@
 
@@ -47,7 +49,7 @@ test-ranks: build
 
 test-full: build
 	$(BIN)/python $(PYTEST) -n auto --full tests/test_ops.py tests/test_random_programs.py tests/test_misuse.py
-	$(BIN)/meshfuser run -n 2 $(PYTEST) --only-mpi --full tests/mpi/test_large.py
+	$(BIN)/meshfuser run -n 2 $(PYTEST) --only-mpi --full tests/mpi/test_large.py tests/mpi/test_random_habits.py
 	for ranks in $(RANKS); do $(BIN)/meshfuser run -n $$ranks $(PYTEST) --only-mpi --full tests/mpi/test_real_models.py || exit; done
 
 test-packages:
