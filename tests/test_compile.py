@@ -63,12 +63,11 @@ def test_no_change_of_an_argument_reuses_a_wrong_plan(device, without_compiler):
             assert_matches([compiled(tensor, scale)], function(tensor, scale))
 
 
-def test_a_repeated_call_is_not_traced_again():
-    traces = []
-    compiled = meshfuser.compile(lambda x: traces.append(x.shape) or x + 1)
+def test_a_repeated_call_is_not_traced_again(capsys):
+    compiled = meshfuser.compile(lambda x: print(len(x)) or x + 1)
     for size in [2, 3, 2, 3]:
         compiled(torch.ones(size))
-    assert traces == [(2,), (3,)]
+    assert capsys.readouterr().out.split() == ["2", "3"]
 
 
 def test_what_a_function_reads_from_outside_is_watched(monkeypatch, without_compiler):
@@ -196,7 +195,9 @@ def test_numbers_that_no_input_went_into_may_be_read():
         (lambda x: torch.rand(()).item(), "depends on the values"),
         (lambda x: (x * x).sum().backward(), "Call it on the compiled function's result"),
         (lambda x: torch.rand(3, generator=torch.Generator()), "generator of its own"),
-        (lambda x: collections.UserList([x + 1]), "returns tensors in a UserList"),
+        (lambda x: {x + 1}, "returns tensors in a set"),
+        (lambda x: torch.manual_seed(0) and torch.rand(3), "calls torch.manual_seed"),
+        (lambda x: setattr(x, "data", x[:2]), "gives a tensor's .data another shape"),
     ],
 )
 def test_refusals(function, message):
@@ -213,11 +214,7 @@ def test_a_written_tensor_may_only_lie_beside_the_others():
 
 
 def test_effects_that_later_calls_would_lack_are_refused():
-    module, x = nn.Module(), torch.ones(3)
-    module.total = before = torch.zeros(3)
-    with pytest.raises(RuntimeError, match="assigns a tensor to `total`"):
-        meshfuser.compile(lambda x: setattr(module, "total", module.total + x))(x)
-    assert module.total is before
+    x = torch.ones(3)
     with pytest.raises(RuntimeError, match="changes a list"):
         meshfuser.compile(lambda items: items.append(items[0] + 1))([x])
     with pytest.raises(RuntimeError, match="writes to a: f32.2., which shares memory with b"):

@@ -1,4 +1,6 @@
 #include "bindings/bindings.h"
+#include "runtime/checksum.h"
+#include "runtime/guards.h"
 #include "runtime/mailbox.h"
 #include "runtime/shortcut.h"
 #include "runtime/waits.h"
@@ -49,7 +51,8 @@ void bind_runtime(nb::module_& m) {
       .def("add_mark", &Program::add_mark)
       .def("run", &Program::run, "inputs"_a, "observer"_a = nb::none());
 
-  m.def("unchanged", &unchanged, "conditions"_a);
+  m.def("first_change", &first_change, "conditions"_a,
+        nb::sig("def first_change(conditions: tuple) -> int | str | None"));
 
   nb::class_<Signer>(m, "Signer")
       .def(nb::init<nb::handle, nb::handle, nb::str, nb::str>(), "tensor_type"_a,
@@ -73,12 +76,20 @@ void bind_runtime(nb::module_& m) {
   m.def("is_interrupted", &is_interrupted);
   m.def("ballots_cast", &ballots_cast);
 
+  m.def("fingerprint", &fingerprint, "address"_a, "bytes"_a, "salt"_a);
+
+  nb::class_<Checksum>(m, "Checksum")
+      .def(nb::init<>())
+      .def("add_term", &Checksum::add_term, "position"_a, "bytes"_a, "salt"_a, "weight"_a)
+      .def("__call__", &Checksum::operator(), "inputs"_a);
+
   nb::class_<Ballot>(m, "Ballot")
       .def(nb::init<nb::bytearray, nb::bytearray, nb::callable, nb::callable, nb::callable>(), "mine"_a,
            "everyone"_a, "start"_a, "is_done"_a, "explain"_a)
-      .def("cast", &Ballot::cast, "token"_a, "claim"_a)
+      .def("cast", &Ballot::cast, "token"_a, "claim"_a, "checksum"_a.none(), "inputs"_a)
       .def("count", &Ballot::count)
       .def("settle", &Ballot::settle)
+      .def_ro("number", &Ballot::number)
       .def_rw("waiting", &Ballot::waiting);
 }
 

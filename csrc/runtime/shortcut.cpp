@@ -1,6 +1,7 @@
 #include "runtime/shortcut.h"
 
 #include "ir/base.h"
+#include "runtime/guards.h"
 
 namespace meshfuser {
 
@@ -13,9 +14,14 @@ Shortcut::Shortcut(Signer signer, nb::tuple arguments, nb::tuple captured, const
 }
 
 nb::object Shortcut::call(nb::tuple conditions, nb::tuple captured, nb::tuple arguments) const {
+  if (!first_change(conditions).is_none()) return nb::none();
   Signature found;
-  const bool fits = signer_.add(arguments, found) && signer_.add(captured, found) && found.matches(expected_);
-  if (!fits || !unchanged(conditions)) return nb::none();
+  try {
+    if (!signer_.add(arguments, found) || !signer_.add(captured, found)) return nb::none();
+  } catch (const std::exception&) {
+    return nb::none();  // the usual way raises it again, and tells the other ranks
+  }
+  if (!found.matches(expected_)) return nb::none();
   const auto run = [&] {
     return program_.run_on(std::move(found.shards), std::move(found.addresses), nb::none());
   };
@@ -24,7 +30,9 @@ nb::object Shortcut::call(nb::tuple conditions, nb::tuple captured, nb::tuple ar
   if (!company_->try_to_lock().is(Py_True)) return nb::none();
   nb::list outputs;
   try {
-    company_->start_check();
+    nb::list inputs;
+    for (const nb::object& shard : found.shards) inputs.append(shard);
+    company_->start_check(inputs);
     outputs = run();
   } catch (const std::exception& error) {
     const auto* raised = dynamic_cast<const nb::python_error*>(&error);

@@ -11,8 +11,9 @@ namespace meshfuser {
 
 // What surrounds a run on several ranks.
 struct Company {
-  nb::callable try_to_lock, unlock, start_check;
-  nb::callable on_error;  // it unlocks too
+  nb::callable try_to_lock, unlock;
+  nb::callable start_check;  // it takes the inputs
+  nb::callable on_error;     // it unlocks too
 };
 
 class Shortcut {

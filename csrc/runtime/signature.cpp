@@ -118,6 +118,7 @@ bool Signer::add(nb::handle inputs, Signature& signature) const {
     if (!is_instance(input, tensor_type_)) return false;
     signature.words.push_back(flag(input, requires_grad) ? 1 + flag(input, is_leaf) : 0);
     nb::object shard = nb::borrow(input);
+    signature.objects.push_back(nb::borrow(input.type()));
     if (is_instance(input, wrapper_type_)) {
       signature.objects.push_back(nb::getattr(input, description_));
       shard = nb::getattr(input, shard_);
@@ -135,21 +136,6 @@ nb::object Signer::unwrap(nb::handle inputs) const {
   Signature signature;
   if (!add(inputs, signature)) return nb::none();
   return nb::make_tuple(as_list(signature.shards), signature.hashable());
-}
-
-bool unchanged(nb::tuple conditions) {
-  const auto part = [&](size_t i) { return nb::cast<nb::list>(conditions[i]); };
-  const nb::list getters = part(0), values = part(1), containers = part(2), lengths = part(3);
-  for (size_t i = 0; i < std::min(containers.size(), lengths.size()); ++i) {
-    if (nb::len(nb::object(containers[i])) != nb::cast<size_t>(lengths[i])) return false;
-  }
-  for (size_t i = 0; i < std::min(getters.size(), values.size()); ++i) {
-    const nb::object value = values[i];
-    const nb::object now = nb::steal(PyObject_CallNoArgs(nb::object(getters[i]).ptr()));
-    if (!now.is_valid()) PyErr_Clear();  // a list has shrunk, or a cell is empty
-    if (!now.is(value)) return false;
-  }
-  return true;
 }
 
 }  // namespace meshfuser

@@ -40,8 +40,4 @@ class Signer {
   const struct ExchangeApi* api_;
 };
 
-// Takes getters, values, containers and lengths. Tells whether each getter still gives that very value, and
-// each container still has that length.
-bool unchanged(nb::tuple conditions);
-
 }  // namespace meshfuser

@@ -71,15 +71,20 @@ Ballot::Ballot(nb::bytearray mine, nb::bytearray everyone, nb::callable start, n
   require(mine.size() && everyone.size() % mine.size() == 0, "a ballot needs room for whole tokens");
 }
 
-void Ballot::cast(nb::bytes token, nb::object claim) {
-  require(token.size() == mine_.size(), "a token has ", mine_.size(), " bytes");
+void Ballot::cast(nb::bytes token, nb::object claim, nb::handle checksum, nb::list inputs) {
+  require(token.size() + sizeof(uint64_t) == mine_.size(), "a token and a checksum have ", mine_.size(),
+          " bytes");
   count();  // an interrupt may have left one open
+  const uint64_t sum = checksum.is_none() ? 0 : nb::cast<uint64_t>(checksum(inputs));
   std::memcpy(mine_.data(), token.data(), token.size());
+  std::memcpy(static_cast<char*>(mine_.data()) + token.size(), &sum, sizeof sum);
   mark_wait(waiting);
   ++ballots;
+  ++number;
   start_();
   mark_wait(Py_None);
   claim_ = std::move(claim);
+  inputs_ = checked(PyList_AsTuple(inputs.ptr()));  // a run empties the list
 }
 
 nb::object Ballot::count() {
@@ -87,10 +92,18 @@ nb::object Ballot::count() {
   mark_wait(waiting);
   for (int64_t turn = 0; is_done_().is(Py_False); ++turn) pause(turn);
   mark_wait(Py_None);
-  const nb::object claim = std::move(claim_);
-  const auto* tokens = static_cast<const char*>(everyone_.data());
-  const bool differ = std::memcmp(tokens, tokens + mine_.size(), everyone_.size() - mine_.size()) != 0;
-  return differ ? explain_(claim) : nb::none();
+  const nb::object claim = std::move(claim_), inputs = std::move(inputs_);
+  const auto* first = static_cast<const char*>(everyone_.data());
+  const size_t token_bytes = mine_.size() - sizeof(uint64_t);
+  bool differ = false;
+  uint64_t total = 0;
+  for (const char* vote = first; vote < first + everyone_.size(); vote += mine_.size()) {
+    uint64_t sum;
+    std::memcpy(&sum, vote + token_bytes, sizeof sum);
+    total += sum;
+    differ |= std::memcmp(vote, first, token_bytes) != 0;
+  }
+  return differ || total ? explain_(claim, inputs) : nb::none();
 }
 
 void Ballot::settle() {

@@ -20,13 +20,26 @@ def _shared(sharded: Fusion, dtensors: set[Val]) -> set[Expr]:
     for expr in exprs:
         if expr in relabels:
             reached.update(() if is_whole(relabels[expr].becomes) else expr.outputs)
-        elif reached.intersection(expr.inputs) or sends(expr):
+        elif reached.intersection(expr.inputs) or not all(is_whole(val.layout) for val in expr.outputs) or sends(expr):
             found.add(expr)
             reached.update(expr.outputs)
     for expr in reversed(exprs):
         if expr in found:
             found.update(val.definition for val in expr.inputs if val.definition and val.definition not in relabels)
     return found
+
+
+def shared_part(definition: Definition, arguments: Arguments, sharded: Fusion) -> tuple[list[Val], list[Expr]]:
+    """Gives the inputs and the ops that every rank must have, in order."""
+    exprs, inputs = sharded.live_exprs(), sharded.inputs
+    if not definition.is_from_torch:
+        return inputs, exprs
+    dtensors = {inputs[position] for position in arguments.arrivals}
+    exprs = list(filter(_shared(sharded, dtensors).__contains__, exprs))
+    # Plain tensors go by their first use, since ranks may have come upon them in another order.
+    used = dict.fromkeys(val for expr in exprs for val in expr.inputs)
+    plain = set(inputs) - dtensors
+    return [*(val for val in inputs if val in dtensors), *(val for val in used if val in plain)], exprs
 
 
 def facts(definition: Definition, arguments: Arguments, sharded: Fusion) -> Iterator[Fact]:
@@ -37,12 +50,7 @@ def facts(definition: Definition, arguments: Arguments, sharded: Fusion) -> Iter
     yield fact(f"asks for {'DTensors' if arguments.for_dtensors else 'its own layouts'}")
     yield fact("fuses" if arguments.fuses else "runs op by op, to validate")
 
-    exprs, inputs = sharded.live_exprs(), sharded.inputs
-    if definition.is_from_torch:
-        dtensors = {inputs[position] for position in arguments.arrivals}
-        exprs = list(filter(_shared(sharded, dtensors).__contains__, exprs))
-        used = dtensors.union(*(expr.inputs for expr in exprs))
-        inputs = [val for val in inputs if val in used]
+    inputs, exprs = shared_part(definition, arguments, sharded)
     numbers, meshes = dict[Val, str](), dict[object, int]()
 
     def placed(val: Val) -> str:

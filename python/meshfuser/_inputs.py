@@ -29,6 +29,7 @@ class Context:
     is_explicit: bool = False
     sizes_vary: bool = False  # then the kernels for other sizes are compiled as well
     wrapper: CallWrapper | None = None  # is put around each library call
+    model_arguments: int | None = None  # as in Arguments
 
 
 def _check_scalar(title: str, val: Val, given: Any) -> None:
@@ -147,6 +148,7 @@ def check_inputs(
         context.fuses,
         context.is_explicit,
         context.sizes_vary,
+        context.model_arguments,
         scalars,
         definition.ranks(arrivals.values()),
         rank,

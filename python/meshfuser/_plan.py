@@ -42,6 +42,7 @@ class Arguments:
     fuses: bool
     is_explicit: bool
     sizes_vary: bool
+    model_arguments: int | None  # for a model, all of whose plain inputs are replicated: how many are its arguments
     scalars: Mapping[int, Number]  # by position, those that decide a shape
     ranks: Collection[int]  # all that take part
     rank: int

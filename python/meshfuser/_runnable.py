@@ -1,6 +1,7 @@
 """A compiled program, and what surrounds each run of it."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from meshfuser import _claims, _profile, _torch
 from meshfuser._core import Company, Program
 from meshfuser._explicit import Rules
 from meshfuser._plan import Arguments, make_plan
+from meshfuser._replicas import replicas
 from meshfuser._runtime import world
-from meshfuser._runtime.agreement import Agreement, Claim
+from meshfuser._runtime.agreement import Agreement, Checks, Claim
 from meshfuser._runtime.assemble import assemble, load
-from meshfuser._runtime.transport import Group, done
+from meshfuser._runtime.fingerprints import Fingerprints
+from meshfuser._runtime.transport import Group
 from meshfuser._runtime.watch import end_wait
 from meshfuser._sharding.definition import Definition
 
@@ -37,6 +40,7 @@ class Runnable:
         if group:
             self._job = world.world()
             self._claim = Claim(lambda: list(_claims.facts(definition, arguments, plan._sharded)))
+            self._definition, self._arguments = definition, arguments
 
     def _assembled(self, agreement: Agreement | None) -> Program:
         return assemble(*self._parts, self._device, self._preparations, agreement)
@@ -49,9 +53,9 @@ class Runnable:
         self._job.take_turn(self.group)
         try:
             if self._program is None:
-                self._connect()
+                self._connect(inputs)
             elif self._agreement:
-                self._agreement.starter(self._claim)()  # the program settles it before it sends anything
+                self._agreement.starter(self._claim)(inputs)  # the program settles it before it sends anything
             outputs = self._run(inputs, compile_seconds)
         except BaseException as error:
             self._break_off(error)
@@ -70,14 +74,30 @@ class Runnable:
         assert self._program is not None
         if not self.group:
             return self._program, None
-        start, turns = self._agreement.starter(self._claim) if self._agreement else done, self._job.turns
+        start: Callable[[list[Any]], object] = self._agreement.starter(self._claim) if self._agreement else len
+        turns = self._job.turns
         return self._program, Company(turns.try_to_acquire, turns.release, start, self._break_off)
 
-    def _connect(self) -> None:
+    def is_forked(self) -> Callable[[], bool]:
+        """Gives a getter, with no Python in it, of whether this process may no longer run the program."""
+        return partial(getattr, self._job.turns, "is_forked") if self.group else bool
+
+    def _fingerprints(self, agreement: Agreement, inputs: list[Any]) -> Fingerprints:
+        sharded, arguments = self.plan._sharded, self._arguments
+        shared, _ = _claims.shared_part(self._definition, arguments, sharded)
+        found = replicas(sharded, shared, arguments, everything=agreement.checks is Checks.ALL_VALUES)
+        tensors = {position: x for position, x in enumerate(inputs) if isinstance(x, Tensor)}
+        on_gpu = {position for position, x in tensors.items() if not x.is_cpu}
+        contiguous = {position for position, x in tensors.items() if x.is_contiguous()}
+        return Fingerprints(found, arguments.rank, on_gpu, contiguous, agreement.ballots)
+
+    def _connect(self, inputs: list[Any]) -> None:
         """Connections are made together, so the first run's check comes before everything."""
         agreement = self._job.agreement(self.group)
-        if agreement.is_wanted:
-            agreement.confirm(self._claim)
+        if agreement.checks > Checks.PLANS:
+            self._claim.values = self._fingerprints(agreement, inputs)
+        if agreement.checks:
+            agreement.confirm(self._claim, inputs=inputs)
             self._agreement = agreement
         self._program = self._assembled(self._agreement)
 

@@ -37,6 +37,8 @@ def current_raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+# Takes a shape, strides and a dtype. It goes round the dispatcher, which takes most of a microsecond.
+empty_strided_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 assert_async: Callable[[Tensor, str], None] = torch._assert_async
 
 
@@ -61,17 +63,56 @@ def gloo_options(address: str, timeout: timedelta) -> Any:
 
 DATA_DEPENDENT_ERRORS = DataDependentOutputException, DynamicOutputShapeException
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+without_function_modes: Any = torch._C.DisableTorchFunction
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+TensorBase: Any = torch._C.TensorBase
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 running_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 
 
+def set_data(x: Tensor, other: Tensor) -> None:
+    """Gives a tensor the memory, shape and dtype of another, whatever their classes would make of that."""
+    with no_dispatch():
+        TensorBase.data.__set__(x, other)
+
+
 def take_geometry(wrapper: Tensor, meta: Tensor) -> None:
     """Gives a tensor that has no data the shape, strides and offset of another."""
-    with no_dispatch():
-        wrapper.data = make_wrapper(
-            type(wrapper), meta.shape, meta.stride(), meta.storage_offset(), dtype=wrapper.dtype, device=wrapper.device
-        )
+    geometry = meta.shape, meta.stride(), meta.storage_offset()
+    set_data(wrapper, make_wrapper(type(wrapper), *geometry, dtype=wrapper.dtype, device=wrapper.device))
+
+
+def with_class(kind: type[Tensor], x: Tensor) -> Any:
+    """Gives a tensor of that class in the same memory."""
+    return Tensor._make_subclass(kind, x)
+
+
+def mark_as_parameter(x: Any) -> None:
+    """Makes a tensor of another class a Parameter to `isinstance`."""
+    x._is_param = True
+
+
+def replace_in_place(old: Tensor, new: Tensor) -> None:
+    """Makes the object `old` the tensor that `new` was, for all who hold it. It keeps its attributes and hooks."""
+    kind, hooks = type(new), (old._backward_hooks, old._post_accumulate_grad_hooks)
+    set_class = vars(object)["__class__"].__set__
+    torch._C._swap_tensor_impl(old, new)
+    set_class(new, type(old))
+    set_class(old, kind)
+    vars(old).update(vars(new))
+    if hooks[0] is not None:
+        old._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        old._post_accumulate_grad_hooks = hooks[1]
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Lets optimizers and gradient clipping choose their foreach ops for a class of tensors."""
+    from torch.optim.optimizer import _foreach_supported_types as of_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as of_utilities
+
+    of_optimizers.append(kind)
+    of_utilities.append(kind)
 
 
 def schema(op: OpOverload) -> Any:
@@ -86,6 +127,43 @@ def autograd_sequence_number(node: Any = None) -> int:
 def release_saved_tensors(ctx: Any) -> None:
     """Unless the graph is retained."""
     ctx.maybe_clear_saved_tensors()
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Takes them off their stack for a while. Hooks that do nothing would turn off autograd's version checks."""
+    autograd, removed = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        removed.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(removed):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def version(x: Tensor) -> int:
+    """Counts the writes to a tensor. One made in inference mode has no counter."""
+    return 0 if x.is_inference() else x._version
+
+
+forward_ad_level: Callable[[], int] = partial(getattr, torch.autograd.forward_ad, "_current_level")
+
+
+def forget_accumulator(x: Tensor) -> None:
+    """Makes autograd drop a leaf's node, which has its old shape. It does so itself only when the dtype changes."""
+    data, other = x.data, torch.float32 if x.dtype is torch.float64 else torch.float64
+    set_data(x, torch.empty(0, dtype=other, device=x.device))
+    set_data(x, data)
+
+
+def forward_hooks(module: torch.nn.Module | None) -> list[Any]:
+    """Lists those that run before and after a module or, given None, before and after every one."""
+    if module is None:
+        registry = torch.nn.modules.module
+        return [*registry._global_forward_hooks.values(), *registry._global_forward_pre_hooks.values()]
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
 
 
 def gradient_hooks(x: Tensor) -> dict[int, Any]:
@@ -167,10 +245,10 @@ def active_explicit_context() -> Any:
 
 
 def explicit_context_getter() -> Callable[[], Any]:
-    """The same as `active_explicit_context`, with no Python in it."""
+    """Gives `active_explicit_context` for the calling thread, with no Python in it."""
     from torch.distributed.tensor._utils import ExplicitRedistributionContext
 
-    return partial(getattr, ExplicitRedistributionContext._local, "_active", None)
+    return partial(vars(ExplicitRedistributionContext._local).get, "_active")
 
 
 def explicit_settings(context: Any) -> tuple[bool, bool, bool]:

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import meshfuser
 from meshfuser._models import checkpoints
 from meshfuser._models.checkpoints import files
-from meshfuser._models.sharded import spec_of
+from meshfuser._models.spec import spec_of
 from meshfuser._runtime.world import world
 from support.dtensors import torch_mesh
 from support.models import batch, fine_tune, tiny, transformers, values

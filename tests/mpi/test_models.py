@@ -16,7 +16,6 @@ from support.models import FAMILIES, batch, held_share, tiny, values
 from support.programs import assert_matches, kinds
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
-op_by_op = pytest.mark.usefixtures("without_compiler")
 
 
 def on(mesh, inputs):
@@ -34,7 +33,6 @@ def assert_same_outputs_and_gradients(family, mesh, **options):
     return model
 
 
-@op_by_op
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.ranks(1, 2, 3)
 def test_each_family_matches_in_outputs_and_gradients(line, family):
@@ -46,7 +44,6 @@ def test_each_family_matches_in_outputs_and_gradients(line, family):
     assert line.size() == 1 or (held_share(model) < 0.7 and len(collectives) <= 2 * 2 + 4)
 
 
-@op_by_op
 def test_a_grid_and_a_memory_limit(grid):
     total = sum(x.nbytes for x in tiny("Qwen2ForCausalLM").parameters())
     assert held_share(assert_same_outputs_and_gradients("Qwen2ForCausalLM", grid, memory_limit=0.27 * total)) <= 0.27
@@ -54,7 +51,6 @@ def test_a_grid_and_a_memory_limit(grid):
         meshfuser.parallelize(tiny("Qwen2ForCausalLM"), grid, memory_limit=100)
 
 
-@op_by_op
 def test_pins_and_plain_modules(line):
     def make():
         torch.manual_seed(0)
@@ -78,7 +74,6 @@ def test_pins_and_plain_modules(line):
         meshfuser.parallelize(model, line)
 
 
-@op_by_op
 def test_gradients_that_hooks_keep_or_look_at(line):
     model, kept = meshfuser.parallelize(nn.Linear(3, 8), line, {"weight": [Shard(0)]}), []
     model.weight.register_hook(kept.append)
@@ -88,7 +83,6 @@ def test_gradients_that_hooks_keep_or_look_at(line):
     assert line.size() == 1 or model.weight.grad.to_local().shape == model.weight.to_local().shape
 
 
-@op_by_op
 def test_ranks_that_were_seeded_apart_get_the_first_ones_model(line):
     def make(seed):
         torch.manual_seed(seed)
@@ -110,12 +104,11 @@ def test_generating_and_that_a_new_prompt_needs_no_new_trace(line, monkeypatch):
     assert line.size() == 1 or keys.to_local().shape[1] < keys.shape[1] == 3
 
 
-@op_by_op
 @pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 2}], ids=["greedy", "sampling", "beams"])
 def test_padded_batches_in_a_cache_that_grows(line, monkeypatch, options):
-    from meshfuser._models import generation
+    from meshfuser._models import steps
 
-    monkeypatch.setattr(generation, "CAPACITY", 8)
+    monkeypatch.setattr(steps, "CAPACITY", 8)
     plain, model = tiny("GPT2LMHeadModel").to(line.device_type), meshfuser.parallelize(tiny("GPT2LMHeadModel"), line)
     mask = torch.tensor([[1] * 6, [0] * 2 + [1] * 4])
     inputs = on(line, {"input_ids": torch.randint(3, 53, (2, 6)) * mask, "attention_mask": mask})
@@ -125,7 +118,6 @@ def test_padded_batches_in_a_cache_that_grows(line, monkeypatch, options):
     assert torch.equal(model.generate(**inputs, max_new_tokens=5, **options), expected)
 
 
-@op_by_op
 def test_a_model_that_needs_a_cache_of_the_exact_length_generates_without_one(line):
     def make():
         return tiny("GPTNeoForCausalLM", num_layers=2, attention_types=[[["global", "local"], 1]], window_size=4)
@@ -136,7 +128,6 @@ def test_a_model_that_needs_a_cache_of_the_exact_length_generates_without_one(li
     )
 
 
-@op_by_op
 @pytest.mark.parametrize("length", [5, 6])
 def test_an_error_between_two_tokens_raises_on_every_rank(line, length):
     def stop(ids, scores):
@@ -149,7 +140,6 @@ def test_an_error_between_two_tokens_raises_on_every_rank(line, length):
     world().barrier()
 
 
-@op_by_op
 def test_prompts_that_differ_between_ranks_are_refused(line):
     model = meshfuser.parallelize(tiny("GPT2LMHeadModel"), line)
     with (
@@ -158,7 +148,6 @@ def test_prompts_that_differ_between_ranks_are_refused(line):
         model.generate(torch.full((1, 4), 3 + line.get_rank(), device=line.device_type), max_new_tokens=1)
 
 
-@op_by_op
 @pytest.mark.ranks(2, 4)
 def test_explain_predicts_the_bytes_that_are_sent(line, monkeypatch):
     from meshfuser._models.commands import plan_for

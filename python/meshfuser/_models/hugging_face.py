@@ -151,6 +151,16 @@ def worth_reporting(model: Any, missing: Collection[str], unused: Collection[str
     return report.missing_keys, report.unexpected_keys
 
 
+def initialize(model: Any, module: nn.Module) -> None:
+    """Gives one module's own tensors the values that they have in a new model."""
+    model._init_weights(module)
+
+
+def takes_a_fixed_cache(model: Any) -> bool:
+    """Tells whether transformers marks a model's attention as right when its cache has more room than tokens."""
+    return bool(getattr(model, "_can_compile_fullgraph", False))
+
+
 def initial_value(model: Any, name: str) -> Tensor:
     """Computes what a new model has under `name`, the same on every rank. The model is on the meta device."""
     *path, attribute = name.split(".")

@@ -1,22 +1,30 @@
 """`meshfuser.parallelize`."""
 
-import copy
 import functools
+import gc
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh
 
-from meshfuser import _dtensors
+from meshfuser import _dtensors, _torch
 from meshfuser._core import Layout
-from meshfuser._frontends.pytorch.compiled import Compiled
-from meshfuser._frontends.pytorch.trace import Outputs
-from meshfuser._models import checkpoints
-from meshfuser._models.planning import example_arguments, input_layouts, is_hugging_face, pinned_layouts, traced
-from meshfuser._models.sharded import Spec, from_first_rank
+from meshfuser._frontends.pytorch.values import Untraceable
+from meshfuser._models import checkpoints, hugging_face
+from meshfuser._models.forward import Forward
+from meshfuser._models.planning import (
+    example_arguments,
+    input_layouts,
+    is_hugging_face,
+    layouts_without_a_trace,
+    pinned_layouts,
+    traced,
+)
+from meshfuser._models.sharded import as_sharded
+from meshfuser._models.spec import MARK, Spec, from_first_rank, spec_of
 from meshfuser._runtime import failures
 from meshfuser._runtime.memory import allocator
 from meshfuser._sharding.propagate import cuts
@@ -36,29 +44,40 @@ def _layouts(
         raise RuntimeError(f"to shard a {type(model).__name__} automatically, pass example_inputs= as for a call of it")
     if arguments is None or (mesh.size() == 1 and memory_limit is None):
         return pinned
-    trace = traced(model, arguments, ours)
+    try:
+        trace = traced(model, arguments, ours)
+    except (Untraceable, NotImplementedError):  # its calls will run op by op, and say why
+        return layouts_without_a_trace(model, ours, pinned, memory_limit)
     layouts = input_layouts(model, trace, ours, mesh.device_type, pinned, memory_limit)
     return {id(x.captured): layout for x, layout in zip(trace.inputs, layouts, strict=True)} | pinned
 
 
 def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, Layout]) -> None:
-    """Tied parameters stay one. All ranks get the first one's values; a meta parameter gets only memory."""
-    owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners.setdefault(parameter, []).append((module, name))
-    while owners:
-        old, places = owners.popitem()
+    """Each stays the same object, so ties, hooks and optimizers hold. All ranks get the first one's values."""
+    for old in model.parameters():
         layout = layouts.get(id(old), Layout())
         spec = Spec(mesh, layout, tuple(old.shape)) if cuts(layout) and mesh.size() > 1 else None
         shape = spec.local_shape if spec else old.shape
         local = allocator(shape, dense_strides(shape), old.dtype, torch.device(mesh.device_type))()
-        if not old.is_meta:
+        if not old.is_meta:  # which gets only memory
             whole = from_first_rank(old.detach(), mesh)  # the ranks may have been seeded differently
             local.copy_(spec.part_of(whole) if spec else whole)
         new = nn.Parameter(spec.wrap(local) if spec else local, old.requires_grad)
-        for module, name in places:
-            setattr(module, name, new)
+        if old.grad is not None and not old.is_meta:
+            new.grad = as_sharded(old.grad, spec) if spec else old.grad.to(local.device)
+        _torch.replace_in_place(old, new)
+
+
+def _shard_optimizer_state(model: nn.Module) -> None:
+    """An optimizer that was made earlier may have state already, of the parameters' whole shapes."""
+    specs = {id(x): spec for x in model.parameters() if (spec := spec_of(x))}
+    for optimizer in gc.get_objects() if specs else ():
+        if not issubclass(type(optimizer), torch.optim.Optimizer):
+            continue
+        for parameter, state in vars(optimizer).get("state", {}).items():
+            for name, x in state.items() if id(parameter) in specs else ():
+                if isinstance(x, Tensor) and x.shape == parameter.shape and not x.is_meta:
+                    state[name] = as_sharded(x, specs[id(parameter)])
 
 
 def _make_buffers(model: Any, mesh: DeviceMesh) -> None:
@@ -76,36 +95,24 @@ def _make_buffers(model: Any, mesh: DeviceMesh) -> None:
                 module, name, torch.zeros_like(x, device=device) if x.is_meta else from_first_rank(x, mesh).to(device)
             )
         if lost:
-            model._init_weights(module)  # the parameters are still on the meta device, so this costs nothing
+            hugging_face.initialize(model, module)  # the parameters are still on the meta device, so this costs nothing
 
 
-def _wrapped(original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
-    """Hugging Face reads a method's signature."""
-    return functools.wraps(original)(lambda *args, **kwargs: replacement(*args, **kwargs))
-
-
-def _compile_methods(model: Any, mesh: DeviceMesh) -> None:
+def _replace_methods(model: Any, mesh: DeviceMesh) -> None:
     """They become attributes of the instance, whose class stays what it was."""
-    forward: Any = Compiled(model.forward, Outputs(gathers=True))
-    methods: dict[str, Any] = {"_meshfuser_mesh": lambda: mesh}
+    methods: dict[str, Any] = {}
     if is_hugging_face(model):
-        from meshfuser._models import generation  # it imports transformers
+        from meshfuser._models.generation import TransformersForward  # it imports transformers
 
+        forward = methods["forward"] = TransformersForward(model, model.forward, mesh)
         methods["save_pretrained"] = functools.partial(checkpoints.save_pretrained, model)
         if model.can_generate():
-            forward = generation.Decoder(model, model.forward, mesh)
-            methods["generate"] = _wrapped(model.generate, forward.generate)
-
-    def copied(memo: dict[int, Any]) -> Any:
-        """Or the copy's methods would go on using this model's parameters."""
-        twin = memo[id(model)] = object.__new__(type(model))
-        vars(twin).update(copy.deepcopy({name: x for name, x in vars(model).items() if name not in methods}, memo))
-        _compile_methods(twin, mesh)
-        return twin
-
-    methods |= {"forward": _wrapped(model.forward, forward), "__deepcopy__": copied}
-    methods |= {} if hasattr(model, "plan") else {"plan": forward.plan}
-    vars(model).update(methods)
+            methods["generate"] = functools.partial(forward.generate, model.generate)
+    else:
+        methods["forward"] = Forward(model, model.forward, mesh)
+    if not hasattr(model, "plan"):
+        methods["plan"] = methods["forward"].plan
+    vars(model).update(methods | {MARK: methods["forward"]})
 
 
 def parallelize(
@@ -124,7 +131,7 @@ def parallelize(
         )
     ranks = _dtensors.mesh_of(mesh).ranks
     with failures.together(ranks) as agreed:
-        if any(map(_dtensors.is_dtensor, model.parameters())) or "__deepcopy__" in vars(model):
+        if any(map(_dtensors.is_dtensor, model.parameters())) or MARK in vars(model):
             raise RuntimeError("this model is sharded already. Pass an unsharded one, or use meshfuser.compile")
         is_empty = any(x.is_meta for x in model.parameters())
         if is_empty and not (weights := weights or getattr(model, "name_or_path", None)):
@@ -141,9 +148,11 @@ def parallelize(
             for name, x in [*model.named_parameters(), *model.named_buffers()]
         ]
     _make_buffers(model, mesh)
-    _shard_parameters(model, mesh, layouts)
+    with torch.inference_mode(False):
+        _shard_parameters(model, mesh, layouts)
+    _shard_optimizer_state(model)
     if checkpoint:
         with failures.together(ranks):
             checkpoint.fill(model)
-    _compile_methods(model, mesh)
+    _replace_methods(model, mesh)
     return model

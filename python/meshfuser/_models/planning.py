@@ -1,12 +1,15 @@
 """Traces a model once, with no data, to choose the layouts of its parameters."""
 
 import fnmatch
+import inspect
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import Shard
 
 from meshfuser import _dtensors
 from meshfuser._core import DeviceMesh, Layout
@@ -23,9 +26,16 @@ def is_hugging_face(model: nn.Module) -> bool:
     return hasattr(model, "config") and hasattr(model, "main_input_name")
 
 
+def takes(model: nn.Module, name: str) -> bool:
+    """Tells whether a model's forward accepts that keyword."""
+    parameters = inspect.signature(model.forward).parameters
+    return name in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+
+
 def example_arguments(model: Any, given: Any, tokens: int = EXAMPLE_TOKENS) -> Arguments | None:
     """For a Hugging Face model, by default one short sequence or one image."""
-    cacheless = {"use_cache": False} if is_hugging_face(model) and model.can_generate() else {}
+    keeps_a_cache = is_hugging_face(model) and (model.can_generate() or getattr(model.config, "use_cache", False))
+    cacheless = {"use_cache": False} if keeps_a_cache and takes(model, "use_cache") else {}
     if isinstance(given, Mapping):
         return (), cacheless | dict(given)
     if given is not None:
@@ -33,7 +43,8 @@ def example_arguments(model: Any, given: Any, tokens: int = EXAMPLE_TOKENS) -> A
     if not is_hugging_face(model):
         return None
     config, name = model.config, model.main_input_name
-    ids = torch.zeros(1, min(tokens, getattr(config, "max_position_embeddings", None) or tokens), dtype=torch.long)
+    most = getattr(config, "max_position_embeddings", None) or 0  # -1 also means that there is no limit
+    ids = torch.zeros(1, min(tokens, most) if most > 0 else tokens, dtype=torch.long)
     inputs: dict[str, Any] = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
     if name == "pixel_values":
         size = getattr(config, "image_size", 224)
@@ -62,6 +73,23 @@ def pinned_layouts(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Any]) 
     return pinned
 
 
+def layouts_without_a_trace(
+    model: nn.Module, mesh: DeviceMesh, pinned: Mapping[int, Layout], memory_limit: float | None
+) -> dict[int, Layout]:
+    """Cuts every matrix that is not pinned along its rows, or along its longest axis if it has too few."""
+    layouts, held = dict(pinned), 0
+    for name, x in model.named_parameters():
+        if id(x) not in layouts and x.ndim > 1:
+            dim = 0 if len(x) >= len(mesh.ranks) else x.shape.index(max(x.shape))
+            layouts[id(x)] = _dtensors.layout_for(name, x.shape, mesh, [Shard(dim)] * mesh.ndim)
+        held += math.prod(layouts.get(id(x), Layout()).local_shape(x.shape, mesh.ranks[0])) * x.itemsize
+    if memory_limit is not None and held > memory_limit:
+        raise RuntimeError(
+            f"no layout fits the memory limit of {memory_limit:,.0f} bytes: a rank would hold {held:,}. Use more ranks"
+        )
+    return layouts
+
+
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
@@ -75,6 +103,10 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def traced(model: nn.Module, arguments: Arguments, mesh: DeviceMesh) -> Trace:
+    if is_hugging_face(model):
+        from meshfuser._models import masks  # it imports transformers
+
+        masks.allow_skipping()
     tensors: list[torch.Tensor] = []
     structure = flatten(arguments, tensors)
     names = {id(x): name for name, x in [*arguments[1].items(), *model.named_parameters(), *model.named_buffers()]}

@@ -1,134 +1,190 @@
-"""A DTensor that can lie in any layout, such as 9 heads on 2 ranks, and that optimizers can work on."""
+"""A tensor that lies in any layout, such as 9 heads on 2 ranks, and that every op treats as the whole tensor."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
-from torch.distributed.tensor import Replicate, Shard
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from meshfuser import _dtensors, _torch
-from meshfuser._core import Cut
+from meshfuser import _torch
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.trace import Outputs
-from meshfuser._frontends.pytorch.values import OwnDTensor
-from meshfuser._runtime.packing import Pieces
-from meshfuser._runtime.watch import Waiting
-from meshfuser._runtime.world import world
-from meshfuser._sharding.dtensor_forms import split_factors
+from meshfuser._frontends.pytorch.values import OwnDTensor, Untraceable, assign_data, refuse_values
+from meshfuser._models import by_shard
+from meshfuser._models.spec import Spec, from_first_rank, shard_of, spec_of
+from meshfuser._models.views import View, view_of
+from meshfuser._runtime.failures import FailingTogether
 
 aten = torch.ops.aten
-# Besides the pointwise ops, those whose result on a shard is a shard of their result.
-_BY_SHARD = {
-    *(aten.detach, aten.alias, aten.clone, aten._to_copy, aten.copy_, aten.fill_, aten.zero_),
-    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
-}
+# They look only at an operand's dtype and device.
+_FACTORIES = {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided}
 
 
-@dataclass(frozen=True)
-class Spec(_dtensors.OwnSpec):
-    shape: tuple[int, ...]
-
-    @cached_property
-    def placements(self) -> tuple[Any, ...]:
-        """Where DTensor has no words for the layout, they say only which axes are shared out."""
-        if split_factors(self.shape, self.layout) is not None:
-            return _dtensors.placements_of(self.shape, self.layout)
-        return tuple(Shard(p.dim) if isinstance(p, Cut) else Replicate() for p in self.layout.placements)
-
-    @cached_property
-    def region(self) -> list[list[tuple[int, int]]]:
-        """Along each axis, the runs of indices that this rank holds."""
-        return self.layout.region(self.shape, self.mesh.get_rank())
-
-    @property
-    def local_shape(self) -> list[int]:
-        return [sum(end - begin for begin, end in runs) for runs in self.region]
-
-    def part_of(self, whole: Tensor) -> Tensor:
-        return Pieces([self.region], self.shape, whole.device).pack(whole).view(self.local_shape)
-
-    def wrap(self, local: Tensor) -> Tensor:
-        x = _torch.make_wrapper(Sharded, self.shape, dtype=local.dtype, device=local.device)
-        _torch.fill_dtensor(x, local, self)
-        return x
+class _ModelCode(threading.local):
+    depth = 0
 
 
-def spec_of(x: Tensor) -> Spec | None:
-    return _torch.dtensor_spec(x) if isinstance(x, Sharded) else None
+_model_code = _ModelCode()
 
 
-def shard_of(x: Tensor) -> Tensor:
-    return _torch.local_tensor(x) if _dtensors.is_dtensor(x) else x
+@contextmanager
+def running_a_model() -> Iterator[None]:
+    """Goes around a model's own code.
 
-
-def model_mesh(model: torch.nn.Module) -> Any:
-    """Finds the mesh that `parallelize` was given for this model, or for one inside it."""
-    return next((vars(x)["_meshfuser_mesh"]() for x in model.modules() if "_meshfuser_mesh" in vars(x)), None)
-
-
-def from_first_rank(x: Tensor, mesh: Any) -> Tensor:
-    group = tuple(sorted(_dtensors.mesh_of(mesh).ranks))
-    if len(group) == 1 or not x.numel():
-        return x
-    mine, result = x.reshape(-1).contiguous(), x.new_empty(x.shape)
-    source, counts = mine if world().rank == group[0] else mine[:0], [len(mine)] + [0] * (len(group) - 1)
-    transport = world().transport(group, x.device)
-    with Waiting("a broadcast", group):
-        transport.all_gather(source, result.view(-1), counts)()
-    return result
+    There the transpose of a matrix stays sharded, so that `F.linear` does not gather its weight. And a parameter is no
+    DTensor to `isinstance`, or code that was written for another way of sharding would work on its local part.
+    """
+    _model_code.depth += 1
+    try:
+        yield
+    finally:
+        _model_code.depth -= 1
 
 
 @lru_cache(256)
 def _compiled(function: Callable[..., Any], gathers: bool = True) -> Compiled:
-    return Compiled(function, Outputs(gathers=gathers))
+    return Compiled(function, Outputs(gathers=gathers), watched=None)
 
 
 def _cloned(x: Tensor) -> Tensor:
     return x.clone()
 
 
+def _whole(x: Any) -> Any:
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
+
+
 def _redistributed(x: Any, *args: Any, **kwargs: Any) -> Tensor:
     return x.redistribute(*args, **kwargs)
 
 
+def _norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
+
+
+def _run_compiled(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Gives NotImplemented for an op that cannot be traced, such as one whose shape depends on values."""
+    compiled = _compiled(op)
+    with FailingTogether(lambda: compiled.ranks(args, kwargs)):
+        try:
+            call, *arguments = compiled.prepare(args, kwargs)
+        except (Untraceable, NotImplementedError):
+            return NotImplemented
+        return call(*arguments)  # type: ignore[arg-type]
+
+
+def _run_on_whole_copies(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an op as one process would. Random values are the first rank's."""
+    sharded = {id(x): x for x in tensors_in([args, kwargs]) if spec_of(x)}
+    wholes = {key: x.full_tensor() for key, x in sharded.items()}
+    whole_args, whole_kwargs = mapped(lambda x: wholes.get(id(x), x), [args, kwargs])
+    result, written = op(*whole_args, **whole_kwargs), by_shard.written_tensors(op, args, kwargs)
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        mesh = next(iter(sharded.values())).device_mesh
+        for x in [wholes.get(id(x), x) for x in written] or tensors_in(result):
+            x.copy_(from_first_rank(x, mesh))
+    for x in written:
+        if id(x) in sharded:
+            result = x if result is wholes[id(x)] else result
+            x.copy_(wholes[id(x)])
+    return result
+
+
 class Sharded(OwnDTensor):
-    """Pointwise ops keep it sharded. Any other op is compiled, and gives whole, plain tensors."""
+    """Pointwise ops keep it sharded. A view writes back to it. Any other op gives whole, plain tensors.
+
+    It is no subclass of DTensor, whose objects are laid out differently, so that a parameter can become one in place.
+    """
 
     __torch_function__ = _torch.no_torch_function
 
+    if _torch.DISPATCHES_TO_DTENSOR_SUBCLASSES:
+        __class__ = property(lambda x: Sharded if _model_code.depth else _ShardedDTensor, lambda x, kind: None)
+
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op is aten.new_empty_strided.default and list(args[1]) == list(args[0].shape):
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, packet = kwargs or {}, op.overloadpacket
+        if View in types:
+            return View.__torch_dispatch__(op, types, args, kwargs)
+        if op.is_view:
+            return args[0]._view(op, *args[1:], **kwargs)
+        if packet is aten.new_empty_strided and list(args[1]) == list(args[0].shape):
             op, args = aten.empty_like.default, args[:1]  # autograd's copy of a gradient that a hook has kept
-        operands, is_write = tensors_in([args, kwargs]), _torch.schema(op).is_mutable
-        spec = next(filter(None, map(spec_of, operands)))
-        is_pointwise = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
-        fits = all(
-            spec_of(x) == spec or (not _dtensors.is_dtensor(x) and (not x.ndim or x.shape == spec.shape))
-            for x in operands
-        )
-        if (
-            (is_pointwise or op.overloadpacket in _BY_SHARD)
-            and fits
-            and "out" not in kwargs
-            and (spec_of(args[0]) or not is_write)
-        ):
-            local_args, local_kwargs = mapped(
-                lambda x: shard_of(x) if spec_of(x) or not x.ndim else spec.part_of(x), [args, kwargs]
-            )
-            result = op(*local_args, **local_kwargs)
-            return args[0] if is_write else mapped(spec.wrap, result)
+        elif packet in _FACTORIES:
+            return op(shard_of(args[0]), *args[1:], **kwargs)
+        if (result := by_shard.run(op, args, kwargs)) is not NotImplemented:
+            return result
+        if packet is aten._foreach_norm:
+            return _norms(*args, **kwargs)
+        if op is aten.set_.source_Tensor and spec_of(args[0]):
+            args[0].data = args[1]
+            return args[0]
+        if torch.Tag.inplace_view in op.tags or packet is aten.set_:
+            raise RuntimeError(f"{packet.__name__} does not go with a sharded tensor. Use .data = or .full_tensor()")
         with torch.no_grad():
-            return _compiled(op)(*args, **kwargs)
+            if torch.Tag.nondeterministic_seeded not in op.tags:
+                result = _run_compiled(op, args, kwargs)
+            return _run_on_whole_copies(op, args, kwargs) if result is NotImplemented else result
+
+    def _view(self, op: _torch.OpOverload, *args: Any, **kwargs: Any) -> Any:
+        spec, local = _torch.dtensor_spec(self), shard_of(self)
+        if op.overloadpacket in (aten.detach, aten.alias):
+            return spec.wrap(local)
+        if op is aten.t.default and self.ndim == 2 and (_model_code.depth or spec.strides):
+            return spec.transposed(self.stride()).wrap(local.t())
+        return view_of(op, self, *args, **kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return _torch.TensorBase.data.__get__(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if dtensor_methods.active.methods:
+            assign_data(self, value)
+            return
+        spec, value = _torch.dtensor_spec(self).resized(value.shape), value.detach()
+        if type(value) is Tensor and value.untyped_storage().nbytes() > value.nbytes:
+            warnings.warn(
+                "a sharded parameter copies what is assigned to its .data, so it does not follow the larger tensor "
+                "which that is a view of. Assign it again after each write to that tensor",
+                stacklevel=2,
+            )
+        local = shard_of(value) if spec_of(value) == spec else spec.part_of(_whole(value))
+        if value.shape != self.shape and self.requires_grad:
+            _torch.forget_accumulator(self)
+        _torch.set_data(self, spec.wrap(local))
+        _torch.fill_dtensor(self, local, spec)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Overwrites some elements. That needs nothing of the other ranks' parts."""
+        if dtensor_methods.active.methods or (torch.is_grad_enabled() and self.requires_grad):
+            super().__setitem__(index, value)
+            return
+        whole = _torch.dtensor_spec(self).spread(shard_of(self))
+        index, value = _whole(index), _whole(value)
+        whole[index] = value
+        self.copy_(whole)
+
+    def tolist(self) -> Any:
+        if dtensor_methods.active.methods:
+            refuse_values("tolist()")
+        return _whole(self.detach()).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if dtensor_methods.active.methods:
+            refuse_values("numpy()")
+        return self.detach().view(self.shape).numpy(force=force)
 
     def to_local(self, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
-        """Outside autograd."""
+        """Gives this rank's part, outside autograd."""
         methods = dtensor_methods.active.methods
         return methods.to_local(self, grad_placements=grad_placements) if methods else shard_of(self)
 
@@ -141,17 +197,9 @@ class Sharded(OwnDTensor):
             return methods.redistribute(self, *args, **kwargs)
         return _compiled(_redistributed, gathers=False)(self, *args, **kwargs)
 
-    def __tensor_flatten__(self) -> tuple[list[str], Spec | None]:
-        return [_torch.DTENSOR_ATTRIBUTES[0]], spec_of(self)
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], spec: Spec, *geometry: Any) -> Tensor:
-        return spec.wrap(*inner.values())
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = self.detach().clone()
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return memo.setdefault(id(self), torch.nn.Parameter(twin, self.requires_grad) if is_parameter else twin)
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
 
     def _refuse_saving(self, *args: Any) -> NoReturn:
         raise RuntimeError("a rank holds only part of this tensor. Save it with meshfuser.save, or from .full_tensor()")
@@ -159,6 +207,25 @@ class Sharded(OwnDTensor):
     # Pickling, and torch.distributed.checkpoint, which would go by the placements.
     __reduce_ex__ = __create_write_items__ = __create_chunk_list__ = _refuse_saving
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         spec = _torch.dtensor_spec(self)
         return f"Sharded({spec.layout.describe(spec.shape)}, here {shard_of(self)})"
+
+
+class _ShardedDTensor(Sharded, DTensor):
+    """The class that a Sharded claims to have, which makes it a DTensor to `isinstance`."""
+
+
+def _set_plain_data(parameter: Tensor, value: Any) -> None:
+    """Stands in for the setter of `Parameter.data`, which would take a Sharded's lack of memory and later crash."""
+    _torch.TensorBase.data.__set__(parameter, _whole(value.detach()) if type(value) is Sharded else value)
+
+
+nn.Parameter.data = property(_torch.TensorBase.data.__get__, _set_plain_data)  # type: ignore[assignment]
+Spec.tensor_class = Sharded
+_torch.allow_foreach(Sharded)
+
+
+def as_sharded(x: Tensor, spec: Spec) -> Tensor:
+    """Keeps this rank's part of a whole tensor. One that is sharded already stays as it is."""
+    return x if spec_of(x) else spec.wrap(spec.part_of(x).to(spec.mesh.device_type))

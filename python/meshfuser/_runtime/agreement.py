@@ -1,6 +1,7 @@
 """How the ranks of a call confirm that they all do the same, and that none has failed.
 
-Each sends a digest of its claim. Only if those differ do the claims themselves travel, for the error message.
+Each sends a digest of its claim. Only if those differ do the claims themselves travel, for the error message. With
+the digest goes a checksum of the replicated inputs; see fingerprints.py.
 """
 
 import hashlib
@@ -10,22 +11,37 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from functools import partial
 from typing import Any
 
 import torch
 
 from meshfuser._core import Ballot
+from meshfuser._runtime.fingerprints import Fingerprints
 from meshfuser._runtime.transport import Group, Transport, gather_text
 from meshfuser._runtime.watch import Waiting, end_wait, ranks_text
 
 # What must be the same on all ranks, and the same as a sentence that follows "rank 1".
 Fact = tuple[str, str]
 TOKEN_BYTES = 16
+_VOTE_BYTES = TOKEN_BYTES + 8  # with the checksum
 _FAILED, _SOUND = b"!", b"."
 _CLAIMS_SHOWN = 3
 _SHARED = "_meshfuser_told_the_other_ranks"
 CHECK = "the check that starts a call"
+
+
+class Checks(IntEnum):
+    """How much the ranks compare at each call."""
+
+    NOTHING = 0
+    PLANS = 1
+    SMALL_VALUES = 2
+    ALL_VALUES = 3
+
+
+_SETTINGS = {"0": Checks.NOTHING, "plans": Checks.PLANS, "all": Checks.ALL_VALUES}
 
 
 class Disagreement(RuntimeError):
@@ -47,6 +63,7 @@ class Claim:
         self.facts, self._mark = facts, _FAILED if has_failed else _SOUND
         self._digest = hashlib.blake2b(json.dumps([compared for compared, _ in facts()]).encode()).digest()
         self._latest = "", b""
+        self.values: Fingerprints | None = None
 
     @classmethod
     def of(cls, *sentences: str) -> "Claim":
@@ -90,9 +107,16 @@ class Turns:
         self._holder: threading.Thread | None = None
         self._racers = weakref.WeakSet[threading.Thread]()
         self.try_to_acquire, self.release = partial(self._lock.acquire, False), self._lock.release
+        self.is_forked = False
+        os.register_at_fork(after_in_child=partial(setattr, self, "is_forked", True))
 
     def acquire(self) -> RuntimeError | None:
         """The reason to refuse the call, if there is one. The turn is taken either way."""
+        if self.is_forked:
+            raise RuntimeError(
+                "this process is a fork of a rank, so its messages would be taken for that rank's. Make calls on "
+                "several ranks in the process that the launcher started, and not in a data loader's worker, say"
+            )
         thread = caller.thread
         if not self.try_to_acquire():
             self._racers.update(filter(None, [thread, self._holder]))
@@ -111,27 +135,32 @@ class Agreement:
 
     def __init__(self, transport: Transport, group: Group, rank: int) -> None:
         self._transport, self._group, self._rank = transport, group, rank
-        self._mine, self._everyone = bytearray(TOKEN_BYTES), bytearray(TOKEN_BYTES * len(group))
+        self._mine, self._everyone = bytearray(_VOTE_BYTES), bytearray(_VOTE_BYTES * len(group))
         buffers = (torch.frombuffer(x, dtype=torch.uint8) for x in (self._mine, self._everyone))
         self._ballot = Ballot(
             self._mine,
             self._everyone,
             *transport.gatherer(*buffers),
-            lambda claim: Disagreement(self._explanation(claim)),
+            self._verdict,
         )
         self._ballot.waiting = self._usual = Waiting(CHECK, group)
         self.settle = self._ballot.settle  # ends a check that was started. It raises on every rank or on none
         wishes = gather_text(transport, len(group), os.environ.get("MESHFUSER_CHECK_RANKS", ""))
-        self.is_wanted = any(wish != "0" for wish in wishes)
+        self.checks = max(_SETTINGS.get(wish.lower(), Checks.SMALL_VALUES) for wish in wishes)
 
-    def starter(self, claim: Claim) -> Callable[[], None]:
-        """Starts a check, for the calling thread."""
-        return partial(self._ballot.cast, claim.token(caller.name), claim)
+    def ballots(self) -> int:
+        return self._ballot.number
 
-    def _hold(self, claim: Claim, waiting: Waiting, end: Callable[[], object]) -> None:
+    def starter(self, claim: Claim) -> Callable[[list[Any]], None]:
+        """Gives a function that starts a check for the calling thread, given a call's inputs."""
+        return partial(self._ballot.cast, claim.token(caller.name), claim, claim.values and claim.values.checksum)
+
+    def _hold(self, claim: Claim, waiting: Waiting, end: Callable[[], object], inputs: Sequence[Any] = ()) -> None:
+        # A checksum that cannot cancel makes all ranks compare their inputs one by one.
+        checksum = (lambda _: 1) if claim.values and claim.values.replicas else None
         self._ballot.waiting = waiting
         try:
-            self.starter(claim)()
+            self._ballot.cast(claim.token(caller.name), claim, checksum, list(inputs))
             end()
         except BaseException as error:
             end_wait(error)
@@ -139,8 +168,9 @@ class Agreement:
         finally:
             self._ballot.waiting = self._usual
 
-    def confirm(self, claim: Claim, waiting: Waiting | None = None) -> None:
-        self._hold(claim, waiting or self._usual, self.settle)
+    def confirm(self, claim: Claim, waiting: Waiting | None = None, inputs: Sequence[Any] = ()) -> None:
+        """Holds a whole check, which compares all of the claim's replicated inputs."""
+        self._hold(claim, waiting or self._usual, self.settle, inputs)
 
     def confess(self, error: BaseException) -> None:
         """Takes part as a rank that has failed. The caller then raises its own error."""
@@ -173,14 +203,41 @@ class Agreement:
 
         return call
 
-    def _explanation(self, claim: Claim) -> str:
+    def _verdict(self, claim: Claim, inputs: Sequence[Any]) -> Disagreement | None:
         parties: dict[bytes, list[int]] = {}
         for position, rank in enumerate(self._group):
-            parties.setdefault(bytes(self._everyone[position * TOKEN_BYTES :][:TOKEN_BYTES]), []).append(rank)
+            parties.setdefault(bytes(self._everyone[position * _VOTE_BYTES :][:TOKEN_BYTES]), []).append(rank)
+        text = self._plans_differ(claim, parties) if len(parties) > 1 else self._values_differ(claim, inputs)
+        if claim.values:
+            claim.values.forget()
+        return Disagreement(text) if text else None
+
+    def _values_differ(self, claim: Claim, inputs: Sequence[Any]) -> str | None:
+        mine = claim.values.entries(inputs) if claim.values else []
+        with self._usual:
+            texts = gather_text(self._transport, len(self._group), json.dumps(mine))
+        names, holders = dict[str, str](), dict[str, dict[int, list[int]]]()
+        for rank, text in zip(self._group, texts, strict=True):
+            for key, name, value in json.loads(text):
+                names.setdefault(key, name)
+                holders.setdefault(key, {}).setdefault(value, []).append(rank)
+        differing = [key for key in names if len(holders[key]) > 1]
+        if not differing:
+            return None
+        most, *others = sorted(holders[differing[0]].values(), key=lambda ranks: -len(ranks))
+        also = list(dict.fromkeys(names[key] for key in differing))[1 : 1 + _CLAIMS_SHOWN]
+        likewise = f" (likewise {', '.join(also)})" if also else ""
+        return (
+            f"{names[differing[0]]} is replicated, but its values on {ranks_text(itertools.chain(*others))} are not "
+            f"those on {ranks_text(most)}{likewise}. Give every rank the same "
+            "batch and the same seed, or shard the tensor. MESHFUSER_CHECK_RANKS=plans turns this comparison off"
+        )
+
+    def _plans_differ(self, claim: Claim, parties: dict[bytes, list[int]]) -> str:
         failed = [token for token in parties if token.startswith(_FAILED)]
         # The largest party is taken to be right, so it comes first.
         shown = failed[:_CLAIMS_SHOWN] or sorted(parties, key=lambda token: -len(parties[token]))[:_CLAIMS_SHOWN]
-        speaks = bytes(self._mine) in shown and parties[bytes(self._mine)][0] == self._rank
+        speaks = any(parties[token][0] == self._rank for token in shown)
         thread = fact(f"calls from the thread {caller.name!r}, and threads are paired by name")
         with self._usual:
             texts = gather_text(

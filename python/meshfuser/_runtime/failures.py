@@ -10,9 +10,12 @@ from meshfuser._runtime.agreement import is_known_to_all
 
 def share_failure(error: Exception, checks_before: int, ranks: Callable[[], Iterable[int]]) -> None:
     """Tells a call's other ranks of its failure here, unless it has been through a check since `checks_before`."""
-    if ballots_cast() == checks_before and len(named := set(ranks())) > 1 and (group := world.world().group(named)):
-        with world.world().turn(group) as agreement:
-            if agreement.is_wanted:
+    if ballots_cast() != checks_before or len(named := set(ranks())) < 2:
+        return
+    job = world.world()
+    if (group := job.group(named)) and not job.turns.is_forked:
+        with job.turn(group) as agreement:
+            if agreement.checks:
                 agreement.confess(error)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from meshfuser._runtime import distributed, stores
-from meshfuser._runtime.agreement import CHECK, Agreement, Claim, Disagreement, Turns
+from meshfuser._runtime.agreement import CHECK, Agreement, Checks, Claim, Disagreement, Turns
 from meshfuser._runtime.transport import Group, Staged, Transport, gather_text
 from meshfuser._runtime.watch import Waiting
 
@@ -80,7 +80,7 @@ class World:
         """If this thread may not talk to other ranks, they learn that in place of its next check."""
         if refusal := self.turns.acquire():
             try:
-                if self.agreement(group).is_wanted:
+                if self.agreement(group).checks:
                     self.agreement(group).confess(refusal)
             finally:
                 self.turns.release()
@@ -99,6 +99,10 @@ class World:
         if group := self.group(ranks):
             with self.turn(group) as agreement:
                 agreement.confirm(Claim.of(*sentences), waiting)
+
+    def compares_values(self, ranks: Iterable[int]) -> bool:
+        group = self.group(ranks)
+        return bool(group) and not self.turns.is_forked and self.agreement(group).checks > Checks.PLANS
 
     def barrier(self) -> None:
         self.confirm(self.everyone, "is at a barrier", waiting=Waiting("a barrier", self.everyone))

@@ -9,6 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from meshfuser import _torch
+
 # From here on, fresh memory is asked for in huge pages, as NumPy does. Faulting it in 4 KiB at a time takes longer
 # than most kernels do, and unlike a pool this keeps nothing after a tensor is gone.
 HUGE_BYTES = 4 << 20
@@ -29,6 +31,8 @@ def allocator(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
     allocate = partial(torch.empty_strided, tuple(shape), tuple(strides), dtype=dtype, device=device)
+    if device.type == "cpu":
+        allocate = partial(_torch.empty_strided_on_cpu, tuple(shape), tuple(strides), dtype)
     size = max((extent * stride for extent, stride in zip(shape, strides, strict=True)), default=1) * dtype.itemsize
     if device.type != "cpu" or size < HUGE_BYTES or 0 in shape or not hasattr(mmap, "MADV_HUGEPAGE"):
         return allocate

@@ -3,18 +3,25 @@
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.distributed.tensor import DTensor, Replicate
 
 from meshfuser import _dtensors, _profile, _torch
 from meshfuser._core import Layout, Shortcut, Signer, Val
 from meshfuser._executable import Executable
 from meshfuser._explicit import ForwardThread, Rules
+from meshfuser._frontends.pytorch import dtensor_methods
+from meshfuser._frontends.pytorch.autograd import Differentiated
+from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
 from meshfuser._frontends.pytorch.results import Result
+from meshfuser._frontends.pytorch.state.guards import is_same
+from meshfuser._frontends.pytorch.state.holders import MISSING, Getter
 from meshfuser._frontends.pytorch.structures import rebuild
 from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._frontends.pytorch.values import OwnDTensor
@@ -23,22 +30,28 @@ from meshfuser._ops.placing import has_local_work, is_whole
 from meshfuser._plan import Plan
 from meshfuser._runnable import Runnable
 from meshfuser._runtime.agreement import caller
-from meshfuser._runtime.failures import FailingTogether
 from meshfuser._sharding.definition import Definition
 
 # Gives the shards of tensors and all that a trace and its program assume of them, or None if one is no tensor.
 _signer = Signer(Tensor, (DTensor, OwnDTensor), *_torch.DTENSOR_ATTRIBUTES)
 unwrapped = _signer.unwrap
-# What else decides how a call goes. A shortcut is made only while the first ones give nothing.
-_MODES: list[Callable[[], Any]] = [
-    _torch.is_any_autocast_enabled,
-    _torch.explicit_context_getter(),
-    partial(getattr, _profile.state, "depth"),
-]
-_SETTINGS: list[Callable[[], Any]] = [
+
+
+def _modes() -> list[Getter]:
+    """Gives getters of what would make a call of this thread go another way. A shortcut needs all to give nothing."""
+    return [
+        partial(vars(dtensor_methods.active).get, "methods"),
+        partial(vars(_profile.state).get, "depth", 0),
+        _torch.explicit_context_getter(),
+        _torch.is_any_autocast_enabled,
+    ]
+
+
+_SETTINGS: list[Getter] = [
+    partial(getattr, caller, "thread"),
     torch.is_grad_enabled,
     torch.get_default_dtype,
-    partial(getattr, caller, "thread"),
+    _torch.forward_ad_level,
 ]
 
 
@@ -76,16 +89,18 @@ def _bytes_spanned(x: Tensor) -> int:
 
 
 class Call:
-    def __init__(self, trace: Trace, is_explicit: bool, sizes_vary: bool) -> None:
+    def __init__(self, trace: Trace, is_explicit: bool, sizes_vary: bool, is_model: bool) -> None:
         self.trace, self._sizes_vary = trace, sizes_vary
         real = [x.traced for x in trace.inputs if not x.is_literal]
         devices = [x.device for x in real if x.ndim or x.device.type != "cpu"] + [x.device for x in trace.results]
         self._device = next(iter(devices), torch.device("cpu"))
-        self._captured = [
+        self.captured = [
             x.captured.to(self._device) if x.is_literal else x.captured for x in trace.inputs if x.captured is not None
         ]
-        _, self._captured_key = unwrapped(self._captured)
+        _, self._captured_key = unwrapped(self.captured)
         self._context = self._context_for(trace.definition, [x.layout for x in trace.inputs], is_explicit)
+        if is_model:
+            self._context = replace(self._context, model_arguments=len(trace.inputs) - len(self.captured))
         self._backwards: dict[Hashable, tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]] = {}
         self._written = trace.copied_back + trace.overwritten
         self._is_differentiable = any(result.requires_grad for result in trace.results)
@@ -93,30 +108,40 @@ class Call:
             trace.structure is None
             and trace.returned == [0]
             and len(trace.results) == 1
-            and not (self._written or self._is_differentiable)
+            and not (self._written or self._is_differentiable or trace.writes or trace.attributes)
         )
         self._runnable: Runnable | None = None
         self._shortcut: Callable[..., Any] | None = None
         self.group: Sequence[int] | None = None  # its ranks, once it is compiled
         self._spans: list[int] = []
-        self._last_look: tuple[object, list[Tensor] | None] = None, None
+        self.is_in_doubt = False  # it serves only the call that it was made for
 
     def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> Context:
         shapes = tuple(tuple(val.shape) for val in definition.fusion.inputs)
         arrivals = tuple((i, layout) for i, layout in enumerate(layouts) if layout is not None and layout.mesh)
         return Context(shapes, self._device, arrivals, is_explicit=is_explicit, sizes_vary=self._sizes_vary)
 
-    def captured_shards(self, period: object) -> list[Tensor] | None:
-        """None if anything that the trace read from outside has changed. It looks only once in a `period`."""
-        if period is not None and period is self._last_look[0]:
-            return self._last_look[1]
-        if not self.trace.guards.hold():
+    def captured_shards(self) -> list[Tensor]:
+        return unwrapped(self.captured)[0]
+
+    def shards_if_valid(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        """Gives the shards of the captured tensors, unless something that the trace read has changed."""
+        if self.is_in_doubt or self.trace.guards.first_broken() is not None:
             return None
-        if not self._captured:
+        for (position, name), value in self.trace.attributes.items():
+            if not is_same(getattr(tensors[position], name, MISSING), value):
+                return None
+        if not self.captured:
             return []
-        shards, key = unwrapped(self._captured)
-        self._last_look = period, shards if key == self._captured_key else None
-        return self._last_look[1]
+        shards, key = unwrapped(self.captured)
+        return shards if key == self._captured_key else None
+
+    def release_resized(self) -> None:
+        """The trace keeps autograd's node of each parameter alive, which would reject gradients of a new shape."""
+        for x in self.trace.inputs:
+            real = x.captured
+            if real is not None and x.layout is None and real.is_leaf and real.shape != x.traced.shape:
+                _torch.forget_accumulator(real)
 
     def plan(self, shards: list[Tensor]) -> Plan:
         return Executable(self.trace.definition).plan(shards, self._context)
@@ -130,29 +155,39 @@ class Call:
     def __call__(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Any:
         if self._runnable is None:
             self.compile(shards)
-        trace, inputs = self.trace, [*tensors, *self._captured]
+        trace, inputs = self.trace, [*tensors, *self.captured]
+        if _torch.forward_ad_level() >= 0 and any(unpack_dual(x).tangent is not None for x in inputs):
+            raise RuntimeError("a compiled function has no forward-mode derivative. Call the function itself")
         if self._written:
             self._refuse_overlap(shards)
+            overwritten = [x[i] for i in trace.overwritten for x in (inputs, shards)]
         if self._is_differentiable:
-            results = _Differentiated.apply(self, (shards, rules), *inputs)
+            *results, _ = Differentiated.apply(self, (shards, rules), *inputs)
         else:
             results, _ = self.forward(shards, rules)
         if self._written:
-            torch.autograd.graph.increment_version([inputs[i] for i in trace.overwritten])
+            torch.autograd.graph.increment_version(overwritten)
             for position, result in zip(trace.copied_back, results, strict=False):
                 inputs[position].copy_(result)
         values = [*results, *inputs]
-        return rebuild(trace.structure, map(values.__getitem__, trace.returned))
+        returned = map(values.__getitem__, trace.returned)
+        result = rebuild(trace.structure, returned)
+        if trace.writes:
+            with ONE_AT_A_TIME:  # or a trace in another thread would take these writes for its own
+                for write in trace.writes:
+                    write.apply(returned)
+        return result
 
     def shortcut(self, args: tuple[Any, ...]) -> Callable[..., Any] | None:
         """After a call of these tensors that made one new tensor and no more: the same, natively, or else None."""
-        if not self._is_simple or caller.thread is not threading.main_thread() or any(get() for get in _MODES):
+        if not self._is_simple or caller.thread is not threading.main_thread():
             return None
-        if self._shortcut is None:
+        if self._shortcut is None and _torch.forward_ad_level() < 0 and not any(get() for get in _modes()):
             assert self._runnable is not None
-            captured = tuple(self._captured)
+            captured = tuple(self.captured)
             native = Shortcut(_signer, args, captured, *self._runnable.native_parts(), self._wrappers[0])
-            self._shortcut = partial(native.call, self.trace.guards.conditions(*_MODES, *_SETTINGS), captured)
+            conditions = self.trace.guards.conditions(*_SETTINGS, *_modes(), self._runnable.is_forked())
+            self._shortcut = partial(native.call, conditions, captured)
         return self._shortcut
 
     def _refuse_overlap(self, shards: list[Tensor]) -> None:
@@ -183,26 +218,32 @@ class Call:
         return [inputs[positions[val]] if val in positions else next(remaining) for val in self.trace.backward.saved]
 
     def backward(
-        self, saved: list[Tensor], tangents: Sequence[Tensor | None], thread: ForwardThread
+        self, saved: list[Tensor], written: dict[int, Tensor], tangents: Sequence[Tensor | None], thread: ForwardThread
     ) -> dict[int, Tensor]:
-        """By position, the gradients of the inputs. It empties `saved`, so that each is freed at its last use."""
+        """Gives the inputs' gradients by position. It empties `saved`, so that each is freed at its last use."""
         assert self._runnable is not None
         trace, rules = self.trace, thread.rules(self._device)
+        if name := trace.backward_guards.first_broken():
+            raise RuntimeError(
+                f"the backward of a compiled function reads `{name}`, which has changed since its forward. "
+                "Change it before the forward or after the backward"
+            )
         present = tuple(x is not None and r.requires_grad for x, r in zip(tangents, trace.results, strict=True))
         given = list(itertools.compress(tangents, present))
-        shards, key = unwrapped([*saved, *given])
+        shards, key = unwrapped([*saved, *written.values(), *given])
         key = key, present, rules is None
         if not given:
             return {}
         if key not in self._backwards:
             known = [x if x is None else with_known_placements(x, rules) for x in tangents]
             if any(x is not y for x, y in zip(known, tangents, strict=True)):
-                return self.backward(saved, known, thread)
+                return self.backward(saved, written, known, thread)
             definition, results = trace.backward.definition(present)
             kept: list[Any] = [val.layout for val in self._runnable.plan._returned()[len(trace.results) :]]
             if has_local_work(trace.definition.fusion):  # those that pass for replicated may be each rank's own
                 kept = [None if is_whole(layout) else layout for layout in kept]
             layouts = self.to_save([x.layout for x in trace.inputs], kept)  # type: ignore[misc]
+            layouts += [trace.inputs[position].layout for position in written]
             layouts += [_dtensors.layout_of("a gradient", x) if _dtensors.is_dtensor(x) else None for x in given]
             context = self._context_for(definition, layouts, rules is not None)
             runnable = Executable(definition).compile(shards, context)
@@ -210,28 +251,8 @@ class Call:
             self._backwards[key] = runnable, dict(zip(results, wrappers, strict=True))
         runnable, by_position = self._backwards[key]
         saved.clear()
-        return {i: wrap(x) for (i, wrap), x in zip(by_position.items(), runnable.run(shards, rules), strict=False)}
-
-
-class _Differentiated(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, call: Call, arguments: tuple[list[Tensor], Rules | None], *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
-        results, others = call.forward(*arguments)
-        ctx.call, ctx.thread = call, ForwardThread()
-        ctx.save_for_backward(*call.to_save(inputs, others))
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(x for x, r in zip(results, call.trace.results, strict=True) if not r.requires_grad)
-        )
-        return tuple(results)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        with FailingTogether(lambda: ctx.call.group):
-            saved = list(ctx.saved_tensors)
-            _torch.release_saved_tensors(ctx)
-            gradients = ctx.call.backward(saved, tangents, ctx.thread)
-        return None, None, *map(gradients.get, range(len(ctx.call.trace.inputs)))
+        found = {i: wrap(x) for (i, wrap), x in zip(by_position.items(), runnable.run(shards, rules), strict=False)}
+        for position, x in written.items():
+            if ~position in found:
+                x.copy_(found.pop(~position))
+        return found

@@ -1,9 +1,15 @@
 """`meshfuser.compile`, and the cache of calls behind every torch frontend."""
 
+import copy
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Sequence
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,17 +21,21 @@ from meshfuser._core import ballots_cast
 from meshfuser._explicit import Rules, current_rules
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.calls import Call, unwrapped, with_known_placements
-from meshfuser._frontends.pytorch.guards import reachable
+from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
+from meshfuser._frontends.pytorch.state.reach import reachable
+from meshfuser._frontends.pytorch.state.writes import Write
 from meshfuser._frontends.pytorch.structures import Structure, flatten, rebuild
-from meshfuser._frontends.pytorch.trace import Outputs, Trace
+from meshfuser._frontends.pytorch.trace import IdentityMatters, Outputs, Trace
 from meshfuser._plan import Plan
 from meshfuser._runtime import failures
+from meshfuser._runtime.watch import WATCH_THREAD
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.dtensor_forms import nearest_form
 
 MAX_SIGNATURES = 64
-MAX_STATES = 4  # of what a function reads besides its arguments, such as a module's `training`
+MAX_STATES = 8  # of what a function reads besides its arguments, such as a module's `training`
+TRACES_BEFORE_WARNING = 3  # in a row, each because the call before had changed what it reads
 
 
 def _settings() -> tuple[object, ...]:
@@ -35,38 +45,53 @@ def _settings() -> tuple[object, ...]:
     return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
 
 
-def _names(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, str]:
-    """By id, the names of the tensors that are arguments or belong to the module."""
-    owner = getattr(function, "__self__", function)
+def _names(function: Any, watched: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, str]:
+    """Gives, by id, the names of the tensors that are arguments or belong to the module."""
     named: dict[str, Any] = {}
-    if isinstance(owner, torch.nn.Module):
-        named = dict([*owner.named_parameters(), *owner.named_buffers()])
-    try:
+    for owner in [getattr(function, "__self__", function), *watched]:
+        if isinstance(owner, torch.nn.Module):
+            named |= dict([*owner.named_parameters(), *owner.named_buffers()])
+    with suppress(TypeError, ValueError):  # the call will say what is wrong
         named |= inspect.signature(getattr(function, "forward", function)).bind(*args, **kwargs).arguments
-    except (TypeError, ValueError):  # the call will say what is wrong
-        named |= kwargs
-    return {id(x): name for name, x in named.items() if isinstance(x, Tensor)}
+    return {id(x): name for name, x in (named | kwargs).items() if isinstance(x, Tensor)}
+
+
+def _may_include_other_threads(trace: Trace, earlier: Trace | None) -> bool:
+    """Another thread may have added to a list or a count meanwhile. Then it takes two traces that agree."""
+
+    def amounts(writes: Sequence[Write]) -> list[tuple[str, int]]:
+        return [(write.name, write.amount) for write in writes if write.amount is not None]
+
+    if not amounts(trace.writes) or sum(thread.name != WATCH_THREAD for thread in threading.enumerate()) == 1:
+        return False
+    return earlier is None or amounts(earlier.writes) != amounts(trace.writes)
 
 
 class Compiled:
     """A function that is traced once for each kind of arguments."""
 
-    def __init__(self, function: Callable[..., Any], outputs: Outputs, watched: Sequence[Any] = ()) -> None:
+    def __init__(self, function: Callable[..., Any], outputs: Outputs, watched: Sequence[Any] | None = ()) -> None:
+        """`watched` is as for a Trace."""
         _torch.warn_if_untested()
         self._function, self._outputs, self._watched = function, outputs, watched
+        self.__wrapped__ = function
+        self._outdated = "", 0  # what has made the latest traces necessary, and how many in a row
+        self._identified: dict[Hashable, list[int]] = {}  # by key, the positions of arguments whose identity matters
         self._calls: dict[Hashable, list[Call]] = {}
-        self.period: object = None  # while it stays one object, what the function reads from outside does not change
         self._latest: tuple[object, list[Call]] = None, []
         self._shortcut: Callable[[tuple[Any, ...]], Tensor | None] | None = None  # to the latest call
         self._shapes: dict[Hashable, set[Hashable]] = {}
 
     def prepare(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
+        self, args: Sequence[Any], kwargs: dict[str, Any], kept: Collection[int] = ()
     ) -> tuple[Call, list[Tensor], list[Tensor], Rules | None]:
-        """Traces, if no earlier trace fits. Then come the call's own arguments."""
+        """Traces, if no earlier trace fits. Then come the call's own arguments.
+
+        The tensors whose ids are `kept` count as constants, so the function gets those very objects.
+        """
         tensors, structure, rules = list(args), None, current_rules()
-        if kwargs or not (found := unwrapped(args)):  # the usual call has tensors alone, and needs no flattening
-            structure = flatten((args, kwargs), tensors := [])
+        if kwargs or kept or not (found := unwrapped(args)):  # the usual call has tensors alone
+            structure = flatten((args, kwargs), tensors := [], lambda x: id(x) in kept)
             found = unwrapped(tensors)
         shards, key = found
         key = key, structure, rules is None, _settings()
@@ -74,51 +99,88 @@ class Compiled:
         if key != latest_key:  # comparing is several times as fast as hashing
             self._latest = key, (calls := self._calls.get(key, []))
         for call in calls:
-            if (captured := call.captured_shards(self.period)) is not None:
+            if (captured := call.shards_if_valid(tensors)) is not None:
+                self._outdated = "", 0
                 return call, tensors, shards + captured, rules
+        if key in self._identified:
+            return self.prepare(args, kwargs, {*kept, *(id(tensors[position]) for position in self._identified[key])})
         structure = structure or flatten((args, kwargs), [])
         known = [with_known_placements(x, rules) for x in tensors]
         if any(x is not y for x, y in zip(known, tensors, strict=True)):
             return self.prepare(*rebuild(structure, iter(known)))
-        call = self._trace(structure, tensors, _names(self._function, args, kwargs), rules)
+        if calls:
+            self._warn_if_always_outdated(calls[0].trace)
+        try:
+            with ONE_AT_A_TIME:
+                call = self._trace(structure, tensors, _names(self._function, self._watched or (), args, kwargs), rules)
+        except IdentityMatters as matter:
+            self._identified[key] = [position for position, x in enumerate(tensors) if id(x) in matter.ids]
+            return self.prepare(args, kwargs, kept)
+        call.is_in_doubt = _may_include_other_threads(call.trace, calls[0].trace if calls else None)
         if len(self._calls) >= MAX_SIGNATURES:
             self._calls.pop(next(iter(self._calls)), None)
         self._calls[key] = [call, *calls][:MAX_STATES]
         self._latest = key, self._calls[key]
-        captured = call.captured_shards(self.period)
-        assert captured is not None
-        return call, tensors, shards + captured, rules
+        return call, tensors, shards + call.captured_shards(), rules
+
+    def _warn_if_always_outdated(self, latest: Trace) -> None:
+        name, (earlier, count) = latest.guards.first_broken(), self._outdated
+        self._outdated = name or "", count + 1 if name == earlier else 1
+        is_self_made = any(write.name == name for write in latest.writes)
+        if name and self._outdated[1] == (TRACES_BEFORE_WARNING if is_self_made else MAX_STATES):
+            cause = f"reads and changes `{name}`" if is_self_made else f"reads `{name}`, which keeps changing"
+            warnings.warn(
+                f"a compiled function {cause}, so every call is traced anew, which is slow. "
+                "Keep it in a tensor that is written in place, or pass it as a tensor",
+                stacklevel=1,
+            )
 
     def _trace(self, structure: Structure, tensors: list[Tensor], names: dict[int, str], rules: Rules | None) -> Call:
+        for calls in self._calls.values():
+            for call in calls:
+                call.release_resized()
         trace = Trace(self._function, structure, tensors, names, self._outputs, self._watched)
         seen = self._shapes.setdefault((tuple(x.dtype for x in tensors), _settings()), set())
         starts_to_vary = len(seen) == 1 and tuple(x.shape for x in tensors) not in seen
         if len(seen) < 2:
             seen.add(tuple(x.shape for x in tensors))
-        return Call(trace, is_explicit=rules is not None, sizes_vary=starts_to_vary)
+        return Call(trace, is_explicit=rules is not None, sizes_vary=starts_to_vary, is_model=self._outputs.gathers)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (shortcut := self._shortcut) and not kwargs and (result := shortcut(args)) is not None:
+            return result
         if dtensor_methods.active.methods:  # within another trace, it is part of that one
             return self._function(*args, **kwargs)
         checks = ballots_cast()
         try:
-            if (shortcut := self._shortcut) and not kwargs and (result := shortcut(args)) is not None:
-                return result
-            call, tensors, shards, rules = self.prepare(args, kwargs)
-            result = call(tensors, shards, rules)
-            is_flat = not kwargs and len(args) == len(tensors) and all(map(operator.is_, args, tensors))
-            self._shortcut = call.shortcut(args) if is_flat else None
-            return result
+            return self._call(args, kwargs)
         except Exception as error:
             failures.share_failure(error, checks, lambda: self.ranks(args, kwargs))
             raise
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._run(args, kwargs, *self.prepare(args, kwargs))
+
+    def _run(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        call: Call,
+        tensors: list[Tensor],
+        shards: list[Tensor],
+        rules: Rules | None,
+    ) -> Any:
+        result = call(tensors, shards, rules)
+        is_flat = not kwargs and len(args) == len(tensors) and all(map(operator.is_, args, tensors))
+        self._shortcut = call.shortcut(args) if is_flat else None
+        return result
 
     def ranks(self, *arguments: Any) -> set[int]:
         """Those that a call concerns, as far as can be told without a trace."""
         groups = [call.group for calls in list(self._calls.values()) for call in calls if call.group is not None]
         if groups:  # earlier calls have shown which of the DTensors within reach it uses
-            return _dtensors.ranks_among(reachable(arguments)).union(*groups)
-        found = reachable([self._function, *self._watched, *arguments])
+            return _dtensors.ranks_among(list(reachable(arguments))).union(*groups)
+        found = list(reachable([self._function, *(self._watched or ()), *arguments]))
         meshes = (_dtensors.mesh_of(x) for x in found if isinstance(x, DeviceMesh))
         return _dtensors.ranks_among(found) or {rank for mesh in meshes for rank in mesh.ranks}
 
@@ -162,12 +224,48 @@ def _each_output(out_placements: Sequence[Any] | None) -> Callable[[int], Sequen
     return for_count
 
 
-def _compiled_module(module: torch.nn.Module, outputs: Outputs) -> torch.nn.Module:
-    """The same parameters, attributes and hooks under the same names, behind a compiled call."""
+class _CompiledFunction(Compiled):
+    """What `compile` makes of a function. A copy of it compiles a copy of the function, such as of a bound method."""
+
+    def __init__(self, function: Callable[..., Any], out_placements: Sequence[Any] | None) -> None:
+        super().__init__(function, Outputs(_each_output(out_placements)))
+        self._out_placements = out_placements
+        functools.update_wrapper(self, function, updated=())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A user's attribute goes to the function, whose state is watched."""
+        is_users = not name.startswith("_") and isinstance(self._function, FunctionType)
+        object.__setattr__(self._function if is_users else self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not isinstance(self._function, FunctionType):
+            raise AttributeError(f"a compiled function has no attribute {name!r}")
+        return getattr(self._function, name)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        with suppress(AttributeError):
+            if name and operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
+                return name  # it has taken the function's place, as a decorator does
+        return _CompiledFunction, (self._function, self._out_placements)
+
+
+def _compiled_module(module: torch.nn.Module, out_placements: Sequence[Any] | None) -> torch.nn.Module:
+    """Makes a module with the same parameters, attributes and hooks under the same names, behind a compiled call."""
+    outputs = Outputs(_each_output(out_placements))
     called, forward = Compiled(module, outputs), Compiled(module.forward, outputs)
-    methods: dict[str, Any] = {"__call__": called.__call__, "forward": forward.__call__, "plan": called.plan}
-    methods["suggest_placements"] = called.suggest_placements
-    kind = type(type(module).__name__, (type(module),), {name: staticmethod(f) for name, f in methods.items()})
+    methods: dict[str, Any] = {
+        "__call__": called.__call__,
+        "forward": forward.__call__,
+        "plan": called.plan,
+        "suggest_placements": called.suggest_placements,
+        # A copy of this class's instance would still call the original.
+        "__reduce_ex__": lambda protocol: (_compiled_module, (module, out_placements)),
+        "__copy__": lambda _: _compiled_module(copy.copy(module), out_placements),
+        "__deepcopy__": lambda memo: _compiled_module(copy.deepcopy(module, memo), out_placements),
+    }
+    members = {name: staticmethod(method) for name, method in methods.items()}
+    kind = type(type(module).__name__, (type(module),), members | {"__module__": type(module).__module__})
     twin: torch.nn.Module = object.__new__(kind)
     object.__setattr__(twin, "__dict__", vars(module))
     return twin
@@ -182,7 +280,6 @@ def compile(function: Any = None, *, out_placements: Sequence[Any] | None = None
         return functools.partial(compile, out_placements=out_placements)
     if not callable(function):
         raise TypeError(f"compile takes a function or a module, but got a {type(function).__name__}")
-    outputs = Outputs(_each_output(out_placements))
     if isinstance(function, torch.nn.Module):
-        return _compiled_module(function, outputs)
-    return functools.update_wrapper(Compiled(function, outputs), function, updated=())
+        return _compiled_module(function, out_placements)
+    return _CompiledFunction(function, out_placements)

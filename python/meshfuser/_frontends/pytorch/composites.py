@@ -1,4 +1,4 @@
-"""The functions that torch takes apart above the recorder, and wrongly so for a tensor that has no data."""
+"""The functions that the recorder never sees, or that torch takes apart wrongly for a tensor that has no data."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from meshfuser import _torch
 from meshfuser._frontends.pytorch.recorder import Recorder
+from meshfuser._frontends.pytorch.state import observer
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
-from meshfuser._frontends.pytorch.values import Traced
+from meshfuser._frontends.pytorch.values import Traced, assign_data
 from meshfuser._ops.checks import Require
 
 
@@ -23,6 +25,21 @@ class Composites(TorchFunctionMode):
             return self._one_hot(function, *mapped(self._recorder.traced, [args, kwargs]))
         if name == "tensor_split":
             return _tensor_split(function, args, kwargs)
+        attribute = getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else ""  # type: ignore[attr-defined]
+        if (name, attribute) == ("__set__", "data") and isinstance(args[1], Traced):
+            return assign_data(*args)
+        if name in ("numpy", "__array__") and not isinstance(args[0], Traced):
+            with _torch.without_modes():
+                array = function(*args, **kwargs)
+            observer.note_values(args[0], array)
+            return array
+        if name == "tolist":
+            observer.note_values(args[0])
+        elif name in ("tensor", "as_tensor", "asarray", "new_tensor"):
+            for x in tensors_in([x for x in [*args, *kwargs.values()] if isinstance(x, list | tuple)]):
+                observer.note_values(x)  # it takes their numbers with no op
+        elif attribute in ("grad", "_version"):
+            observer.note_attribute(args[0], attribute)
         if name in ("linalg_matrix_rank", "svd") and kwargs.get("out") is not None:
             return _copied_out(function, args, **kwargs)
         return function(*args, **kwargs)

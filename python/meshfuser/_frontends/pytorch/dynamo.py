@@ -54,7 +54,8 @@ def backend(graph: GraphModule, example_inputs: Sequence[Any], **options: Any) -
     examples = [x for x in map(_example, output.args[0]) if isinstance(x, torch.Tensor)]
     placements = list(map(_traced_placements, examples))
     boxed = [_is_boxed_float(node) for node in graph.graph.find_nodes(op="placeholder")]
-    compiled = Compiled(lambda *args: _Replay(graph).run(*args), Outputs(lambda _: placements, wraps_plain=False))
+    outputs = Outputs(lambda _: placements, wraps_plain=False)
+    compiled = Compiled(lambda *args: _Replay(graph).run(*args), outputs, watched=None)
     is_traceable = True
 
     def run(*args: Any) -> Any:

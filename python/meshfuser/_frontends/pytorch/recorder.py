@@ -14,6 +14,8 @@ from meshfuser._executable import Executable
 from meshfuser._frontends.pytorch import aliasing
 from meshfuser._frontends.pytorch.aten import DECOMPOSITIONS, RULES, Context, data_type, foreign
 from meshfuser._frontends.pytorch.builder import Builder
+from meshfuser._frontends.pytorch.state import observer
+from meshfuser._frontends.pytorch.state.holders import MISSING
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.subgraphs import between, extract
 from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable, mesh_of, refuse_values
@@ -73,6 +75,10 @@ class Recorder(_torch.TorchDispatchMode):
         self._captured: dict[int, Traced] = {}
         self._lines: dict[int, str] = {}  # of the forward ops, by autograd's number
         self._within: list[OpOverload] = []  # an op, the part of its decomposition that is being recorded, and so on
+        self.arguments: dict[int, tuple[int, Tensor]] = {}  # by a stand-in's id, its position and the real tensor
+        self.attributes: dict[tuple[int, str], Any] = {}  # those that were read of arguments, by position and name
+        self.hashed: set[int] = set()  # the ids of the stand-ins that the function has used as keys
+        self._settled: dict[Memory, tuple[Traced, Tensor]] = {}
 
     # Tensors
 
@@ -103,11 +109,21 @@ class Recorder(_torch.TorchDispatchMode):
 
     def traced(self, x: Tensor, is_literal: bool = False) -> Traced:
         if isinstance(x, Traced):
-            return x
+            return x if x.owner is self else self.traced(x.owner.evaluate(x))
         if id(x) not in self._captured:
             name = self._names.get(id(x), f"constant{len(self._captured)}")
             self._captured[id(x)] = self.stand_in(x, name, captured=x, is_literal=is_literal)
         return self._captured[id(x)]
+
+    def attribute(self, x: Traced, name: str) -> Any:
+        """Gives an attribute that the user has set on an argument."""
+        value = MISSING
+        if id(x) in self.arguments:
+            position, real = self.arguments[id(x)]
+            value = self.attributes[position, name] = getattr(real, name, MISSING)
+        if value is MISSING:
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return value
 
     def read(self, x: Tensor) -> Val:
         return aliasing.read(self.b, self.traced(x))
@@ -120,16 +136,49 @@ class Recorder(_torch.TorchDispatchMode):
             )
         aliasing.write(self.b, self.traced(x), self.b.cast(val, data_type(x.dtype)))
 
-    def _item(self, x: Tensor) -> Any:
-        """A value that no input went into is worked out now."""
-        val, literals = self.read(x), {given.val: given.captured for given in self.inputs if given.is_literal}
+    def _computed(self, val: Val, known: dict[Val, Any], may_draw: bool = False) -> Tensor | None:
+        """Works a value out now, unless an input goes into it that is not `known`."""
         starts, exprs = between([val], lambda _: False)
-        if not literals.keys() >= set(starts) or any(
-            expr.outputs[0] in drawn for expr in exprs for drawn in self.draws.values()
-        ):
+        draws = any(expr.outputs[0] in drawn for expr in exprs for drawn in self.draws.values())
+        if not known.keys() >= set(starts) or (draws and not may_draw):
+            return None
+        with _torch.without_modes():
+            return Executable(extract(starts, [val])).run([known[x] for x in starts], CallContext(fuses=False))[0]
+
+    def _literals(self) -> dict[Val, Any]:
+        return {given.val: given.captured for given in self.inputs if given.is_literal}
+
+    def is_constant(self, x: Tensor) -> bool:
+        """Tells whether no input goes into a tensor, so that the function may branch on it."""
+        return self._literals().keys() >= set(between([self.read(x)], lambda _: False)[0])
+
+    def _item(self, x: Tensor) -> Any:
+        value = self._computed(self.read(x), self._literals())
+        if value is None:
             refuse_values(f"the Python number or condition at {callers_line()}")
-        operands = [literals[start] for start in starts]
-        return Executable(extract(starts, [val])).run(operands, CallContext(fuses=False))[0].item()
+        return value.item()
+
+    def settle(self, x: Traced) -> None:
+        """Makes a stand-in that a `functools.cache` keeps stand for a real tensor, unless an argument goes into it."""
+        known = {given.val: given.captured for given in self.inputs if given.layout is None}
+        known = {val: real for val, real in known.items() if real is not None}
+        if x.owner is not self or x.requires_grad or x.memory in self._settled:
+            return
+        with _torch.without_modes(), _torch.without_function_modes():
+            if (value := self._computed(self.read(x), known, may_draw=True)) is not None:
+                real = torch.empty_like(x.meta, device=x.device).copy_(value)
+                self._become(x, self.traced(real))
+                self._settled[x.memory] = x, real
+
+    def evaluate(self, x: Traced) -> Tensor:
+        """Gives the real tensor behind a stand-in that has outlived its trace."""
+        settled, real = self._settled.get(x.memory, (None, None))
+        if settled is not x or real is None:
+            origin = f", from {x.val.definition.call.origin}," if x.val.definition else ""
+            raise RuntimeError(
+                f"a tensor{origin} was kept from inside a compiled function, and has no data. Return it instead"
+            )
+        return real
 
     # Ops
 
@@ -138,7 +187,8 @@ class Recorder(_torch.TorchDispatchMode):
             self.note_origin(op.overloadpacket.__name__)
         self._within.append(op)
         try:
-            return self._record(op, args, kwargs or {})
+            with observer.paused():
+                return self._record(op, args, kwargs or {})
         finally:
             self._within.pop()
 

@@ -1,30 +1,61 @@
 """The state that torch is put in while ops are recorded."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import checkpoint
 
 from meshfuser import _torch
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.composites import Composites
 from meshfuser._frontends.pytorch.recorder import Recorder
+from meshfuser._frontends.pytorch.values import current
 
-_ONE_AT_A_TIME = threading.RLock()  # some of these settings are not per thread
+ONE_AT_A_TIME = threading.RLock()  # some of these settings are not per thread
+
+
+def _checkpoint(function: Callable[..., Any], keeps_rng: bool, *args: Any) -> Any:
+    """Stands in for reentrant checkpointing, whose backward calls `backward()` and so cannot be recorded."""
+    if not any(isinstance(x, torch.Tensor) and x.requires_grad for x in args):
+        checkpoint.check_backward_validity(args)
+        with torch.no_grad():
+            return function(*args)
+    return checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=keeps_rng)
+
+
+@contextmanager
+def _without_reentrance() -> Iterator[None]:
+    thread, original = threading.get_ident(), checkpoint.CheckpointFunction.apply
+
+    def apply(*args: Any) -> Any:
+        return _checkpoint(*args) if threading.get_ident() == thread else original(*args)
+
+    with mock.patch.object(checkpoint.CheckpointFunction, "apply", apply):
+        yield
 
 
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(_ONE_AT_A_TIME)
+        stack.enter_context(ONE_AT_A_TIME)
+        stack.enter_context(mock.patch.object(current, "recorder", recorder, create=True))
+        # The caller's modes and hooks, such as those of a checkpoint around the call, are for real tensors.
+        stack.enter_context(_torch.without_modes())
+        stack.enter_context(_torch.without_saved_tensor_hooks())
+        stack.enter_context(_without_reentrance())
         for get, put in [
             (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),  # it would keep our tensors
             (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
         ]:
             stack.callback(put, get())
             put(False)
+        # Its LSTM has a workspace whose size only a run can tell.
+        stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
         has_grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         stack.enter_context(torch.inference_mode(False))  # so that every mode gives the same ops
         stack.enter_context(torch.set_grad_enabled(has_grad))

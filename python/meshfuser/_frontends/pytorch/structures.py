@@ -25,7 +25,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Node:
-    key: object
+    key: tuple[type, object]
     children: tuple["Structure", ...]
     build: Callable[[list[Any]], Any] = field(compare=False)
 
@@ -39,34 +39,53 @@ def _constant(x: Any) -> Constant:
     return Constant((type(x), repr(x) if isinstance(x, _BY_REPR) else x if isinstance(x, Hashable) else id(x)), x)
 
 
-def _with_attributes(empty: Any, names: Sequence[str], values: list[Any]) -> Any:
-    result = copy.copy(empty)
+def _with_attributes(make: Callable[[], Any], names: Sequence[str], values: list[Any]) -> Any:
+    result = make()
     for name, value in zip(names, values, strict=True):
         object.__setattr__(result, name, value)
     return result
 
 
-def flatten(x: Any, tensors: list[Tensor]) -> Structure:
-    """Appends the tensors within `x`."""
+def _parts(x: Any, opens: bool) -> tuple[Sequence[Any], object, Callable[[list[Any]], Any]] | None:
+    """Takes a container apart into its children, the rest of its key, and a function that builds one like it."""
+    kind = type(x)
+    if kind in (tuple, list, torch.Size):
+        return x, None, kind
+    if node := _torch.PYTREE_NODES.get(kind):
+        children, context = node.flatten_fn(x)
+        return children, repr(context), lambda children: node.unflatten_fn(children, context)
+    if isinstance(x, tuple) and hasattr(kind, "_make"):
+        return x, None, kind._make
+    if kind is SimpleNamespace or (dataclasses.is_dataclass(x) and not isinstance(x, type)):
+        names = tuple(vars(x) if hasattr(x, "__dict__") else (f.name for f in dataclasses.fields(x)))
+        make = partial(copy.copy, _with_attributes(partial(copy.copy, x), names, [None] * len(names)))
+    elif opens:
+        names, make = tuple(vars(x)), partial(object.__new__, kind)
+    else:
+        return None
+    return [getattr(x, name) for name in names], repr(names), partial(_with_attributes, make, names)
+
+
+def _never(x: Any) -> bool:
+    return False
+
+
+def flatten(
+    x: Any, tensors: list[Tensor], keeps: Callable[[Any], bool] = _never, opens: Callable[[Any], bool] = _never
+) -> Structure:
+    """Appends the tensors within `x` to the list, and describes the rest.
+
+    What it `keeps` stays that very object. What it `opens` is taken apart by its attributes, as a dataclass is.
+    """
+    if keeps(x):
+        return Constant(id(x), x)
     if isinstance(x, Tensor):
         tensors.append(x)
         return None
-    kind = type(x)
-    build: Callable[[list[Any]], Any]
-    if kind in (tuple, list, torch.Size):
-        children, key, build = x, None, kind
-    elif node := _torch.PYTREE_NODES.get(kind):
-        children, context = node.flatten_fn(x)
-        key, build = repr(context), lambda children: node.unflatten_fn(children, context)
-    elif isinstance(x, tuple) and hasattr(kind, "_make"):
-        children, key, build = x, None, kind._make
-    elif kind is SimpleNamespace or (dataclasses.is_dataclass(x) and not isinstance(x, type)):
-        names = tuple(vars(x) if hasattr(x, "__dict__") else (f.name for f in dataclasses.fields(x)))
-        children, key = [getattr(x, name) for name in names], repr(names)
-        build = partial(_with_attributes, _with_attributes(x, names, [None] * len(names)), names)
-    else:
+    if (parts := _parts(x, opens(x))) is None:
         return _constant(x)
-    return Node((kind, key), tuple(flatten(child, tensors) for child in children), build)
+    children, key, build = parts
+    return Node((type(x), key), tuple(flatten(child, tensors, keeps, opens) for child in children), build)
 
 
 def rebuild(structure: Structure, tensors: Iterator[Any]) -> Any:
@@ -81,6 +100,13 @@ def constants(structure: Structure) -> list[Any]:
     if isinstance(structure, Node):
         return [value for child in structure.children for value in constants(child)]
     return [] if structure is None else [structure.value]
+
+
+def classes(structure: Structure) -> list[type]:
+    """Lists the types of the containers."""
+    if not isinstance(structure, Node):
+        return []
+    return [structure.key[0], *(kind for child in structure.children for kind in classes(child))]
 
 
 def mapped(function: Callable[[Tensor], Any], x: Any) -> Any:

@@ -1,8 +1,9 @@
 """Takes one definition out of a larger one."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from meshfuser._core import Expr, Val
+from meshfuser._ops.placing import Place
 from meshfuser._sharding.definition import Definition
 
 
@@ -22,13 +23,49 @@ def between(ends: Iterable[Val], is_start: Callable[[Val], bool]) -> tuple[list[
     return sorted(starts, key=lambda val: val.id), sorted(exprs, key=lambda expr: expr.outputs[0].id)
 
 
-def extract(inputs: Sequence[Val], outputs: Sequence[Val], written: Sequence[tuple[Val, Val]] = ()) -> Definition:
-    """The values keep their names. `written` pairs an input with what overwrites it."""
+def in_shared_order(ends: Sequence[Val], starts: Collection[Val], anchors: Collection[Val]) -> list[Expr]:
+    """Orders the ops between `starts` and `ends` so that ranks agree, even if their Python went through a set.
+
+    A model may make its masks and tables with `for kind in set(kinds)`, and each process hashes strings its own way.
+    So an op keeps its place only if it is one of the `anchors` or follows from one, or places a value. Any other
+    goes just before its first user, deepest operand first, which depends on the graph alone.
+    """
+    exprs, anchored, depth = between(ends, starts.__contains__)[1], set(anchors), dict[Val, int]()
+    kept = []
+    for expr in exprs:
+        depth.update(dict.fromkeys(expr.outputs, 1 + max((depth.get(val, 0) for val in expr.inputs), default=0)))
+        if isinstance(expr.call.op, Place) or not anchored.isdisjoint([*expr.inputs, *expr.outputs]):
+            anchored.update(expr.outputs)
+            kept.append(expr.outputs[0])
+    order: dict[Expr, None] = {}
+    stack = [(val, False) for val in reversed([*kept, *ends])]
+    while stack:
+        val, is_ready = stack.pop()
+        if val in starts or val not in depth or val.definition is None or val.definition in order:
+            continue
+        if is_ready:
+            order[val.definition] = None
+        else:
+            operands = sorted(reversed(val.definition.inputs), key=lambda operand: depth.get(operand, 0))
+            stack += [(val, True), *((operand, False) for operand in operands)]
+    return list(order)
+
+
+def extract(
+    inputs: Sequence[Val],
+    outputs: Sequence[Val],
+    written: Sequence[tuple[Val, Val]] = (),
+    anchors: Collection[Val] | None = None,
+) -> Definition:
+    """Makes a definition whose values keep their names. `written` pairs an input with what overwrites it.
+
+    With `anchors`, its ops are `in_shared_order`.
+    """
     definition = Definition()
     definition.is_from_torch = True
     twins = {val: definition.add_input(definition.like(val)) for val in inputs}
-    given = set(inputs)
-    for expr in between([*outputs, *(val for _, val in written)], given.__contains__)[1]:
+    given, ends = set(inputs), [*outputs, *(val for _, val in written)]
+    for expr in between(ends, given.__contains__)[1] if anchors is None else in_shared_order(ends, given, anchors):
         operands = [definition.like(val) if val.is_scalar else twins[val] for val in expr.inputs]
         definition.origin = expr.call.origin
         for val, twin in zip(expr.outputs, definition.apply_many(expr.call.op, *operands), strict=True):

@@ -7,21 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _dtensors
+from meshfuser import _dtensors, _torch
 from meshfuser._core import DeviceMesh, Val
 from meshfuser._frontends.pytorch.backward import Backward
-from meshfuser._frontends.pytorch.guards import Guards, holds_traced
 from meshfuser._frontends.pytorch.recorder import Input, Recorder
 from meshfuser._frontends.pytorch.recording import recording
 from meshfuser._frontends.pytorch.results import Handover, Result
-from meshfuser._frontends.pytorch.structures import Structure, constants, flatten, rebuild
-from meshfuser._frontends.pytorch.subgraphs import extract
-from meshfuser._frontends.pytorch.values import Traced, Untraceable
+from meshfuser._frontends.pytorch.state.guards import Guards
+from meshfuser._frontends.pytorch.state.reach import holds_traced
+from meshfuser._frontends.pytorch.state.watch import Watch
+from meshfuser._frontends.pytorch.structures import Structure, classes, constants, flatten, rebuild
+from meshfuser._frontends.pytorch.subgraphs import between, extract
+from meshfuser._frontends.pytorch.values import Traced, Untraceable, WritesBack, refuse_values
 from meshfuser._ops.placing import Place
 from meshfuser._ops.views import viewed
 from meshfuser._sharding.definition import Definition
 
 KEEP_PARTIAL = "keep partial"  # in place of an output's placements: as it lies, even with a reduction pending
+_STORED = "stored"  # likewise, for a tensor that the function stores in Python state: a DTensor only as in eager mode
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,17 @@ class Outputs:
     wraps_plain: bool = True  # beside DTensors, one that came only from plain tensors is a DTensor too
     gathers: bool = False  # every output is a whole, plain tensor
     mesh: DeviceMesh | None = None  # that which they are whole on, if no input has one
+
+
+def _is_free(placements: Any) -> bool:
+    return placements is None or placements is KEEP_PARTIAL or placements is _STORED
+
+
+class IdentityMatters(Exception):
+    """The function looks some arguments up, as in `state[parameter]`, so it must get those and not their stand-ins."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.ids = set(map(id, tensors))
 
 
 class _NoLeaf(torch.autograd.Function):
@@ -51,7 +65,11 @@ class Trace:
 
     The inputs are the arguments, then the tensors that the function captured. Those at the positions in
     `overwritten` are written by the definition. Those in `copied_back` get the first results: that write has a
-    gradient, so autograd must see it. `returned` picks the function's outputs from the results and then the inputs.
+    gradient, so autograd must see it. `returned` picks the function's outputs from the results and then the inputs,
+    and after those the tensors that go into its `writes` to Python state.
+
+    That state is watched from the function, its arguments and the objects in `watched`. If that is None, the function
+    is made by a tool that has guards of its own.
     """
 
     def __init__(
@@ -61,61 +79,102 @@ class Trace:
         tensors: Sequence[Tensor],
         names: dict[int, str],
         wanted: Outputs,
-        watched: Sequence[Any] = (),
+        watched: Sequence[Any] | None = (),
     ) -> None:
         self._recorder = recorder = Recorder(names)
         if wanted.mesh:
             recorder.meshes[wanted.mesh] = None
-        self.guards = Guards([function, *watched, *constants(structure)])
-        with recording(recorder):
-            leaves = [recorder.stand_in(x, names.get(id(x), f"arg{i}")) for i, x in enumerate(tensors)]
-            given = [
-                leaf.requires_grad_(x.requires_grad) if x.is_leaf else _NoLeaf.apply(leaf.requires_grad_())
-                for leaf, x in zip(leaves, tensors, strict=True)
-            ]
-            outputs = self._call(function, structure, given)
-            for x in outputs:
-                recorder.traced(x)
-            given += [x.captured for x in recorder.inputs[len(given) :]]
-            chosen, places = self._choose_results(outputs, given, wanted)
-        checks = recorder.checks
-        self.backward = Backward(recorder, [x for x, _ in chosen], tuple(x.requires_grad for x in self.results))
-        self.inputs, self.meshes = list(recorder.inputs), recorder.meshes
-        self.returned = [len(chosen) + ~place if place < 0 else place for place in places]
-        self.definition = self._definition(chosen, checks)
-        self.guards.watch_gradients([x.captured for x in self.inputs if x.captured is not None])
-
-    def _call(self, function: Callable[..., Any], structure: Structure, given: list[Any]) -> list[Tensor]:
-        arguments, had_grad = rebuild(structure, iter(given)), torch.is_grad_enabled()
+        arguments = [(x, "an argument") for x in (*constants(structure), *classes(structure))]
+        watch = Watch(None if watched is None else [(x, "the function") for x in (function, *watched)] + arguments)
         try:
-            returned = function(*arguments[0], **arguments[1])
+            with recording(recorder):
+                given: list[Any] = [self._stand_in(x, names.get(id(x), f"arg{i}")) for i, x in enumerate(tensors)]
+                outputs, stored = self._call(function, structure, given, watch)
+                for x in [*outputs, *stored]:
+                    recorder.traced(x)
+                given += [x.captured for x in recorder.inputs[len(given) :]]
+                chosen, places = self._choose_results(outputs, stored, given, wanted)
+            checks, differentiable = recorder.checks, tuple(x.requires_grad for x in self.results)
+            stored_vals = set(map(recorder.read, stored))
+            self.inner = self._inner([x for x, _ in chosen])
+            self.backward = Backward(recorder, [x for x, _ in chosen], differentiable, stored_vals, watch)
         finally:
-            self.guards.settle()
-        if torch.is_grad_enabled() != had_grad:
-            raise Untraceable("the function leaves grad mode changed. Use `with torch.no_grad():` instead")
-        after: list[Tensor] = []
-        if flatten(arguments, after) != structure or any(a is not b for a, b in zip(after, given, strict=True)):
-            raise Untraceable("the function changes a list, dict or dataclass that it was given. Return a new one")
+            watch.undo()
+        self.inputs, self.meshes, self.attributes = list(recorder.inputs), recorder.meshes, recorder.attributes
+        recorder.arguments.clear()
         if holders := [type(x).__name__ for x in constants(structure) if not callable(x) and holds_traced(x)]:
             raise Untraceable(f"the function stores tensors in the {holders[0]} that it was given. Return them instead")
+        if any(watch.has_listed(self.inputs[i].captured) for i in self.copied_back + self.overwritten):
+            refuse_values("tolist()")
+        self.returned = [len(chosen) + ~place if place < 0 else place for place in places]
+        self.definition = self._definition(chosen, checks)
+        self.guards = watch.guards([x.captured for x in self.inputs if x.captured is not None])
+        self.backward_guards = Guards()
+        for slot in watch.read_by_backward_alone():
+            self.backward_guards.add(slot.name, slot.get)
+
+    def _stand_in(self, x: Tensor, name: str) -> Tensor:
+        recorder = self._recorder
+        given: Tensor = recorder.stand_in(x, name)
+        given = given.requires_grad_(x.requires_grad) if x.is_leaf else _NoLeaf.apply(given.requires_grad_())
+        if isinstance(x, torch.nn.Parameter):
+            _torch.mark_as_parameter(given)
+        recorder.arguments[id(given)] = len(recorder.arguments), x
+        return given
+
+    def _inner(self, results: Sequence[Tensor]) -> list[int]:
+        """Gives the positions of the differentiable results that others are computed from."""
+        vals = {i: self._recorder.read(x) for i, x in enumerate(results) if self.results[i].requires_grad}
+        exprs = between(vals.values(), lambda _: False)[1] if len(vals) > 1 else []
+        operands = {val for expr in exprs for val in expr.inputs}
+        return [position for position, val in vals.items() if val in operands]
+
+    def _require_no_identities(self, watch: Watch) -> None:
+        recorder = self._recorder
+        found = [real for key, (_, real) in recorder.arguments.items() if key in recorder.hashed]
+        found += [real for _, real in recorder.arguments.values() if watch.may_identify(real)]
+        if found:
+            raise IdentityMatters(found)
+
+    def _call(
+        self, function: Callable[..., Any], structure: Structure, given: list[Any], watch: Watch
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Gives the tensors that the function returns, and those that it stores."""
+        arguments, had_grad = rebuild(structure, iter(given)), torch.is_grad_enabled()
+        try:
+            with watch.running():
+                returned = function(*arguments[0], **arguments[1])
+        finally:  # it may have failed for that very reason
+            self._require_no_identities(watch)
+        if torch.is_grad_enabled() != had_grad:
+            raise Untraceable("the function leaves grad mode changed. Use `with torch.no_grad():` instead")
+        if self._recorder.draws and watch.has_run(torch.random.manual_seed):
+            raise Untraceable("the function calls torch.manual_seed, which later calls would not do. Seed before it")
+        after: list[Tensor] = []
+        kept = {id(x) for x in constants(structure) if isinstance(x, Tensor)}
+        is_unchanged = flatten(arguments, after, lambda x: id(x) in kept) == structure
+        if not is_unchanged or any(a is not b for a, b in zip(after, given, strict=True)):
+            raise Untraceable("the function changes a list, dict or dataclass that it was given. Return a new one")
         outputs: list[Tensor] = []
-        self.structure = flatten(returned, outputs)
-        if holders := [type(x).__name__ for x in constants(self.structure) if holds_traced(x)]:
-            raise Untraceable(f"the function returns tensors in a {holders[0]}. Use a tuple, list, dict or dataclass")
-        return outputs
+        stored: list[Tensor] = []
+        self.structure = watch.result(returned, outputs)
+        self.writes = watch.writes(stored, arguments=given, results=outputs)
+        return outputs, stored
 
     def _choose_results(
-        self, outputs: list[Tensor], given: list[Any], wanted: Outputs
+        self, outputs: list[Tensor], stored: list[Tensor], given: list[Any], wanted: Outputs
     ) -> tuple[list[tuple[Tensor, Any]], list[int]]:
         """Each result with its placements, or the input that it is for; and each output's result, or ~input."""
         recorder, has_grad = self._recorder, torch.is_grad_enabled()
         changed = [i for i, x in enumerate(recorder.inputs) if x.traced.memory.val is not x.val]
-        self.copied_back = [i for i in changed if has_grad and given[i].grad_fn]
+        real = [x for _, x in recorder.arguments.values()] + given[len(recorder.arguments) :]
+        self.copied_back = [i for i in changed if (has_grad and given[i].grad_fn) or isinstance(real[i], WritesBack)]
         self.overwritten = [i for i in changed if i not in self.copied_back]
         chosen: list[tuple[Tensor, Any]] = [(given[i], recorder.inputs[i]) for i in self.copied_back]
         known, places = {id(x): ~i for i, x in enumerate(given)}, []
-        for x, placements in zip(outputs, wanted.placements(len(outputs)), strict=True):
-            is_free = placements is None or placements is KEEP_PARTIAL
+        asked = [*wanted.placements(len(outputs)), *[_STORED] * len(stored)]
+        for x, placements in zip([*outputs, *stored], asked, strict=True):
+            is_free = _is_free(placements)
             if id(x) not in known or not (is_free or tuple(placements) == getattr(x, "placements", None)):
                 known[id(x)] = len(chosen)
                 chosen.append((x, placements))
@@ -124,7 +183,7 @@ class Trace:
         def is_dtensor(x: Traced, target: Any) -> bool:
             if wanted.gathers and not isinstance(target, Input):
                 return False
-            may_wrap = wanted.wraps_plain and not (x.is_local or isinstance(target, Input))
+            may_wrap = wanted.wraps_plain and not (x.is_local or isinstance(target, Input) or target is _STORED)
             return x.mesh is not None or (may_wrap and bool(recorder.meshes))
 
         self.results = [
@@ -136,13 +195,14 @@ class Trace:
         recorder = self._recorder
         if isinstance(target, Input) or not self.results[position].is_dtensor:
             return {"layout": getattr(target, "layout", None) or recorder.replicated()}
-        if target is None or target is KEEP_PARTIAL:
+        if _is_free(target):
             return {"keeps_partial": target is KEEP_PARTIAL}
         mesh = recorder.replicated().mesh if x.mesh is None else recorder.use_mesh(x.mesh)
         return {"layout": _dtensors.layout_for(f"output {position}", x.shape, mesh, target), "is_written": True}
 
     def _definition(self, chosen: list[tuple[Tensor, Any]], checks: list[Val]) -> Definition:
         recorder, b, saved = self._recorder, self._recorder.b, self.backward.saved
+        anchors = [*(x.val for x in self.inputs if x.layout is not None), *checks] if self.meshes else None
         positions = {x.val: position for position, x in enumerate(self.inputs)}
         changed = {self.inputs[i].val for i in self.copied_back + self.overwritten}
         shareable = {x.traced.memory for x in self.inputs if x.val not in changed}
@@ -159,4 +219,4 @@ class Trace:
         for target in map(self.inputs.__getitem__, self.overwritten):
             val, layout = target.traced.memory.val, target.layout or recorder.replicated()
             written.append((target.val, b.apply(Place(layout=layout, copies=viewed(val) in changed), val)))
-        return extract(list(positions), [*outputs, *checks], written)
+        return extract(list(positions), [*outputs, *checks], written, anchors)

@@ -1,14 +1,21 @@
 """The tensors that a function sees while it is traced. They have shapes, but no data."""
 
+import sys
+import threading
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfuser import _torch
+from meshfuser._callers import callers_line
 from meshfuser._core import Val
+from meshfuser._frontends.pytorch.state.usage import is_infrastructure
+from meshfuser._frontends.pytorch.structures import mapped
+
+TRACED = "Traced("  # how a stand-in starts when it is made into text
 
 
 class Untraceable(RuntimeError):
@@ -30,13 +37,35 @@ def refuse_values(what: str) -> NoReturn:
     )
 
 
+class Owner(Protocol):
+    """The recorder of a trace, as its stand-ins see it."""
+
+    hashed: set[int]
+
+    def evaluate(self, x: "Traced") -> Tensor: ...
+
+    def is_constant(self, x: Tensor) -> bool: ...
+
+    def attribute(self, x: "Traced", name: str) -> Any: ...
+
+    def settle(self, x: "Traced") -> None: ...
+
+
+class _Current(threading.local):
+    recorder: Owner
+
+
+current = _Current()
+
+
 class Traced(Tensor):
+    owner: Owner
     meta: Tensor  # on the meta device, with its shape and strides
     memory: Memory
     val: Val
     base: Val  # what its memory held when `val` was worked out
     mesh: Any = None
-    is_local = False  # it comes from `to_local` or `full_tensor`
+    is_local: bool = False  # it comes from `to_local` or `full_tensor`
     __torch_function__ = _torch.no_torch_function
 
     @staticmethod
@@ -44,16 +73,33 @@ class Traced(Tensor):
         kind = Traced if mesh is None else TracedDTensor
         x = _torch.make_wrapper(kind, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device)
         x.meta, x.memory, x.val, x.base, x.mesh, x.is_local = meta, memory, val, memory.val, mesh, is_local
+        x.owner = current.recorder
         return x
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError(
-            f"{op} got a tensor that was kept from inside a compiled function, and has no data. Return it instead"
-        )
+        """Runs an op on a stand-in that has outlived its trace, as one in a `functools.cache` does."""
+        args, kwargs = mapped(lambda x: x.owner.evaluate(x) if isinstance(x, Traced) else x, [args, kwargs or {}])
+        return op(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if is_infrastructure(sys._getframe(1).f_code.co_filename):
+            raise AttributeError(name)
+        return self.owner.attribute(self, name)
+
+    def __hash__(self) -> int:
+        if not is_infrastructure(sys._getframe(1).f_code.co_filename):
+            self.owner.hashed.add(id(self))
+        return id(self)
+
+    def users_attributes(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in Traced.__annotations__ and name != "_is_param"}
+
+    def retain_grad(self) -> NoReturn:
+        raise Untraceable(f"retain_grad() at {callers_line()} needs a gradient from inside a compiled function")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Traced({self.val.type})"
+        return f"{TRACED}{self.val.type})"
 
     @property
     def grad(self) -> NoReturn:  # type: ignore[override]
@@ -74,13 +120,25 @@ class TracedDTensor(Traced, DTensor):
         return self.mesh
 
 
-class _LikeDTensor(Tensor):
+class OwnDTensor(Tensor):
+    """The base of a tensor that has a DTensor's attributes, and handles its own ops."""
+
     device_mesh = property(lambda x: _torch.dtensor_spec(x).mesh)
     placements = property(lambda x: _torch.dtensor_spec(x).placements)
 
 
-# The base of a DTensor that handles its own ops.
-OwnDTensor: Any = DTensor if _torch.DISPATCHES_TO_DTENSOR_SUBCLASSES else _LikeDTensor
+class WritesBack(Tensor):
+    """The base of a copy that passes writes on to its original, and so must be written by torch's own ops."""
+
+
+def assign_data(x: Tensor, value: Tensor) -> None:
+    """Does what `x.data = value` means within a trace."""
+    if (x.shape, x.dtype, x.device) != (value.shape, value.dtype, value.device):
+        raise Untraceable(
+            f"{callers_line()} gives a tensor's .data another shape or dtype. Do that outside the function"
+        )
+    with torch.no_grad():
+        x.data.copy_(value)
 
 
 def mesh_of(x: Tensor) -> Any:

@@ -37,7 +37,7 @@ def _fusion(region: Callable[..., Any], count: int, gradients: Sequence[int]) ->
             outputs[position] = _placed_like(outputs[position], x)
         return tuple(outputs)
 
-    compiled = Compiled(function, Outputs(wraps_plain=False))
+    compiled = Compiled(function, Outputs(wraps_plain=False), watched=None)
 
     @torch.no_grad()
     def run(*args: Any) -> Any:

@@ -17,7 +17,7 @@ from meshfuser._models.checkpoints.loading import Checkpoint
 from meshfuser._models.checkpoints.optimizers import StoredOptimizer
 from meshfuser._models.checkpoints.saving import Saving
 from meshfuser._models.checkpoints.sources import PathLike
-from meshfuser._models.sharded import model_mesh
+from meshfuser._models.spec import model_mesh
 from meshfuser._runtime import failures
 from meshfuser._runtime.transport import gather_text
 from meshfuser._runtime.watch import Waiting

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from meshfuser import _dtensors
-from meshfuser._models.sharded import shard_of, spec_of
+from meshfuser._models.spec import shard_of, spec_of
 from meshfuser._runtime.world import world
 
 Runs = list[tuple[int, int]]  # ascending ranges of indices along one axis

@@ -91,6 +91,8 @@ class Checkpoint:
         extras = [name for name in state if name not in tensors]
         self._extra_state = {name: nested.unpacked(name, stored) for name in extras if nested.is_packed(name, stored)}
         self._notes: list[str] = []
+        if (entry.parent / "adapter_config.json").exists() and not hugging_face.has_adapters(model):
+            self._notes.append(f"{source} also holds a PEFT adapter, which is not loaded. Add it with load_adapter")
         if lacking := set(extras) - self._extra_state.keys():
             self._notes.append(f"{source} lacks {_listed(lacking)}, so the model keeps its own")
 
@@ -219,8 +221,6 @@ class Checkpoint:
             raise RuntimeError(f"the generation settings in {folder} are not valid: {error}") from error
         if self._is_new:
             vars(config).update(hugging_face.edited_generation_settings(model))
-        elif model.generation_config.use_cache is False:  # it may be off because this model cannot use ours
-            config.use_cache = False
         return config
 
     def _untie(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> None:

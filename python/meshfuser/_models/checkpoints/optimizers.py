@@ -13,7 +13,7 @@ from meshfuser import _dtensors
 from meshfuser._models.checkpoints import nested
 from meshfuser._models.checkpoints.deferred import Deferred
 from meshfuser._models.checkpoints.files import FileSet
-from meshfuser._models.sharded import spec_of
+from meshfuser._models.spec import spec_of
 
 DESCRIPTION = "optimizer.json"  # the tensor whose bytes hold all that is no tensor
 

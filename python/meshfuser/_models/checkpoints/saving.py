@@ -15,7 +15,7 @@ from meshfuser._models.checkpoints import files, nested, optimizers
 from meshfuser._models.checkpoints.files import OPTIMIZER, FileNames
 from meshfuser._models.checkpoints.staging import SetWriter, staged
 from meshfuser._models.hugging_face import Conversion
-from meshfuser._models.sharded import shard_of
+from meshfuser._models.spec import shard_of
 from meshfuser._runtime import failures
 from meshfuser._runtime.agreement import Disagreement
 from meshfuser._runtime.world import world

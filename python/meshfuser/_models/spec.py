@@ -1,0 +1,112 @@
+"""Which part of a sharded tensor each rank holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import Replicate, Shard
+
+from meshfuser import _dtensors, _torch
+from meshfuser._core import Cut, Layout
+from meshfuser._runtime.packing import Pieces
+from meshfuser._runtime.watch import Waiting
+from meshfuser._runtime.world import world
+from meshfuser._sharding.dtensor_forms import split_factors
+
+MARK = "_meshfuser_forward"  # the attribute of a model that `parallelize` has sharded
+
+
+@dataclass(frozen=True)
+class Spec(_dtensors.OwnSpec):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = field(default=None, compare=False)  # only those of a transpose
+    tensor_class: ClassVar[type[Tensor]]
+
+    @cached_property
+    def placements(self) -> tuple[Any, ...]:
+        """Some layouts, such as 9 heads on 2 ranks, have no DTensor placement. Then these give only the cut axes."""
+        if split_factors(self.shape, self.layout) is not None:
+            return _dtensors.placements_of(self.shape, self.layout)
+        return tuple(Shard(p.dim) if isinstance(p, Cut) else Replicate() for p in self.layout.placements)
+
+    @cached_property
+    def region(self) -> list[list[tuple[int, int]]]:
+        """Lists, for each axis, the runs of indices that this rank holds."""
+        return self.layout.region(self.shape, self.mesh.get_rank())
+
+    @property
+    def local_shape(self) -> list[int]:
+        return [sum(end - begin for begin, end in runs) for runs in self.region]
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        return Pieces([self.region], self.shape, whole.device).pack(whole).view(self.local_shape)
+
+    def spread(self, local: Tensor) -> Tensor:
+        """Gives a whole tensor in which only this rank's part has values."""
+        return Pieces([self.region], self.shape, local.device).unpack(local.flatten().clone())
+
+    def wrap(self, local: Tensor) -> Tensor:
+        x = _torch.make_wrapper(self.tensor_class, self.shape, self.strides, dtype=local.dtype, device=local.device)
+        _torch.fill_dtensor(x, local, self)
+        return x
+
+    def transposed(self, strides: Sequence[int]) -> Self:
+        """Gives that of the transpose of a matrix which has these strides."""
+        placements = [p.on(1 - p.dim) if isinstance(p, Cut) else p for p in self.layout.placements]
+        layout = Layout(self.layout.mesh, placements)
+        return replace(self, layout=layout, shape=self.shape[::-1], strides=tuple(strides[::-1]))
+
+    def resized(self, shape: Sequence[int]) -> Self:
+        """Gives that of a tensor of another shape. It is cut along the same axes, where it has them."""
+        if tuple(shape) == self.shape:
+            return self
+        cuts = [p for p in self.layout.placements if isinstance(p, Cut)]
+        if all(cut.dim < len(shape) and shape[cut.dim] == self.shape[cut.dim] for cut in cuts):
+            return replace(self, shape=tuple(shape))
+        kept = [
+            Shard(min(p.dim, len(shape) - 1)) if isinstance(p, Cut) and shape else Replicate()
+            for p in self.layout.placements
+        ]
+        layout = _dtensors.layout_for("a resized parameter", shape, self.layout.mesh, kept)
+        return replace(self, layout=layout, shape=tuple(shape))
+
+
+def spec_of(x: Tensor) -> Spec | None:
+    return spec if type(spec := _torch.dtensor_spec(x)) is Spec else None
+
+
+def shard_of(x: Tensor) -> Tensor:
+    return _torch.local_tensor(x) if _dtensors.is_dtensor(x) else x
+
+
+def model_mesh(model: nn.Module) -> Any:
+    """Finds the mesh that `parallelize` was given for this model, or for one inside it."""
+    return next((vars(x)[MARK].mesh for x in model.modules() if MARK in vars(x)), None)
+
+
+def _gathered(mine: Tensor, counts: Sequence[int], group: tuple[int, ...], what: str) -> Tensor:
+    job, result = world(), mine.new_empty(sum(counts))
+    with job.turn(group):
+        transport = job.transport(group, mine.device)
+        with Waiting(what, group):
+            transport.all_gather(mine, result, counts)()
+    return result
+
+
+def from_first_rank(x: Tensor, mesh: Any) -> Tensor:
+    group = tuple(sorted(_dtensors.mesh_of(mesh).ranks))
+    if len(group) == 1 or not x.numel():
+        return x
+    mine = x.reshape(-1).contiguous() if world().rank == group[0] else x.new_empty(0)
+    return _gathered(mine, [x.numel()] + [0] * (len(group) - 1), group, "a broadcast").view(x.shape)
+
+
+def largest_of_all_ranks(x: Tensor, mesh: Any) -> Tensor:
+    group = tuple(sorted(_dtensors.mesh_of(mesh).ranks))
+    everyones = _gathered(
+        x.reshape(-1).contiguous(), [x.numel()] * len(group), group, "the search for infinite gradients"
+    )
+    return torch.amax(everyones.view(len(group), *x.shape), 0)

@@ -1,0 +1,226 @@
+"""Runs a Hugging Face decoder against a sharded cache, in steps of fixed shapes, so that any prompt reuses them."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from meshfuser import _torch
+from meshfuser._core import Val
+from meshfuser._frontends.pytorch import dtensor_methods
+from meshfuser._frontends.pytorch.calls import Call
+from meshfuser._frontends.pytorch.trace import Trace
+from meshfuser._frontends.pytorch.values import Untraceable
+from meshfuser._models import hugging_face
+from meshfuser._models.cache import Buffer, Stored, Writing, stored_layers
+from meshfuser._models.forward import CompiledModel
+from meshfuser._models.spec import Spec, shard_of
+from meshfuser._ops.ordering import Scan
+from meshfuser._ops.reductions import Reduction
+from meshfuser._runtime.failures import FailingTogether
+from meshfuser._sharding.propagate import cuts
+from meshfuser._sharding.reshard import resolved
+
+CHUNK = 32  # a prompt is taken this many tokens at a time
+CAPACITY = 2048  # of a new cache, in tokens. It doubles when it is full
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+_UNDERSTOOD = {*_PER_TOKEN, "attention_mask", "use_cache", "logits_to_keep", "return_dict", "cache_position"}
+_STOCK = ("transformers.", "torch.", "peft.")
+
+
+def cache_name(among: Sequence[str]) -> str | None:
+    return next((name for name in CACHE_NAMES if name in among), None)
+
+
+class Misfit(Exception):
+    """The sharded cache does not go with this model or this call."""
+
+
+def is_stock(model: Any) -> bool:
+    """Tells whether only the libraries' own code runs in a model. A user's hook may look at the whole prompt."""
+    parts = _torch.forward_hooks(None)
+    for module in model.modules():
+        parts.append(type(module).forward)
+        if module is not model:
+            parts += [*_torch.forward_hooks(module), *([module.forward] if "forward" in vars(module) else [])]
+    return all(str(getattr(part, "__module__", "")).startswith(_STOCK) for part in parts)
+
+
+def _is_causal(config: Any) -> bool:
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        return False
+    return bool(getattr(config, "is_causal", True) and getattr(config, "is_decoder", True))
+
+
+def _surveys_the_prompt(trace: Trace, tokens: Sequence[Val]) -> bool:
+    """Tells whether a step reduces or scans its ids or positions, as long-context rotary embeddings do."""
+    known = set(tokens) | {val for val in trace.definition.fusion.inputs if val.name == "start"}
+    for expr in trace.definition.fusion.live_exprs():
+        if all(val.is_scalar or val in known for val in expr.inputs):
+            if isinstance(expr.call.op, Reduction | Scan):
+                return True
+            known.update(expr.outputs)
+    return False
+
+
+class Steps:
+    """A causal language model's forward against a sharded cache, for calls that want only logits."""
+
+    def __init__(self, model: Any, forward: Callable[..., Any], mesh: Any) -> None:
+        self._model, self._forward, self._mesh = model, forward, mesh
+        self._parameters = list(inspect.signature(forward).parameters)
+        self._step = CompiledModel(self._traced_step, model)
+        # What each trace of a step with no buffers has found out: those that it needs, and if it takes chunks.
+        self._probes = weakref.WeakKeyDictionary[Call, tuple[list[Buffer], bool]]()
+        self._noted: list[Buffer] = []
+        self._failed: dict[tuple[Any, ...], str] = {}
+
+    @property
+    def _config(self) -> Any:
+        return self._model.config.get_text_config(decoder=True)
+
+    def _require_fit(self, named: dict[str, Any], cache: Any) -> None:
+        mask, model = named.get("attention_mask"), self._model
+        if not hugging_face.takes_a_fixed_cache(model) or model.config.is_encoder_decoder:
+            raise Misfit("it needs a cache of exactly its length")
+        if not model.can_generate() or cache_name(self._parameters) is None:
+            raise Misfit("the sharded cache serves only a language model's logits")
+        if unknown := sorted(named.keys() - _UNDERSTOOD):
+            raise Misfit(f"the sharded cache does not go with {unknown[0]}")
+        if torch.is_grad_enabled():
+            raise Misfit("the sharded cache has no gradients")
+        if mask is not None and getattr(mask, "ndim", None) != 2:
+            raise Misfit("the sharded cache takes only a 2-D attention mask")
+        if ("input_ids" in named) == ("inputs_embeds" in named) or any(
+            named[x].ndim < 2 for x in _PER_TOKEN if x in named
+        ):
+            raise Misfit("the sharded cache takes one batch of sequences")
+        if stored := stored_layers(cache):
+            if len(stored) != len(cache.layers) or len({layer.length for layer in stored}) > 1:
+                raise Misfit("its cache has been edited")
+            return
+        if type(cache) is not DynamicCache or cache.offloading:
+            raise Misfit(f"it was given a {type(cache).__name__}")
+        for layer in cache.layers:
+            if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+                raise Misfit(f"its cache has a {type(layer).__name__}, and the sharded one holds only keys and values")
+        if cache.get_seq_length():
+            raise Misfit("it was given an ordinary cache that holds tokens")
+
+    def _note(self, new: Tensor, capacity: int) -> Tensor:
+        assert dtensor_methods.active.methods is not None
+        shape = (*new.shape[:2], capacity, *new.shape[3:])
+        layout = resolved(dtensor_methods.active.methods.inferred_layout(new))
+        is_kept = cuts(layout) and all(cut.dim in (1, 3) for cut in cuts(layout).values())
+        self._noted.append(Buffer(shape, new.dtype, Spec(self._mesh, layout, shape) if is_kept else None))
+        return new.new_zeros(shape)
+
+    def _traced_step(self, count: int, buffers: list[Tensor], start: Tensor, **given: Any) -> Tensor:
+        """Takes the number of layers, their buffers, how many tokens those hold, and the model's arguments."""
+        capacity, self._noted = given["attention_mask"].shape[1], []
+        layers = [
+            Writing(capacity, start, buffers[2 * i : 2 * i + 2], lambda new: self._note(new, capacity))
+            for i in range(count)
+        ]
+        given[str(cache_name(self._parameters))] = Cache(layers=layers)
+        output = self._forward(**given, use_cache=True, return_dict=True)
+        if others := [name for name in output if name not in ("logits", *CACHE_NAMES)]:
+            raise Untraceable(f"the sharded cache does not go with {others[0]}")
+        if len(buffers or self._noted) != 2 * count:
+            raise Untraceable("some layers keep no keys and values")
+        self._output_type = type(output)
+        return output.logits
+
+    def _prepare(self, count: int, buffers: list[Tensor], start: int, given: dict[str, Any]) -> Any:
+        """Any failure to trace is a misfit. If the call itself is wrong, eager mode will say so."""
+        kind = self._model.training, tuple(given)
+        if kind not in self._failed:
+            position = torch.tensor(start, device=given["attention_mask"].device)
+            try:
+                return self._step.prepare((count, buffers, position), given)
+            except Exception as error:
+                reason = str(error).splitlines()[0].partition(". ")[0] if str(error) else type(error).__name__
+                if not isinstance(error, Untraceable):
+                    raise Misfit(reason) from error
+                self._failed[kind] = reason
+        raise Misfit(self._failed[kind])
+
+    def _probe(self, count: int, tokens: dict[str, Tensor], capacity: int) -> tuple[list[Buffer], bool]:
+        first = next(iter(tokens.values()))
+        given = {name: x[:, :1].repeat_interleave(2, 1) for name, x in tokens.items()}
+        given["attention_mask"] = first.new_ones(len(first), capacity, dtype=torch.bool)
+        call, *_ = self._prepare(count, [], 0, given)
+        if call not in self._probes:
+            ids = [val for val in call.trace.definition.fusion.inputs if val.name in tokens and val.ndim == 2]
+            self._probes[call] = self._noted, not _surveys_the_prompt(call.trace, ids)
+        return self._probes[call]
+
+    def _make_room(self, cache: Any, tokens: dict[str, Tensor], needed: int) -> list[Stored]:
+        old, first = stored_layers(cache), next(iter(tokens.values()))
+        if old and old[0].capacity >= needed:
+            return old
+        capacity = max(2, min(CAPACITY, getattr(self._config, "max_position_embeddings", None) or CAPACITY))
+        while capacity < needed:
+            capacity *= 2
+        kinds, _ = self._probe(len(cache.layers) or self._config.num_hidden_layers, tokens, capacity)
+        buffers = [kind.zeros(first.device) for kind in kinds]
+        cache.layers, cache.layer_class_to_replicate = list(map(Stored, buffers[::2], buffers[1::2])), None
+        for before, after in zip(old, cache.layers, strict=False):
+            after.length = before.length
+            for source, target in zip(before.buffers, after.buffers, strict=True):
+                shard_of(target)[:, :, : before.length] = shard_of(source)[:, :, : before.length]
+        return cache.layers
+
+    def _takes_chunks(self, tokens: dict[str, Tensor], mask: Tensor, layers: list[Stored]) -> bool:
+        """Tells whether a prompt gives the same in pieces, which need no trace for each new length."""
+        if not is_stock(self._model) or not _is_causal(self._config):
+            return False
+        if "position_ids" not in tokens and not mask.all():  # the model may count positions along the mask
+            return False
+        return self._probe(len(layers), tokens, layers[0].capacity)[1]
+
+    def __call__(self, named: dict[str, Any], cache: Any) -> Any:
+        """Raises a Misfit, with the cache's contents unchanged, if the call has to go another way."""
+        cache = DynamicCache(config=self._model.config) if cache is None else cache
+        self._require_fit(named, cache)
+        tokens = {name: named[name] for name in _PER_TOKEN if name in named}
+        first, start = next(iter(tokens.values())), int(cache.get_seq_length())
+        (batch, count), device, keep = first.shape[:2], first.device, named.get("logits_to_keep", 0)
+        shapes = [x.shape[:2] for x in tokens.values()]
+        if not count or any(shape not in [(batch, count), (1, count)] for shape in shapes):
+            raise Misfit("the sharded cache takes one position for each token")
+        if "attention_mask" in named and named["attention_mask"].shape != (batch, start + count):
+            raise Misfit("the sharded cache takes a mask with a column for each token")
+        tokens = {name: x.expand(batch, *x.shape[1:]) for name, x in tokens.items()}
+        layers = self._make_room(cache, tokens, start + count)
+        buffers, capacity = [x for layer in layers for x in layer.buffers], layers[0].capacity
+        mask = torch.zeros(batch, capacity, dtype=torch.bool, device=device)
+        mask[:, : start + count] = named.get("attention_mask", True)
+        is_chunked = count > 1 and self._takes_chunks(tokens, mask[:, : start + count], layers)
+        wants_last, pieces, done = isinstance(keep, int) and keep == 1 and "logits_to_keep" in self._parameters, [], 0
+        while done < count:
+            size = CHUNK if count - done > 1 and start + done + CHUNK <= capacity else 1
+            size = size if is_chunked else count
+            real = min(size, count - done)
+            # The padding repeats the last token. No real one attends to it, and later ones overwrite it.
+            chosen = torch.arange(done, done + size, device=device).clamp_(max=count - 1)
+            given = {name: x.index_select(1, chosen) for name, x in tokens.items()} | {"attention_mask": mask}
+            if wants_last and size > 1:
+                given["logits_to_keep"] = torch.tensor([real - 1], device=device)
+            call, *arguments = self._prepare(len(layers), buffers, start + done, given)
+            with FailingTogether(self._step.ranks):
+                pieces.append(call(*arguments)[:, :real])
+            done += real
+        for layer in layers:
+            layer.length = start + count
+        logits = (
+            pieces[-1] if wants_last else torch.cat(pieces, 1)[:, slice(-keep, None) if isinstance(keep, int) else keep]
+        )
+        field = cache_name([x.name for x in fields(self._output_type)])
+        return self._output_type(logits=logits, **{str(field): cache})
