@@ -25,9 +25,10 @@ def test_run_passes_arguments_and_shares_out_the_cores(tmp_path, monkeypatch):
 
 
 @needs_mpirun
-def test_ranks_under_plain_mpirun_share_the_cores_too(monkeypatch):
+def test_ranks_under_plain_mpirun_share_the_cores_and_leave_the_default_group_free(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     code = "import torch, meshfuser; meshfuser.Communicator.instance(); print(end=f'{torch.get_num_threads()} ')"
+    code += "; meshfuser.Communicator.instance().barrier(); assert not torch.distributed.is_initialized()"
     threads = run(find_mpirun(), "-n", 2, sys.executable, "-c", code).stdout.split()
     assert len(threads) == 2 and sum(map(int, threads)) <= max(2, len(os.sched_getaffinity(0)))
 

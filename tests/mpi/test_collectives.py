@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from meshfuser import DeviceMesh, ops
-from meshfuser._runtime.world import world
 from support.programs import assert_matches, define, shards, split
 from support.ranks import local_part
 
@@ -65,7 +63,5 @@ def test_a_sum_is_bit_identical_on_every_rank(check, mesh):
     assert torch.equal(everyone, total.expand_as(everyone))
 
 
-def test_the_default_process_group_stays_free(multidevice_test):
-    world().barrier()
-    assert not dist.is_initialized()
+def test_the_ranks_of_a_host_are_numbered(multidevice_test):
     assert 0 <= multidevice_test.local_rank < multidevice_test.local_size <= multidevice_test.size
