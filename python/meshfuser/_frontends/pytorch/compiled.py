@@ -234,7 +234,9 @@ class _CompiledFunction(Compiled):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A user's attribute goes to the function, whose state is watched."""
-        is_users = not name.startswith("_") and isinstance(self._function, FunctionType)
+        is_users = (
+            not name.startswith("_") and not hasattr(type(self), name) and isinstance(self._function, FunctionType)
+        )
         object.__setattr__(self._function if is_users else self, name, value)
 
     def __getattr__(self, name: str) -> Any:
