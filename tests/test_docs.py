@@ -1,9 +1,10 @@
 """The docs' examples run, and their lists of names are the real ones."""
 
 import enum
+import multiprocessing
 import pkgutil
 import re
-import sys
+import runpy
 
 import pytest
 
@@ -25,10 +26,17 @@ def names_in_first_column(text):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    """Each has a process of its own, forked from one that has imported torch."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo"])
     for example in examples(page):
         if "meshfuser.thunder" in example:
             pytest.importorskip("meshfuser.thunder", exc_type=ImportError)
-        run(sys.executable, script(tmp_path, example))
+        process = processes.Process(target=runpy.run_path, args=(str(script(tmp_path, example)), None, "__main__"))
+        process.start()
+        process.join(240)
+        process.kill()
+        assert process.exitcode == 0, example
 
 
 @needs_mpirun
