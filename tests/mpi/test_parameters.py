@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 import meshfuser
+from meshfuser import _torch
 from meshfuser._core import ballots_cast
 from support.models import tiny, values
 from support.programs import assert_matches
@@ -78,7 +79,9 @@ def test_writes(line):
                 write(each[0].weight), write(each[2].weight)
         assert_alike(model, plain)
     assert_matches([loss_of(model)], [loss_of(plain)])
-    assert line.size() == 1 or (isinstance(model[0].weight, DTensor) and len(model[0].weight.to_local()) < 7)
+    if line.size() > 1:
+        assert len(model[0].weight.to_local()) < 7
+        assert isinstance(model[0].weight, DTensor) == _torch.DISPATCHES_TO_DTENSOR_SUBCLASSES
 
 
 def test_random_values_are_the_first_ranks(line):
