@@ -185,20 +185,19 @@ class Watch:
         """Names what has been written since `writes` was called."""
         earlier = {key: change.after for key, change in self._forward.items()}
         changes = list(self._changes().items())
-        if (
-            self._walk.watched_functions == self._forward_code
-        ):  # a checkpoint has run the forward again, and stored the same
-            changes = [
-                (key, x) for key, x in changes if key not in earlier or x.slot.name in self._walk.usage.accumulated
-            ]
+        if self._walk.watched_functions == self._forward_code:
+            # No new code has run, so a checkpoint has repeated the forward and stored the same values again.
+            accumulated = self._walk.usage.accumulated
+            changes = [(key, x) for key, x in changes if key not in earlier or x.slot.name in accumulated]
         return [x.slot.name for key, x in changes if not is_same(_frozen(x.after), _frozen(earlier.get(key, x.before)))]
 
     def undo(self) -> None:
         for key, change in self._changes().items():
-            later = ()
+            value = change.before
             if key in self._walk.lists and change.is_blind:  # another thread may have appended since the forward
                 later = change.after[len(self._forward.get(key, change).after) :]
-            change.slot.put(change.before + tuple(x for x in later if not holds_traced(x)) if later else change.before)
+                value += tuple(x for x in later if not holds_traced(x))
+            change.slot.put(value)
 
     # Guards
 
