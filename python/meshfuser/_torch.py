@@ -42,6 +42,22 @@ empty_strided_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_str
 assert_async: Callable[[Tensor, str], None] = torch._assert_async
 
 
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def tensor_on(
+    storage: torch.UntypedStorage, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    """Makes a CPU tensor that is no view. Like an allocation, this is hidden from the user's modes."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        return empty_strided_on_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides)
+
+
 def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuser._codegen.expressions import Word
 from meshfuser._codegen.kernel import Generated, Launch
-from meshfuser._codegen.printer import Word
 from meshfuser._core import Expr, Patch, PatchKind, Program, Val
 from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._loops.tracer import ON_HOST

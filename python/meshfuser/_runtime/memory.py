@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from meshfuser import _torch
+from meshfuser._runtime.pool import MAX_BYTES, POOL
 
+POOLED_BYTES = 1 << 20  # the C library keeps smaller blocks for reuse itself
 # From here on, fresh memory is asked for in huge pages, as NumPy does. Faulting it in 4 KiB at a time takes longer
-# than most kernels do, and unlike a pool this keeps nothing after a tensor is gone.
+# than most kernels do.
 HUGE_BYTES = 4 << 20
 PROGRAMS_PER_RELEASE = 32
 _programs = itertools.count(1)
@@ -27,20 +29,28 @@ def release_holes() -> None:
         _libc.malloc_trim(0)
 
 
+def _fresh_storage(size: int) -> UntypedStorage:
+    storage = _torch.empty_strided_on_cpu((size,), (1,), torch.uint8).untyped_storage()
+    if size >= HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -storage.data_ptr() % mmap.PAGESIZE
+        _madvise(storage.data_ptr() + skipped, (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+    return storage
+
+
 def allocator(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
-    allocate = partial(torch.empty_strided, tuple(shape), tuple(strides), dtype=dtype, device=device)
-    if device.type == "cpu":
-        allocate = partial(_torch.empty_strided_on_cpu, tuple(shape), tuple(strides), dtype)
-    size = max((extent * stride for extent, stride in zip(shape, strides, strict=True)), default=1) * dtype.itemsize
-    if device.type != "cpu" or size < HUGE_BYTES or 0 in shape or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return allocate
+    """Gives a function that makes such tensors. Large ones come from the pool, once it is called a second time."""
+    shape, strides = tuple(shape), tuple(strides)
+    if device.type != "cpu":
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    size = (1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))) * dtype.itemsize
+    if size < POOLED_BYTES or 0 in shape:
+        return partial(_torch.empty_strided_on_cpu, shape, strides, dtype)
+    fresh, calls = partial(_fresh_storage, size), itertools.count()
 
-    def allocate_huge() -> Tensor:
-        tensor = allocate()
-        skipped = -tensor.data_ptr() % mmap.PAGESIZE
-        _madvise(tensor.data_ptr() + skipped, (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
-        return tensor
+    def allocate() -> Tensor:
+        is_pooled = next(calls) > 0 and size <= MAX_BYTES
+        return _torch.tensor_on(POOL.take(size, fresh) if is_pooled else fresh(), shape, strides, dtype)
 
-    return allocate_huge
+    return allocate
