@@ -46,15 +46,20 @@ MF_INLINE auto load(const Memory<T>* address, Pattern pattern, Count live) {
 // Lanes whose `guard` is false read nothing and are zero.
 template <class T, int W, class Pattern, class Count>
 MF_INLINE auto load(const Memory<T>* address, Pattern pattern, Count live, Vec<i32, W> guard) {
-  const int passing = across_lanes<Sum>(guard)[0];
-  if (passing == W) return load<T, W>(address, pattern, live);
+  if (!any(guard ^ 1)) return load<T, W>(address, pattern, live);
   Vec<Memory<T>, W> stored{};
-  if (passing > 0) {
+  if (any(guard)) {
     MF_UNROLL for (int lane = 0; lane < W; ++lane) {
       if (lane < lanes<W>(live) && guard[lane]) stored[lane] = address[offset(pattern, lane)];
     }
   }
   return from_memory<T>(stored);
+}
+
+// Likewise, with one guard for all lanes.
+template <class T, int W, class Pattern, class Count>
+MF_INLINE auto load(const Memory<T>* address, Pattern pattern, Count live, bool guard) {
+  return guard ? load<T, W>(address, pattern, live) : Vec<Register<T>, W>{};
 }
 
 template <class T, int W, class Pattern, class Count>

@@ -1,34 +1,6 @@
 // What the ops' expressions call, for both targets.
 namespace mf {
 
-MF_LANEWISE(acos)
-MF_LANEWISE(acosh)
-MF_LANEWISE(asin)
-MF_LANEWISE(asinh)
-MF_LANEWISE(atan)
-MF_LANEWISE(atan2)
-MF_LANEWISE(atanh)
-MF_LANEWISE(ceil)
-MF_LANEWISE(cos)
-MF_LANEWISE(cosh)
-MF_LANEWISE(erfc)
-MF_LANEWISE(exp2)
-MF_LANEWISE(expm1)
-MF_LANEWISE(floor)
-MF_LANEWISE(fmod)
-MF_LANEWISE(lgamma)
-MF_LANEWISE(log10)
-MF_LANEWISE(log1p)
-MF_LANEWISE(log2)
-MF_LANEWISE(nextafter)
-MF_LANEWISE(pow)
-MF_LANEWISE(rint)
-MF_LANEWISE(sin)
-MF_LANEWISE(sinh)
-MF_LANEWISE(sqrt)
-MF_LANEWISE(tan)
-MF_LANEWISE(trunc)
-
 template <class V>
 MF_INLINE V like(V, Lane<V> value) {
   return splat<V>(value);
@@ -44,6 +16,11 @@ MF_INLINE V lane_numbers() {
   V numbers;
   MF_UNROLL for (int lane = 0; lane < kWidth<V>; ++lane) numbers[lane] = lane;
   return numbers;
+}
+
+template <class V>
+MF_INLINE auto first_lane(V v) {
+  return Vec<Lane<V>, 1>{v[0]};
 }
 
 template <class T, class V>
@@ -79,6 +56,8 @@ MF_INLINE Vec<Register<T>, kWidth<V>> to(V v) {
     return convert<i32>(v != 0) & 1;
   } else if constexpr (kSame<T, Register<T>>) {
     return convert<T>(v);
+  } else if constexpr (kSame<T, bf16>) {
+    return rounded_to_bfloat(convert<f32>(v));
   } else {
     return from_memory<T>(to_memory<T>(convert<f32>(v)));
   }
@@ -185,7 +164,7 @@ MF_INLINE V philox(V index, V seed, V stream) {
   const auto counter = convert<u64>(index), more = convert<u64>(stream), key = convert<u64>(seed);
   auto a = counter & low, b = counter >> 32, c = more & low, d = more >> 32;
   MF_UNROLL for (u64 round = 0; round < 10; ++round) {
-    const auto first = a * 0xD2511F53ull, second = c * 0xCD9E8D57ull;
+    const auto first = wide_product(a, 0xD2511F53), second = wide_product(c, 0xCD9E8D57);
     a = ((second >> 32) ^ b ^ (key + round * 0x9E3779B9)) & low;
     c = ((first >> 32) ^ d ^ ((key >> 32) + round * 0xBB67AE85)) & low;
     b = second & low;

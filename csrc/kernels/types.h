@@ -43,4 +43,10 @@ constexpr bool kIsFloat = kSame<T, f32> || kSame<T, f64>;
 // A count of live lanes that is known at compile time. At the end of a row it is a plain int.
 struct AllLanes {};
 
+// Where a vector lies in a tile.
+struct Spot {
+  u32 row, column;
+  bool is_in_last_row;
+};
+
 }  // namespace mf

@@ -83,6 +83,30 @@ MF_INLINE V exp(V x) {
 }
 
 template <class V>
+MF_INLINE V expm1(V x) {
+  SignedLike<V> n;
+  const V p = reduced_exp(at_most(x < -40 ? splat<V>(-40) : x, FloatFormat<V>::kSingle ? 89 : 710), n);
+  const V half = power_of_two<V>(n - 1);  // 2^n itself may overflow where the result does not
+  return fabs(x) < Lane<V>(0x1p-60) ? x : (half * p + (half - Lane<V>(0.5))) * 2;
+}
+
+template <class V>
+MF_INLINE V cosh(V x) {
+  SignedLike<V> n;
+  const V p = reduced_exp(at_most(fabs(x), FloatFormat<V>::kSingle ? 90 : 711), n),
+          half = scaled(p + 1, n - 1);
+  return half + Lane<V>(0.25) / half;
+}
+
+template <class V>
+MF_INLINE V sinh(V x) {
+  SignedLike<V> n;
+  const V a = at_most(fabs(x), FloatFormat<V>::kSingle ? 90 : 711), p = reduced_exp(a, n);
+  const V scale = power_of_two<V>(n), expm1 = scale * p + (scale - 1);
+  return copysign(a < 20 ? (expm1 + expm1 / (expm1 + 1)) / 2 : scaled(p + 1, n - 1), x);
+}
+
+template <class V>
 MF_INLINE V tanh(V x) {
   SignedLike<V> n;
   const V p = reduced_exp(at_most(fabs(x) * 2, 40), n), scale = power_of_two<V>(n);
@@ -143,19 +167,114 @@ MF_INLINE V log(V x) {
   return x < 0 ? splat<V>(__builtin_nan("")) : result;
 }
 
-// The rest go lane by lane, to an instruction where there is one and otherwise to the C library.
-#define MF_LANEWISE(name)                                           \
-  template <class V, class... Rest>                                 \
-  MF_INLINE V name(V x, Rest... rest) {                             \
-    V result;                                                       \
-    for (int lane = 0; lane < kWidth<V>; ++lane) {                  \
-      if constexpr (sizeof(Lane<V>) == 4) {                         \
-        result[lane] = __builtin_##name##f(x[lane], rest[lane]...); \
-      } else {                                                      \
-        result[lane] = __builtin_##name(x[lane], rest[lane]...);    \
-      }                                                             \
-    }                                                               \
-    return result;                                                  \
+template <class V>
+MF_INLINE V log1p(V x) {
+  // The quotient makes up for what the sum lost.
+  const V sum = x + 1, result = log(sum), corrected = result + (x - (sum - 1)) / sum;
+  return sum == 1 ? x : corrected == corrected ? corrected : result;
+}
+
+constexpr f64 kLn2 = 0.69314718055994531;
+constexpr f64 kHuge = 0x1p60;  // from here on 1 counts for nothing, and a square could overflow
+
+template <class V>
+MF_INLINE V asinh(V x) {
+  const V a = fabs(x), square = a * a;
+  const auto huge = a > Lane<V>(kHuge);
+  return copysign(log1p(huge ? a : a + square / (1 + sqrt(square + 1))) + (huge ? splat<V>(kLn2) : V{}), x);
+}
+
+template <class V>
+MF_INLINE V acosh(V x) {
+  const V excess = x < 1 ? splat<V>(__builtin_nan("")) : x - 1;
+  const auto huge = x > Lane<V>(kHuge);
+  return log1p(huge ? x : excess + sqrt(excess * (excess + 2))) + (huge ? splat<V>(kLn2) : V{});
+}
+
+template <class V>
+MF_INLINE V atanh(V x) {
+  const V a = fabs(x);
+  return copysign(log1p((a + a) / (1 - a)) / 2, x);
+}
+
+// The library's sines and powers spend most of their time on rare arguments. With a fused multiply-add, ours
+// take the usual float32 ones. Each lane chooses for itself, so that no result depends on its neighbours.
+#if defined(__FP_FAST_FMAF) || defined(__FMA__) || defined(__aarch64__)
+template <class V>
+constexpr bool kHasFastPath = kSame<Lane<V>, f32>;
+#else
+template <class V>
+constexpr bool kHasFastPath = false;
+#endif
+
+// sin(x + QuarterTurns pi/2), for |x| below 2^16.
+template <int QuarterTurns, class V>
+MF_INLINE V turned_sine(V x) {
+  const V shifter = splat<V>(0x1.8p23), shifted = fma(x, splat<V>(0.63661977236758134), shifter);
+  const V whole = shifter - shifted;
+  V r = fma(whole, splat<V>(0x1.921fb6p+0), x);
+  r = fma(whole, splat<V>(-0x1.777a5cp-25), r);
+  r = fma(whole, splat<V>(-0x1.ee59dap-50), r);
+  const V z = r * r;
+  const V sine = r + r * z * polynomial(z, -0.166666645, 0.00833272461, -0.000195828307);
+  const V cosine = polynomial(z, 1, -0.5, 0.0416666645, -0.00138882793, 2.45428711e-05);
+  const auto quadrant = bits<SignedLike<V>>(shifted) + QuarterTurns;
+  return bits<V>(bits<SignedLike<V>>((quadrant & 1) != 0 ? cosine : sine) ^ ((quadrant & 2) << 30));
+}
+
+template <class V>
+MF_INLINE V sin(V x) {
+  if constexpr (kHasFastPath<V>) {
+    const V result = x == 0 ? x : turned_sine<0>(x);
+    const auto rare = fabs(x) >= 0x1p16f;
+    return __builtin_expect(any(rare), 0) ? (rare ? library::sin(x) : result) : result;
+  } else {
+    return library::sin(x);
   }
+}
+
+template <class V>
+MF_INLINE V cos(V x) {
+  if constexpr (kHasFastPath<V>) {
+    const V result = turned_sine<1>(x);
+    const auto rare = fabs(x) >= 0x1p16f;
+    return __builtin_expect(any(rare), 0) ? (rare ? library::cos(x) : result) : result;
+  } else {
+    return library::cos(x);
+  }
+}
+
+// The logarithm of a positive normal float32, as the result plus `low`.
+template <class V>
+MF_INLINE V long_log(V x, V& low) {
+  using I = SignedLike<V>;
+  const I n = (bits<I>(x) - bits<I>(splat<V>(0.70710678118654752))) >> 23;
+  const V e = convert<f32>(n), m = bits<V>(bits<I>(x) - (n << 23));
+  // As in `log`, with what each rounding loses carried along.
+  const V f = m - 1, sum = m + 1, inverse = 1 / sum, s = product(f, inverse), z = s * s;
+  const V s_low = (fma(-s, sum, f) - s * (m - (sum - 1))) * inverse;
+  const V series = s * z * polynomial(z, 0.666666666, 0.400001219, 0.285508169, 0.233305743);
+  const V whole = e * FloatFormat<V>::kLn2High, rough = whole + (s + s);
+  const V rest = series + (s_low * (z * 2 + 2) + e * FloatFormat<V>::kLn2Low + (whole - rough + (s + s)));
+  const V high = rough + rest;
+  low = rough - high + rest;
+  return high;
+}
+
+template <class V>
+MF_INLINE V pow(V x, V y) {
+  if constexpr (kHasFastPath<V>) {
+    V log_low;
+    SignedLike<V> n;
+    const V log_high = long_log(x, log_low), high = product(y, log_high);
+    const V low = fma(y, log_high, -high) + y * log_low, p = reduced_exp(high, n);
+    const V result = (low * (p + 1) + p + 1) * power_of_two<V>(n);
+    // A whole power often has an exact result, which only the library gives.
+    const auto rare = !((x >= 0x1p-126f) & (x <= 0x1p127f) & (fabs(high) < 87)) | (rint(y) == y);
+    return __builtin_expect(any(rare), 0) ? (rare ? library::pow(x, y) : result) : result;
+  } else {
+    return library::pow(x, y);
+  }
+}
 
 }  // namespace mf

@@ -6,17 +6,33 @@
 
 namespace mf {
 
-// Sums in two levels, so that the rounding error of a long row stays small.
-template <class Op, class V>
+// Steps take turns among a few vectors, so that each need not wait for the one before. The `Siblings` of a
+// sweep share the registers. Sums have two levels, so that the rounding error of a long row stays small.
+template <class Op, class V, int Siblings = 1>
 struct Accumulator {
-  V recent = Op::template identity<V>(), earlier = recent;
+  static constexpr int kTurns = Siblings == 1 ? 4 : Siblings <= 3 ? 2 : 1;
+  V recent[kTurns], earlier = Op::template identity<V>();
   u32 count = 0;
 
+  MF_METHOD Accumulator() { restart(); }
+
+  MF_METHOD void restart() {
+    MF_FULLY for (int turn = 0; turn < kTurns; ++turn) recent[turn] = Op::template identity<V>();
+  }
+
+  MF_METHOD V value() const {
+    V v = recent[0];
+    MF_FULLY for (int turn = 1; turn < kTurns; ++turn) v = Op::combine(v, recent[turn]);
+    return Op::combine(earlier, v);
+  }
+
   MF_METHOD void add(V v) {
-    recent = Op::combine(recent, v);
-    if (kSame<Op, Sum> && kIsFloat<Lane<V>> && __builtin_expect(++count % 64 == 0, 0)) {
-      earlier += recent;
-      recent = V{};
+    const V next = Op::combine(recent[0], v);
+    MF_FULLY for (int turn = 1; turn < kTurns; ++turn) recent[turn - 1] = recent[turn];
+    recent[kTurns - 1] = next;
+    if (kSame<Op, Sum> && kIsFloat<Lane<V>> && __builtin_expect(++count % 128 == 0, 0)) {
+      earlier = value();
+      restart();
     }
   }
 };
@@ -52,10 +68,30 @@ struct Team {
     sweep<W, OneRow>(first, last, extent, body);
   }
 
-  template <bool AcrossLanes, class Op, class V>
-  MF_METHOD V total(const Accumulator<Op, V>& accumulator) const {
-    const V v = Op::combine(accumulator.earlier, accumulator.recent);
-    return AcrossLanes ? across_lanes<Op>(v) : v;
+  template <int W, bool OneRow, class Body>
+  MF_METHOD void rows(i64 first, i64 last, i64 extent, Body body) const {
+    sweep<W, OneRow>(first, last, extent, body);
+  }
+
+  // One tile of a matrix, row by row. `body` gets the spot, the row, the first column and the count of live
+  // lanes.
+  template <int W, int Side, class Body>
+  MF_METHOD void tile(i64 top, i64 rows, i64 left, i64 columns, Body body) const {
+    const u32 height = rows - top < Side ? rows - top : Side,
+              width = columns - left < Side ? columns - left : Side;
+    for (u32 row = 0; row < height; ++row) {
+      u32 at = 0;
+      for (; at + W <= width; at += W)
+        body(Spot{row, at, row + 1 == height}, top + row, left + at, AllLanes{});
+      if (at < width) body(Spot{row, at, row + 1 == height}, top + row, left + at, int(width - at));
+    }
+  }
+
+  MF_METHOD void wait() const {}
+
+  template <bool AcrossLanes, class Op, class V, int Siblings>
+  MF_METHOD V total(const Accumulator<Op, V, Siblings>& accumulator) const {
+    return AcrossLanes ? across_lanes<Op>(accumulator.value()) : accumulator.value();
   }
 
   MF_METHOD bool leads() const { return true; }

@@ -45,6 +45,49 @@ MF_INLINE V select(Condition condition, V a, V b) {
   return __builtin_convertvector(condition, SignedLike<V>) ? a : b;
 }
 
+template <class V>
+MF_INLINE bool any(V condition) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(V) == 64) {
+    return __builtin_ia32_cmpd512_mask(bits<Vec<i32, 16>>(condition), Vec<i32, 16>{}, 4, -1) != 0;
+  }
+#endif
+#if defined(__AVX__)
+  if constexpr (sizeof(V) == 32) {
+    return !__builtin_ia32_ptestz256(bits<Vec<i64, 4>>(condition), bits<Vec<i64, 4>>(condition));
+  }
+#endif
+  Lane<V> found = 0;
+  MF_FULLY for (int lane = 0; lane < kWidth<V>; ++lane) found |= condition[lane];
+  return found != 0;
+}
+
+// Each lane of `from` numbers one of the lanes of `a` and then `b`.
+template <class V>
+MF_INLINE V shuffled(V a, V b, SignedLike<V> from) {
+#if defined(__clang__)
+  V result;
+  MF_FULLY for (int lane = 0; lane < kWidth<V>; ++lane) {
+    result[lane] = from[lane] < kWidth<V> ? a[from[lane]] : b[from[lane] - kWidth<V>];
+  }
+  return result;
+#else
+  return __builtin_shuffle(a, b, from);
+#endif
+}
+
+// The 64-bit products of numbers that have 32 bits. GCC does not see that one instruction gives them.
+template <class V>
+MF_INLINE V wide_product(V a, u32 b) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) >= 16 && sizeof(V) <= __BIGGEST_ALIGNMENT__) {
+    asm("vpmuludq %1, %0, %0" : "+v"(a) : "v"(splat<V>(b)));
+    return a;
+  }
+#endif
+  return a * u64(b);
+}
+
 // A product that is rounded on its own, as PyTorch's is. Fused into a later subtraction,
 // x * s - max(x * s) would not be zero at the maximum.
 template <class V>
@@ -90,10 +133,10 @@ MF_INLINE T* pointer(i64 word) {
 // A normalization writes in its last sweep. Asking for those lines in the first hides the wait for them.
 MF_INLINE void will_write(const void* address) { __builtin_prefetch(address, 1); }
 
+MF_INLINE void will_read(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // The hardware's own prefetching stops at the end of each page, and a long computation hides the next loads.
-MF_INLINE void will_read_on(const void* address) {
-  __builtin_prefetch(static_cast<const char*>(address) + 3072, 0, 2);
-}
+MF_INLINE void will_read_on(const void* address) { will_read(static_cast<const char*>(address) + 3072); }
 
 template <class V, class T>
 MF_INLINE void write_vector(T* address, V v) {
@@ -120,6 +163,13 @@ MF_INLINE auto half_to_float(V halves) {
 template <class F>
 MF_INLINE auto float_to_half(F x) {
   using I = Vec<i32, kWidth<F>>;
+#if defined(__F16C__)
+  if constexpr (kWidth<F> == 8) return bits<Vec<u16, 8>>(__builtin_ia32_vcvtps2ph256(x, 0));
+#endif
+#if defined(__AVX512F__)
+  if constexpr (kWidth<F> == 16)
+    return bits<Vec<u16, 16>>(__builtin_ia32_vcvtps2ph512_mask(x, 0, Vec<short, 16>{}, -1));
+#endif
   const I all = bits<I>(x), magnitude = all & 0x7fffffff;
   // Adding 0.5 lets the hardware round a subnormal result into the low bits.
   const I subnormal = bits<I>(bits<F>(magnitude) + 0.5f) - 0x3f000000;
@@ -137,11 +187,32 @@ MF_INLINE auto bfloat_to_float(V halves) {
   return bits<Vec<f32, kWidth<V>>>(wide << 16);
 }
 
+// The upper half of each lane is the nearest bfloat16, and the lower half is left over.
 template <class F>
-MF_INLINE auto float_to_bfloat(F x) {
+MF_INLINE auto rounded_in_upper_half(F x) {
   using U = Vec<u32, kWidth<F>>;
   const U all = bits<U>(x);
-  return convert<u16>(select(x == x, (all + 0x7fff + ((all >> 16) & 1)) >> 16, splat<U>(0x7fc0)));
+  return select(x == x, all + 0x7fff + ((all >> 16) & 1), splat<U>(0x7fc00000));
+}
+
+template <class F>
+MF_INLINE F rounded_to_bfloat(F x) {
+  return bits<F>(rounded_in_upper_half(x) & 0xffff0000);
+}
+
+template <class F>
+MF_INLINE auto float_to_bfloat(F x) {
+#if defined(__AVX512BF16__)
+  // The instruction takes subnormal numbers for zero.
+  if constexpr (kWidth<F> == 16) {
+    if (__builtin_expect(!__builtin_ia32_fpclassps512_mask(x, 0x20, -1), 1)) {
+      Vec<u16, 16> halves;
+      asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(x));
+      return halves;
+    }
+  }
+#endif
+  return convert<u16>(rounded_in_upper_half(x) >> 16);
 }
 
 // Exchanges each lane with the one `Distance` away.

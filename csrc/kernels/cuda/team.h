@@ -5,6 +5,7 @@
 #define MF_TEAM                              \
   __shared__ Scratch<kScratchBytes> scratch; \
   const Team<Index, kMembers, kTeams, kAlongRows, kRagged> team { scratch.bytes }
+#define MF_SHARED __shared__
 // Not `auto`, because NVRTC 13.0 takes a generic lambda for host code.
 #define MF_LIVE Live<kRagged>::Count
 
@@ -32,7 +33,24 @@ struct alignas(8) Scratch {
   u8 bytes[Bytes];
 };
 
-template <class Op, class V>
+// A square that is written along one axis and read along the other. The spare column spreads both over the
+// banks.
+template <class T, int W, int Side>
+struct Tile {
+  T elements[Side][Side + 1];
+
+  MF_METHOD void put(Spot spot, Vec<T, W> v) {
+    MF_UNROLL for (int lane = 0; lane < W; ++lane) elements[spot.row][spot.column + lane] = v[lane];
+  }
+
+  template <class Count>
+  MF_METHOD Vec<T, W> get(Spot spot, Count live) const {
+    return each<T, W>(
+        [&](int lane) { return lane < lanes<W>(live) ? elements[spot.column + lane][spot.row] : T(0); });
+  }
+};
+
+template <class Op, class V, int Siblings>
 struct Accumulator {
   V value = Op::template identity<V>();
   MF_METHOD void add(V v) { value = Op::combine(value, v); }
@@ -85,6 +103,31 @@ struct Team {
     }
   }
 
+  // The rows of a band, which the whole team takes one after another.
+  template <int W, bool OneRow, class Body>
+  MF_INLINE void rows(Index first, Index last, Index extent, Body body) {
+    for (Index row = first; row < last; ++row) visit<W, OneRow>(0, row, extent, body);
+  }
+
+  // One tile of a matrix. `body` gets the spot, the row, the first column and the count of live lanes.
+  template <int W, int Side, class Body>
+  MF_INLINE void tile(Index top, Index rows, Index left, Index columns, Body body) {
+    MF_UNROLL for (int first = 0; first < Side * Side; first += Members * W) {
+      const int at = first + member() * W;
+      const Spot spot{u32(at / Side), u32(at % Side), false};
+      const Index row = top + at / Side, column = left + at % Side;
+      if (at < Side * Side && row < rows && column < columns) {
+        if constexpr (Ragged && W > 1) {
+          body(spot, row, column, int(columns - column < W ? columns - column : W));
+        } else {
+          body(spot, row, column, AllLanes{});
+        }
+      }
+    }
+  }
+
+  MF_INLINE void wait() { __syncthreads(); }
+
   // Every member gets the result, combined in an order that depends only on the launch's shape.
   template <class Op, class V>
   MF_METHOD V across_members(V v) const {
@@ -109,8 +152,8 @@ struct Team {
     return v;
   }
 
-  template <bool AcrossLanes, class Op, class V>
-  MF_METHOD V total(const Accumulator<Op, V>& accumulator) const {
+  template <bool AcrossLanes, class Op, class V, int Siblings>
+  MF_METHOD V total(const Accumulator<Op, V, Siblings>& accumulator) const {
     if constexpr (AcrossLanes) {
       return splat<V>(across_members<Op>(Vec<Lane<V>, 1>{across_lanes<Op>(accumulator.value)[0]})[0]);
     } else {

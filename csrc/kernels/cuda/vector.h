@@ -76,6 +76,19 @@ MF_INLINE V select(Condition condition, V a, V b) {
   return each<Lane<V>, kWidth<V>>([&](int lane) { return condition[lane] ? a[lane] : b[lane]; });
 }
 
+template <class V>
+MF_INLINE bool any(V condition) {
+  bool found = false;
+  MF_UNROLL for (int lane = 0; lane < kWidth<V>; ++lane) found |= condition[lane] != 0;
+  return found;
+}
+
+// The 64-bit products of numbers that have 32 bits.
+template <class V>
+MF_INLINE V wide_product(V a, u32 b) {
+  return a * u64(b);
+}
+
 // A product that is rounded on its own, never fused into a later sum.
 template <class T, int W>
 MF_INLINE Vec<T, W> product(Vec<T, W> a, Vec<T, W> b) {
@@ -137,6 +150,7 @@ MF_INLINE T* pointer(i64 word) {
 }
 
 MF_INLINE void will_write(const void*) {}
+MF_INLINE void will_read(const void*) {}
 MF_INLINE void will_read_on(const void*) {}
 
 #ifdef __CUDACC__
@@ -201,6 +215,11 @@ MF_INLINE Vec<u16, W> float_to_bfloat(Vec<f32, W> x) {
 }
 #endif
 
+template <int W>
+MF_INLINE Vec<f32, W> rounded_to_bfloat(Vec<f32, W> x) {
+  return bfloat_to_float(float_to_bfloat(x));
+}
+
 template <int Distance, class V>
 MF_INLINE V butterfly(V v) {
   return each<Lane<V>, kWidth<V>>([&](int lane) { return v[lane ^ Distance]; });
@@ -221,11 +240,38 @@ MF_INLINE V butterfly(V v) {
     return result;                                        \
   }
 
+MF_LANEWISE(acos)
+MF_LANEWISE(acosh)
+MF_LANEWISE(asin)
+MF_LANEWISE(asinh)
+MF_LANEWISE(atan)
+MF_LANEWISE(atan2)
+MF_LANEWISE(atanh)
+MF_LANEWISE(ceil)
 MF_LANEWISE(copysign)
+MF_LANEWISE(cos)
+MF_LANEWISE(cosh)
 MF_LANEWISE(erf)
+MF_LANEWISE(erfc)
 MF_LANEWISE(exp)
+MF_LANEWISE(exp2)
+MF_LANEWISE(expm1)
 MF_LANEWISE(fabs)
+MF_LANEWISE(floor)
+MF_LANEWISE(fmod)
+MF_LANEWISE(lgamma)
 MF_LANEWISE(log)
+MF_LANEWISE(log10)
+MF_LANEWISE(log1p)
+MF_LANEWISE(log2)
+MF_LANEWISE(nextafter)
+MF_LANEWISE(pow)
+MF_LANEWISE(rint)
+MF_LANEWISE(sin)
+MF_LANEWISE(sinh)
+MF_LANEWISE(sqrt)
+MF_LANEWISE(tan)
 MF_LANEWISE(tanh)
+MF_LANEWISE(trunc)
 
 }  // namespace mf

@@ -7,12 +7,17 @@ from functools import cache
 from pathlib import Path
 
 from meshfuser._codegen.tiling import C_TYPE, Buffers, Tiling, most_kept, register_bytes, sweeps
+from meshfuser._codegen.transposes import transposition
 from meshfuser._core import DataType, Val
+from meshfuser._loops.columns import MAX_COLUMNS
 from meshfuser._loops.nest import Axis, Index, Nest, points
 from meshfuser._loops.products import Multiplication, product_of
 
 SLOTS = 1024  # at most 64 KiB of stack for each value that a normalization keeps
 MAX_KEPT = 8
+TILE_SIDE = 64
+BAND_ROWS = 64  # a band's totals add a thirty-second to the traffic of one tensor
+MIN_BANDS = 32
 # The least work, in points, that is worth waking a thread for.
 GRAIN = 1 << 15
 PRODUCT_TASK = 288, 48  # rows and columns
@@ -38,22 +43,29 @@ def cpu_features() -> frozenset[str]:
     return frozenset(flags.partition(":")[2].split())
 
 
+def _bands(rows: int, size: int) -> int:
+    """Makes bands shorter where too few would leave threads idle."""
+    return max(1, rows // BAND_ROWS, min(MIN_BANDS, rows // 8, size // GRAIN))
+
+
 @dataclass(frozen=True)
 class Cpu:
     vector_bytes: int
     headers: Sequence[str] = (
         "types.h",
         "cpu/vector.h",
+        "cpu/library.h",
         "cpu/math.h",
         "ops.h",
         "memory.h",
         "cpu/team.h",
+        "cpu/transpose.h",
         "cpu/matrix.h",
         "cpu/tiles.h",
         "cpu/interleaved.h",
         "cpu/panels.h",
         "cpu/product.h",
-        "cpu/decoding.h",
+        "cpu/routines.h",
     )
 
     @staticmethod
@@ -62,12 +74,17 @@ class Cpu:
 
     def tile(self, nest: Nest, vector: Axis, buffers: Buffers) -> Tiling:
         # The widest type fills one register: compilers take comparisons of larger vectors lane by lane.
-        width = self.vector_bytes // register_bytes(nest)
+        if walk := transposition(nest, vector):
+            width = self.vector_bytes // register_bytes(nest, walk.first, walk.second)
+            return Tiling(walk.second, width, transposition=walk, side=TILE_SIDE)
+        width = self.vector_bytes // register_bytes(nest, vector)
         if product_of(nest):
             return Tiling(vector, width, product_task=PRODUCT_TASK)
-        fits = Tiling(vector, width).iterations(nest.reduced) <= SLOTS and not nest.chunk
+        steps = Tiling(vector, width).iterations(nest.reduced)
+        fits = steps <= SLOTS and not nest.chunk
         keeps = fits and 0 < most_kept(sweeps(nest, keeps=True, keeps_loads=False)) <= MAX_KEPT
-        return Tiling(vector, width, slots=SLOTS if keeps else 0)
+        slots = -(-steps // SLOTS) * SLOTS if keeps or nest.band else 0
+        return Tiling(vector, width, slots=slots, keeps=keeps)
 
     def multiplies(self, product: Multiplication) -> bool:
         if product.dtype not in (DataType.Float, *HALF_INSTRUCTIONS):
@@ -79,10 +96,20 @@ class Cpu:
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
         """This follows from the shape alone, so that the thread count never changes a result."""
         length, tasks = points(nest.reduced), tiling.iterations(nest.parallel)
+        if self.turns(nest, tiling):
+            return _bands(length, points(nest.axes))
         if tiling.vector in nest.parallel and tasks > 1:
             # Walking all the way down one narrow column defeats the prefetcher; short bands of rows do not.
             return length // 32 if points(nest.axes) > 8 * GRAIN else 1
         return min(-(-64 // tasks), points(nest.axes) // tasks // GRAIN)
+
+    def bands(self, nest: Nest, tiling: Tiling) -> int:
+        return _bands(points(nest.parallel), points(nest.axes))
+
+    def turns(self, nest: Nest, tiling: Tiling) -> bool:
+        is_wide = tiling.vector in nest.parallel and tiling.vector.extent >= 4 * tiling.width
+        is_tall = points(nest.reduced) >= 4 * BAND_ROWS and points(nest.axes) > 8 * GRAIN
+        return is_wide and is_tall and points(nest.parallel) <= MAX_COLUMNS
 
     def is_aligned(self, val: Val, index: Index, tiling: Tiling, buffers: Buffers) -> bool:
         return True

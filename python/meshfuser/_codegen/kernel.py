@@ -3,13 +3,16 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
-from meshfuser._codegen.printer import Printer, Word
+from meshfuser._codegen.expressions import Word
+from meshfuser._codegen.printer import Printer
 from meshfuser._codegen.tiling import Buffers, Target, Tiling, arranged
 from meshfuser._core import DataType, Val, kernel_header
 from meshfuser._loops.chunks import chunked
-from meshfuser._loops.nest import Form, Nest, coalesced, points
+from meshfuser._loops.columns import Workspace, banded, has_columns
+from meshfuser._loops.nest import Form, Nest, coalesced, fastest, points
+from meshfuser._loops.pieces import pieces
 from meshfuser._loops.products import product_of
 from meshfuser._ops.factors import Factor
 from meshfuser._ops.graph import Graph
@@ -33,7 +36,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Generated:
-    """A kernel is one launch, unless its reductions are spread over chunks through `workspaces`."""
+    """A kernel is one launch, unless it is cut into pieces, or its reductions are spread out through `workspaces`."""
 
     kind: str
     launches: Sequence[Launch]
@@ -62,11 +65,11 @@ def function(declarations: Sequence[str], body: str, words: int) -> tuple[str, s
 def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
     nest, vector = arranged(nest)
     tiling = target.tile(nest, vector, buffers)
-    printer = Printer(nest, tiling, lambda val, index: target.is_aligned(val, index, tiling, buffers))
+    printer = Printer(nest, tiling, partial(target.is_aligned, buffers=buffers))
     body = printer.body()
     declarations = [f"using Index = {tiling.index_type};", f"constexpr int W = {tiling.width};"]
     declarations += target.declarations(nest, tiling)
-    tasks, work = tiling.iterations(nest.parallel), points(nest.axes)
+    tasks, work = tiling.iterations(tiling.task_axes(nest)), points(nest.axes)
     if product := product_of(nest):
         rows, columns = tiling.product_task
         tasks = -(-product.detail.rows // rows) * -(-vector.extent // columns)
@@ -74,16 +77,32 @@ def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
     return Launch(*function(declarations, body, len(printer.words)), printer.words, tiling, tasks, work)
 
 
-def _kind(nest: Nest, is_inner: bool) -> str:
+def _kind(nest: Nest) -> str:
     """In the words of nvFuser's SchedulerType."""
     if product_of(nest):
         return "matmul"
+    if has_columns(nest):
+        return "inner_outer_persistent"
     passes = nest.passes()
     if not any(node.form is Form.REDUCE for node in passes):
         return "pointwise"
     if all(passes[store.node] == 0 or set(store.index.axes) <= set(nest.parallel) for store in nest.stores):
         return "reduction"
-    return "inner_persistent" if is_inner else "outer_persistent"
+    return "inner_persistent" if fastest(nest) in nest.reduced else "outer_persistent"
+
+
+def _spread(nest: Nest, target: Target, buffers: Buffers, workspace: Workspace) -> list[Nest]:
+    """Cuts a nest's reductions into as many tasks as the target wants."""
+    if not any(node.form in (Form.REDUCE, Form.COLUMN) for node in nest.nodes):
+        return [nest]
+    ordered, vector = arranged(nest)
+    tiling = target.tile(ordered, vector, buffers)
+    if has_columns(nest):
+        return banded(ordered, target.bands(ordered, tiling), workspace)
+    if (chunks := target.chunks(ordered, tiling)) <= 1:
+        return [nest]
+    parts = chunked(ordered if nest.parallel else nest, chunks, workspace, target.turns(ordered, tiling))
+    return [part if part.reduced else coalesced(part) for part in parts]
 
 
 def generate(nest: Nest, target: Target, buffers: Buffers) -> Generated:
@@ -93,12 +112,6 @@ def generate(nest: Nest, target: Target, buffers: Buffers) -> Generated:
         workspaces.append(scratch.tensor(dtype, [Factor(size)]))
         return workspaces[-1]
 
-    ordered, vector = arranged(nest)
-    kind = _kind(nest, vector in nest.reduced)
-    chunks = 1 if kind in ("pointwise", "matmul") else target.chunks(ordered, target.tile(ordered, vector, buffers))
-    nests = (
-        [part if part.reduced else coalesced(part) for part in chunked(nest, chunks, workspace)]
-        if chunks > 1
-        else [nest]
-    )
-    return Generated(kind, [_launch(part, target, buffers) for part in nests], workspaces)
+    wholes = [nest] if product_of(nest) or has_columns(nest) else pieces(nest)
+    parts = [part for whole in wholes for part in _spread(whole, target, buffers, workspace)]
+    return Generated(_kind(nest), [_launch(part, target, buffers) for part in parts], workspaces)

@@ -1,18 +1,21 @@
-"""Library calls for which the CPU has a kernel that was written by hand, in csrc/kernels/cpu/decoding.h."""
+"""Library calls for which the CPU has a kernel that was written by hand, in csrc/kernels/cpu/routines.h."""
 
 import math
 import struct
 from collections.abc import Mapping, Sequence
 
 from meshfuser._codegen.cpu import Cpu
+from meshfuser._codegen.expressions import Word
 from meshfuser._codegen.kernel import Generated, Launch, function
-from meshfuser._codegen.printer import Word
 from meshfuser._codegen.tiling import C_TYPE, Target, Tiling
 from meshfuser._core import DataType, Expr, PatchKind, Val
+from meshfuser._dtypes import itemsize, widened
 from meshfuser._loops.nest import Axis
 from meshfuser._ops.decoding import CachedAttention
-from meshfuser._ops.writing import IndexCopy
-from meshfuser._strides import Strides, same_strides
+from meshfuser._ops.factors import Factor
+from meshfuser._ops.graph import Graph
+from meshfuser._ops.writing import IndexAdd, IndexCopy
+from meshfuser._strides import Strides, dense_strides, same_strides
 
 WIDEST_HEAD = 512
 # Ours reads a key head again for each query of its group. From this many elements, the library does better.
@@ -26,9 +29,13 @@ def _fit(strides: Mapping[Val, Strides], *tensors: Val) -> bool:
     return is_one_type and all(0 not in val.shape and strides[val][-1] == 1 for val in tensors)
 
 
-def _launch(name: str, words: Sequence[Word], dtype: DataType, target: Cpu, tasks: int, work: int) -> Launch:
-    body = f"  run_tasks<{name}<{C_TYPE[dtype]}, {target.vector_bytes // 4}>>(first_task, last_task, args);"
+def _launch(routine: str, words: Sequence[Word], tasks: int, work: int) -> Launch:
+    body = f"  run_tasks<{routine}>(first_task, last_task, args);"
     return Launch(*function([], body, len(words)), words, Tiling(Axis(1), 1), tasks, work)
+
+
+def _in_lanes(name: str, dtype: DataType, target: Cpu) -> str:
+    return f"{name}<{C_TYPE[dtype]}, {target.vector_bytes // itemsize(widened(dtype))}>"
 
 
 def _words(tensors: Sequence[Val], strides: Mapping[Val, Strides]) -> list[Word]:
@@ -45,7 +52,8 @@ def _attention(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Gener
         return None
     (scale,), tasks = struct.unpack("q", struct.pack("d", expr.call.op.scale)), batch * heads * group
     words = [*_words([*expr.inputs, result], strides), heads, group, capacity, size, width, scale]
-    return Generated("attention", [_launch("Attention", words, query.dtype, target, tasks, tasks * capacity * size)])
+    launch = _launch(_in_lanes("Attention", query.dtype, target), words, tasks, tasks * capacity * size)
+    return Generated("attention", [launch])
 
 
 def _cache_write(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Generated | None:
@@ -55,14 +63,37 @@ def _cache_write(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Gen
     if not (is_plain and _fit(strides, cache, rows) and same_strides(cache.shape, strides[cache], strides[result])):
         return None
     words, tasks = [*_words(expr.inputs, strides), *rows.shape[1:]], math.prod(rows.shape[:2])
-    launch = _launch("CacheWrite", words, cache.dtype, target, tasks, math.prod(rows.shape))
+    launch = _launch(_in_lanes("CacheWrite", cache.dtype, target), words, tasks, math.prod(rows.shape))
     return Generated("cache_write", [launch], in_place=True)
 
 
+def _index_add(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Generated | None:
+    op, (source, index), (result,) = expr.call.op, expr.inputs, expr.outputs
+    is_dense = all(same_strides(x.shape, strides[x], dense_strides(x.shape)) for x in (source, index, result))
+    has_types = source.dtype in (*_DTYPES, DataType.Double) and index.dtype in (DataType.Int, DataType.Int32)
+    if not (is_dense and has_types) or 0 in source.shape:
+        return None
+    count, width, scratch = math.prod(index.shape), math.prod(result.shape[op.dim + 1 :]), Graph(prefix="workspace")
+    lists = [scratch.tensor(DataType.Int, [Factor(size)]) for size in (op.rows, count)]
+
+    def addresses(*tensors: Val) -> list[Word]:
+        return [(val, PatchKind.address) for val in (*tensors, *lists)]
+
+    linking = _launch(f"RowLists<{C_TYPE[index.dtype]}>", [*addresses(index), count, op.rows, op.first], 1, count)
+    words = [*addresses(source, result), count, op.rows, width]
+    tasks, work = math.prod(result.shape[: op.dim + 1]), math.prod(result.shape) + math.prod(source.shape)
+    summing = _launch(_in_lanes("RowSums", source.dtype, target), words, tasks, work)
+    return Generated("index_add", [linking, summing], lists)
+
+
 def routine(expr: Expr, strides: Mapping[Val, Strides], target: Target) -> Generated | None:
+    if not isinstance(target, Cpu):
+        return None
     match expr.call.op:
-        case CachedAttention() if isinstance(target, Cpu):
+        case CachedAttention():
             return _attention(expr, strides, target)
-        case IndexCopy(dim=2, in_place=True) if isinstance(target, Cpu):
+        case IndexCopy(dim=2, in_place=True):
             return _cache_write(expr, strides, target)
+        case IndexAdd():
+            return _index_add(expr, strides, target)
     return None

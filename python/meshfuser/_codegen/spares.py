@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from meshfuser._codegen.kernel import Launch, generate
 from meshfuser._codegen.tiling import Buffers, Target
+from meshfuser._loops.columns import can_run
 from meshfuser._loops.nest import Axis, Form, Nest, Node, Nodes, index_of, rewritten
 from meshfuser._loops.products import Multiplication, product_of
 
@@ -36,7 +37,9 @@ def _resized(nest: Nest, target: Target) -> Iterator[Nest]:
         parallel, reduced = (
             tuple(axis if a is outermost else a for a in axes) for axes in (nest.parallel, nest.reduced)
         )
-        yield Nest(parallel, reduced, rewritten(nest.stores, {outermost: index_of(axis)}, Nodes()))
+        resized = Nest(parallel, reduced, rewritten(nest.stores, {outermost: index_of(axis)}, Nodes()))
+        if can_run(resized):
+            yield resized
 
 
 def spare_launches(nests: Iterable[tuple[Nest, Buffers]], target: Target) -> list[Launch]:

@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from meshfuser._codegen.transposes import Transposition
 from meshfuser._core import DataType, Val
 from meshfuser._dtypes import itemsize
-from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, points, reachable
+from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, fastest, points, reachable
 from meshfuser._loops.products import Multiplication, product_axes, product_of
 from meshfuser._strides import Strides, dense_strides
 
@@ -41,13 +42,16 @@ class Tiling:
     vector: Axis  # the last of the parallel or of the reduced axes
     width: int
     index_type: str = "i64"
-    # If not 0, a worker's steps fit in this many slots, and later sweeps reuse what earlier ones computed.
-    slots: int = 0
+    slots: int = 0  # if not 0, a worker's steps fit in this many, each of which can hold values
+    keeps: bool = False  # later sweeps reuse what earlier ones computed
     keeps_loads: bool = False
     # A GPU block is `teams` tasks, each shared by `members` threads.
     members: int = 1
     teams: int = 1
     product_task: tuple[int, int] = (0, 0)  # around a matrix product, the most rows and columns of a task
+    # With this a task is a tile, of `side` by `side` points.
+    transposition: Transposition | None = None
+    side: int = 0
 
     @property
     def threads(self) -> int:
@@ -57,6 +61,14 @@ class Tiling:
         if axes and axes[-1] is self.vector:
             return points(axes[:-1]) * -(-self.vector.extent // self.width)
         return points(axes)
+
+    def task_axes(self, nest: Nest) -> tuple[Axis, ...]:
+        """Gives the axes that count through the tasks. For tiles, the last two are new ones."""
+        if walk := self.transposition:
+            tiled = walk.second, walk.first
+            others = (axis for axis in nest.parallel if axis not in tiled)
+            return *others, *(Axis(-(-axis.extent // self.side)) for axis in tiled)
+        return (nest.band,) if nest.band else nest.parallel
 
 
 class Target(Protocol):
@@ -72,6 +84,12 @@ class Target(Protocol):
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
         """Into how many pieces each row's reduction is cut."""
 
+    def bands(self, nest: Nest, tiling: Tiling) -> int:
+        """Gives the number of bands into which the rows are cut, for a nest that also reduces its columns."""
+
+    def turns(self, nest: Nest, tiling: Tiling) -> bool:
+        """Tells whether the chunks of an outer reduction are better done as bands."""
+
     def is_aligned(self, val: Val, index: Index, tiling: Tiling, buffers: Buffers) -> bool:
         """Whether one access can move a whole vector."""
 
@@ -84,13 +102,7 @@ def arranged(nest: Nest) -> tuple[Nest, Axis]:
     if (product := product_of(nest)) and (axes := product_axes(nest, product)):
         return replace(nest, parallel=axes), axes[-1]
     accesses = [(index, itemsize(val.dtype) * points(index.axes)) for val, index in nest.accesses()]
-    candidates = [axis for axis in nest.axes if axis is not nest.chunk] or [Axis(1)]
-
-    def merit(axis: Axis) -> tuple[bool, int, int]:
-        contiguous = sum(size for index, size in accesses if index.step(axis) == 1)
-        return axis.extent >= 8, contiguous, axis.extent
-
-    vector = max(candidates, key=merit)
+    vector = fastest(nest)
 
     def place(axis: Axis) -> tuple[bool, bool, int]:
         return (
@@ -105,9 +117,21 @@ def arranged(nest: Nest) -> tuple[Nest, Axis]:
     ), vector
 
 
-def register_bytes(nest: Nest) -> int:
-    """The size of the widest lane."""
-    return max(4, *(itemsize(node.dtype) for node in nest.nodes))
+def one_lane_nodes(nest: Nest, vector: Axis) -> set[Node]:
+    """Gives the work on 64-bit integers that is the same in every lane, such as on a row's label. One lane does it."""
+    dependence, found = nest.dependence(), set()
+    for node in nest.nodes:
+        dtypes = {node.dtype, *(operand.dtype for operand in node.operands)}
+        is_uniform = vector not in dependence[node] and node.form not in (Form.REDUCE, Form.COLUMN)
+        if is_uniform and DataType.Int in dtypes and DataType.Double not in dtypes:
+            found.add(node)
+    return found
+
+
+def register_bytes(nest: Nest, *vectors: Axis) -> int:
+    """Gives the size of the widest lane of the vectors along these axes."""
+    narrowed = set.intersection(*(one_lane_nodes(nest, vector) for vector in vectors))
+    return max([4, *(itemsize(node.dtype) for node in nest.nodes if node not in narrowed)])
 
 
 @dataclass(frozen=True)
@@ -123,7 +147,8 @@ def sweeps(nest: Nest, keeps: bool, keeps_loads: bool) -> list[Sweep]:
     passes, dependence = nest.passes(), nest.dependence()
     per_point = {node for node in nest.nodes if dependence[node] & set(nest.reduced)}
     sinks = [(passes[node] - 1, node.operands[0]) for node in nest.nodes if node.form is Form.REDUCE]
-    sinks += [(passes[s.node], s.node) for s in nest.stores if set(s.index.axes) & set(nest.reduced)]
+    stored = [store.node for store in nest.stores if set(store.index.axes) & set(nest.reduced)]
+    sinks += [(passes[node], node.operands[0] if node.form is Form.COLUMN else node) for node in stored]
     kept: set[Node] = set()
     result = []
     for number in range(max((p for p, _ in sinks), default=-1) + 1):

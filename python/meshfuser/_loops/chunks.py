@@ -1,40 +1,49 @@
 """Spreads reductions over more tasks than there are rows, with no atomics, so results are repeatable."""
 
-from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from meshfuser._core import DataType, Val
-from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Nodes, Store, points, reachable, rewritten
+from meshfuser._loops.columns import Workspace, partial_stores, total_of, turned
+from meshfuser._loops.nest import Axis, Form, Nest, Node, Nodes, Store, reachable, rewritten
 
 
-def chunked(nest: Nest, chunks: int, workspace: Callable[[DataType, int], Val]) -> list[Nest]:
-    """Each sweep becomes two nests: one reduces each chunk of a row, and one reduces those results."""
-    nodes, chunk = Nodes(), Axis(chunks)
-    row, piece = Index.over(nest.parallel), Index.over((chunk, *nest.parallel))
-    pending = rewritten(nest.stores, {}, nodes)
-    nests = []
+def _in_chunks(nest: Nest, stores: tuple[Store, ...], chunk: Axis, turns: bool) -> Nest:
+    if not turns:
+        return Nest((chunk, *nest.parallel), nest.reduced, stores, chunk)
+    return replace(turned(replace(nest, stores=stores)), band=chunk)
 
-    def replacing(stores: Iterable[Store], replacements: dict[Node, Node]) -> tuple[Store, ...]:
-        return rewritten(stores, {}, nodes, replacements.get)
 
+def _known_values(nest: Nest) -> list[Node]:
+    """Lists what is worked out once for each row from the first sweep's totals, and used by later work."""
+    passes, dependence = nest.passes(), nest.dependence()
+
+    def is_known(node: Node) -> bool:
+        return passes[node] == 1 and dependence[node].isdisjoint(nest.reduced)
+
+    return [node for node in reachable((store.node for store in nest.stores), is_known) if is_known(node)]
+
+
+def chunked(nest: Nest, chunks: int, workspace: Workspace, turns: bool) -> list[Nest]:
+    """Makes two nests of each sweep: one reduces each chunk of a row, and one reduces those results.
+
+    If it `turns`, the first of them takes all rows side by side, so that it reads an outer reduction in memory order.
+    """
+    chunk, nests = Axis(chunks), []
     while True:
-        passes = Nest(nest.parallel, nest.reduced, pending).passes()
+        passes = nest.passes()
         first = [node for node, count in passes.items() if node.form is Form.REDUCE and count == 1]
         if not first:
             break
-        per_point = [s for s in pending if set(s.index.axes) & set(nest.reduced)]
+        per_point = [s for s in nest.stores if set(s.index.axes) & set(nest.reduced)]
         early = [s for s in per_point if passes[s.node] == 0]
-        per_row = [s for s in pending if s not in per_point and passes[s.node] <= 1]
-        partials = [Store(workspace(node.dtype, chunks * points(nest.parallel)), piece, node) for node in first]
-        nests.append(Nest((chunk, *nest.parallel), nest.reduced, (*partials, *early), chunk))
+        per_row = [s for s in nest.stores if s not in per_point and passes[s.node] <= 1]
+        partials = partial_stores(first, (chunk, *nest.parallel), workspace)
+        nests.append(_in_chunks(nest, (*partials, *early), chunk, turns))
 
-        totals = {s.node: nodes.make(Form.REDUCE, s.node.dtype, s.node.detail, [_load(nodes, s)]) for s in partials}
-        pending = tuple(s for s in pending if s not in early and s not in per_row)
-        used = reachable(s.node for s in pending)
-        saved = {n: Store(workspace(n.dtype, points(nest.parallel)), row, totals[n]) for n in first if n in used}
-        nests.append(Nest(nest.parallel, (chunk,), (*saved.values(), *replacing(per_row, totals))))
-        pending = replacing(pending, {node: _load(nodes, store) for node, store in saved.items()})
-    return [*nests, Nest(nest.axes, (), pending)] if pending else nests
-
-
-def _load(nodes: Nodes, store: Store) -> Node:
-    return nodes.make(Form.LOAD, store.node.dtype, store.val, index=store.index)
+        nest = replace(nest, stores=tuple(s for s in nest.stores if s not in early and s not in per_row))
+        saved = partial_stores(_known_values(nest), nest.parallel, workspace)
+        nodes = Nodes()
+        totals = {store.node: total_of(store, nodes) for store in partials}
+        nests.append(Nest(nest.parallel, (chunk,), rewritten([*saved, *per_row], {}, nodes, known=totals)))
+        loads = {store.node: nodes.load(store) for store in saved}
+        nest = replace(nest, stores=rewritten(nest.stores, {}, nodes, known=loads))
+    return [*nests, Nest(nest.axes, (), nest.stores)] if nest.stores else nests

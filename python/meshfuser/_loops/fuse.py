@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from meshfuser._loops.columns import can_run, has_columns, is_outer, turned
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Nodes, coalesced, points, rewritten
 from meshfuser._loops.products import product_axes, product_of
 
@@ -51,9 +52,8 @@ def _alignment(first: Nest, second: Nest) -> Pieces | None:
     return rest and pieces | rest
 
 
-def fuse(first: Nest, second: Nest) -> Nest | None:
-    """One nest for both, if `second` reads what `first` stores only at the point that stores it."""
-    if len(first.nodes) + len(second.nodes) > MAX_NODES or (pieces := _alignment(first, second)) is None:
+def _joined(first: Nest, second: Nest) -> Nest | None:
+    if (pieces := _alignment(first, second)) is None:
         return None
 
     def common(axes: Iterable[Axis]) -> tuple[Axis, ...]:
@@ -75,9 +75,22 @@ def fuse(first: Nest, second: Nest) -> Nest | None:
         return store.node if store and store.index == node.index else None
 
     fused = Nest(parallel, reduced, (*earlier.values(), *rewritten(second.stores, meanings, nodes, forward)))
-    if not earlier.keys().isdisjoint(fused.reads()):
-        return None
-    if any(set(store.index.axes) not in (set(parallel), set(axes)) for store in fused.stores):
+    if not earlier.keys().isdisjoint(fused.reads()) or not can_run(fused):
         return None
     fused = coalesced(fused)
     return None if (product := product_of(fused)) and not product_axes(fused, product) else fused
+
+
+def _crossed(first: Nest, second: Nest) -> Nest | None:
+    """Joins a nest that reduces rows with one that reduces columns."""
+    if not all(nest.reduced and nest.parallel for nest in (first, second)) or is_outer(first) == is_outer(second):
+        return None
+    fused = _joined(*(turned(nest) if is_outer(nest) else nest for nest in (first, second)))
+    return fused if fused and has_columns(fused) else None
+
+
+def fuse(first: Nest, second: Nest) -> Nest | None:
+    """Gives one nest for both, if `second` reads what `first` stores only at the point that stores it."""
+    if len(first.nodes) + len(second.nodes) > MAX_NODES:
+        return None
+    return _joined(first, second) or _crossed(first, second)

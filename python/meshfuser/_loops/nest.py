@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from meshfuser._core import DataType, Val
+from meshfuser._dtypes import itemsize
 
 _serials = itertools.count()
 
@@ -68,6 +69,15 @@ class Index:
         reaches = [step * (atom.extent - 1) for atom, step in self.terms if isinstance(atom, Axis)]
         return self.offset + sum(r for r in reaches if r < 0), self.offset + sum(r for r in reaches if r > 0)
 
+    def is_within(self, extent: int) -> bool | None:
+        """Tells whether 0 <= index < extent, or gives None if that varies."""
+        if bounds := self.bounds:
+            if bounds[0] >= 0 and bounds[1] < extent:
+                return True
+            if bounds[1] < 0 or bounds[0] >= extent:
+                return False
+        return None
+
     def substituted(self, meaning: Callable[[Axis | Node], Index]) -> Index:
         return sum((meaning(atom) * step for atom, step in self.terms), Index(self.offset))
 
@@ -88,6 +98,7 @@ class Form(Enum):
     APPLY = auto()  # `detail` is a C expression of the operands
     PRODUCT = auto()  # `detail` is a Multiplication; the operands are the positions of a row and a column of it
     REDUCE = auto()  # `detail` is an operator, which reduces the operand over the nest's reduced axes
+    COLUMN = auto()  # likewise, but over its parallel axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +134,10 @@ class Nodes:
             self._made[key] = Node(*key)
         return self._made[key]
 
+    def load(self, store: Store) -> Node:
+        """Reads back what `store` wrote."""
+        return self.make(Form.LOAD, store.node.dtype, store.val, index=store.index)
+
 
 def reachable(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
     """`roots` and what they depend on, operands first. The sources of a `stop` node are not followed."""
@@ -146,16 +161,18 @@ class Store:
 
 @dataclass(frozen=True)
 class Nest:
-    """Each point of `parallel` is a row, and every reduction runs over all of `reduced`.
+    """Each point of `parallel` is a row, and each point of `reduced` is a column.
 
-    A store covers either the rows or every point. With a `chunk` axis, which is one of `parallel`,
-    a row takes only its share of the reduced points.
+    A store covers the rows or every point, or else the columns if it needs a COLUMN's result. With a `chunk` axis,
+    which is one of `parallel`, a row takes only its share of the columns. With a `band` axis, which is not, a COLUMN
+    takes only its share of the rows.
     """
 
     parallel: tuple[Axis, ...]
     reduced: tuple[Axis, ...]
     stores: tuple[Store, ...]
     chunk: Axis | None = None
+    band: Axis | None = None
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -183,6 +200,8 @@ class Nest:
             axes[node] = frozenset(node.index.axes).union(*(axes[source] for source in node.sources))
             if node.form is Form.REDUCE:
                 axes[node] = frozenset(self.parallel)
+            elif node.form is Form.COLUMN:
+                axes[node] = frozenset(self.reduced)
         return axes
 
     def passes(self) -> dict[Node, int]:
@@ -197,20 +216,35 @@ def points(axes: Iterable[Axis]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
+def fastest(nest: Nest) -> Axis:
+    """Gives the axis along which most bytes are contiguous, preferring one that is long enough for a vector."""
+    accesses = [(index, itemsize(val.dtype) * points(index.axes)) for val, index in nest.accesses()]
+
+    def merit(axis: Axis) -> tuple[bool, int, int]:
+        return axis.extent >= 8, sum(size for index, size in accesses if index.step(axis) == 1), axis.extent
+
+    is_by_rows = any(node.form is Form.COLUMN for node in nest.nodes)
+    candidates = nest.reduced if is_by_rows else [axis for axis in nest.axes if axis is not nest.chunk]
+    return max(candidates or [Axis(1)], key=merit)
+
+
 def rewritten(
     stores: Iterable[Store],
     axes: Mapping[Axis, Index],
     nodes: Nodes,
     override: Callable[[Node], Node | None] = lambda _: None,
+    known: Mapping[Node, Node] | None = None,
 ) -> tuple[Store, ...]:
-    """The stores with `axes` substituted. `override` sees each rewritten node and may replace it."""
+    """Gives the stores with `axes` and the `known` nodes substituted. `override` may replace each rewritten node."""
     stores = tuple(stores)
-    new: dict[Node, Node] = {}
+    new = dict(known or {})
 
     def meaning(atom: Axis | Node) -> Index:
         return index_of(new[atom]) if isinstance(atom, Node) else axes.get(atom, index_of(atom))
 
-    for old in reachable(store.node for store in stores):
+    for old in reachable((store.node for store in stores), new.__contains__):
+        if old in new:
+            continue
         operands = (new[operand] for operand in old.operands)
         node = nodes.make(old.form, old.dtype, old.detail, operands, old.index.substituted(meaning))
         new[old] = override(node) or node

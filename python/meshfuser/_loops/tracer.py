@@ -13,6 +13,10 @@ from meshfuser._loops.products import Multiplication
 from meshfuser._strides import Strides
 
 Point = tuple[Index, ...]
+# The expressions that guard a read. `pieces.py` takes them out again where it can.
+WITHIN = "({0} >= 0) & ({0} < {1})"
+BOTH = "{0} & {1}"
+CHOICE = "select({0}, {1}, {2})"
 
 
 @dataclass
@@ -98,19 +102,16 @@ class Tracer:
 
     def within(self, index: Index, extent: int) -> Node | bool:
         """Whether 0 <= index < extent."""
-        if bounds := index.bounds:
-            if bounds[0] >= 0 and bounds[1] < extent:
-                return True
-            if bounds[1] < 0 or bounds[0] >= extent:
-                return False
+        if (answer := index.is_within(extent)) is not None:
+            return answer
         position = self.position(index)
         limit = self.constant(min(extent, 2**31 - 1) if position.dtype is DataType.Int32 else extent, position.dtype)
-        return self.apply("({0} >= 0) & ({0} < {1})", DataType.Bool, position, limit)
+        return self.apply(WITHIN, DataType.Bool, position, limit)
 
     @contextmanager
     def _guarded(self, condition: Node) -> Iterator[None]:
         outer = self._guard
-        self._guard = self.apply("{0} & {1}", DataType.Bool, outer, condition) if outer else condition
+        self._guard = self.apply(BOTH, DataType.Bool, outer, condition) if outer else condition
         yield
         self._guard = outer
 
@@ -120,7 +121,7 @@ class Tracer:
             return inside() if condition else outside()
         with self._guarded(condition):
             chosen = inside()
-        return self.apply("select({0}, {1}, {2})", chosen.dtype, condition, chosen, outside())
+        return self.apply(CHOICE, chosen.dtype, condition, chosen, outside())
 
     def divmod(self, index: Index, divisor: int) -> tuple[Index, Index]:
         whole = Index(index.offset // divisor, tuple((a, s // divisor) for a, s in index.terms if s % divisor == 0))

@@ -5,18 +5,22 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 from meshfuser._core import Expr, Fusion, Val
+from meshfuser._dtypes import itemsize
 from meshfuser._ops.assembly import Cat
-from meshfuser._ops.pointwise import Cast, Pointwise
+from meshfuser._ops.functions import cost
+from meshfuser._ops.pointwise import Cast, Cost, Pointwise
 from meshfuser._ops.reductions import Reduction
 from meshfuser._ops.views import Broadcast, Expand, Set, Slice, View
 
 # These bound the tracer's recursion and the size of a nest.
 MAX_DEPTH = 48
 MAX_INLINED = 64
+# How often a broadcast may repeat the work for one value before that gets a nest of its own.
+MAX_REPEATS = {Cost.LOW: math.inf, Cost.MODERATE: 4, Cost.HIGH: 1}
 
 
 def materialized(local: Fusion, fusible: Callable[[Expr], bool]) -> set[Val]:
-    """A value is inlined if that computes it once, or if it is only a view or a cast of memory."""
+    """A value is inlined if that computes it once, or if it is only a view, a cast or a cheap function of memory."""
     exprs = local.live_exprs()
     stored = {*local.inputs, *local.outputs}
     for expr in exprs:
@@ -55,12 +59,24 @@ def _inlines(expr: Expr, sites: set[tuple[Val, Hashable]], inlined: Counter[Val]
         return False
     if isinstance(op, View | Cast) or _is_only_unstacked(expr):
         return True
-    if len(sites) != 1:
+    if len(sites) != 1 and not _is_cheap_to_repeat(expr):
         return False
-    ((root, _),) = sites
-    if isinstance(op, Pointwise) and op.function.slow and _points(expr.outputs[0]) < _points(root):
+    count = _points(expr.outputs[0])
+    for root, _ in sites:
+        # A kernel computes a single value before its loops, so that is never repeated.
+        is_repeated = isinstance(op, Pointwise) and count > 1 and _points(root) > MAX_REPEATS[cost(expr)] * count
+        if is_repeated or inlined[root] >= MAX_INLINED:
+            return False
+    return True
+
+
+def _is_cheap_to_repeat(expr: Expr) -> bool:
+    """Tells whether computing a value at each of its readers reads no more memory than loading it would."""
+    (val,) = expr.outputs
+    if not isinstance(expr.call.op, Pointwise) or cost(expr) is not Cost.LOW:
         return False
-    return inlined[root] < MAX_INLINED
+    large = [x for x in expr.inputs if not x.is_scalar and math.prod(x.shape) == math.prod(val.shape)]
+    return len(large) == 1 and itemsize(large[0].dtype) <= itemsize(val.dtype)
 
 
 def _is_only_unstacked(expr: Expr) -> bool:

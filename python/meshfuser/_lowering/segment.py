@@ -1,5 +1,6 @@
 """Turns a rank's graph into steps: kernels that are as large as they can be, library calls and views."""
 
+import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -19,17 +20,21 @@ from meshfuser._ops.reductions import Reduction, identity
 from meshfuser._ops.views import Set, View
 from meshfuser._strides import Strides, dense_strides, same_strides
 
+MAX_SIBLINGS = 3  # keeps planning linear where many kernels read one tensor
+
 
 class _Schedule:
     """Steps in an order that respects their dependences. A new kernel joins its neighbours if it can."""
 
-    def __init__(self) -> None:
+    def __init__(self, outputs: set[Val]) -> None:
+        self._outputs = outputs
         self._clock = itertools.count()
         self.time: dict[Step, int] = {}
         self.writer: dict[Val, Step] = {}
         self.readers: dict[Val, set[Step]] = defaultdict(set)
         self.sealed: set[Val] = set()  # the user asked for a kernel to end at these
         self._last: Step | None = None
+        self._last_call = -1  # the time of the latest library call
 
     def _place(self, step: Step, time: int) -> None:
         self.time[step] = time
@@ -54,9 +59,22 @@ class _Schedule:
             return self.time[first]
         return None
 
+    def _siblings(self, step: Step) -> list[Step]:
+        """Lists the latest steps that read the same tensors.
+
+        Moving a step before a library call would hold its result for longer, so only outputs go that far.
+        """
+        others = {other for val in step.reads for other in self.readers[val]} - {step}
+        earliest = -1 if self._outputs.issuperset(step.writes) else self._last_call
+        recent = (other for other in others if isinstance(other, Fused) and self.time[other] > earliest)
+        return heapq.nlargest(MAX_SIBLINGS, recent, key=self.time.__getitem__)
+
     def add(self, step: Step) -> None:
         self._place(step, next(self._clock))
-        neighbours = [other for other in self._producers(step) | {self._last} if isinstance(other, Fused)]
+        if isinstance(step, Library):
+            self._last_call = self.time[step]
+        near = {*self._producers(step), *self._siblings(step), self._last}
+        neighbours = [other for other in near if isinstance(other, Fused)]
         for other in sorted(neighbours, key=lambda other: -self.time[other]):
             if not isinstance(step, Fused) or self.sealed.intersection(other.writes):
                 continue
@@ -67,9 +85,9 @@ class _Schedule:
                 self._place(step := Fused(nest), time)
         self._last = step
 
-    def steps(self, outputs: Collection[Val]) -> list[Step]:
+    def steps(self) -> list[Step]:
         """In order, without the stores that fusion made needless."""
-        needed, steps = set(outputs), []
+        needed, steps = set(self._outputs), []
         for step in sorted(self.time, key=lambda step: -self.time[step]):
             if isinstance(step, Fused):
                 step = Fused(replace(step.nest, stores=tuple(s for s in step.nest.stores if s.val in needed)))
@@ -152,7 +170,7 @@ def segment(
 
     stored, outputs = materialized(local, fusible), set(local.outputs)
     memory = Memory(dict(zip(local.inputs, input_strides, strict=True)))
-    schedule = _Schedule()
+    schedule = _Schedule(outputs)
     for expr in local.live_exprs():
         op = expr.call.op
         if expr.outputs and stored.isdisjoint(expr.outputs):
@@ -188,4 +206,4 @@ def segment(
 
     pairs = list(zip(local.aliases, local.outputs, strict=True))
     returned, write_backs = [val for alias, val in pairs if not alias], [(a, val) for a, val in pairs if a]
-    return HostProgram(local.inputs, returned, write_backs, memory.strides, schedule.steps(outputs))
+    return HostProgram(local.inputs, returned, write_backs, memory.strides, schedule.steps())

@@ -108,7 +108,16 @@ class Iota(Factory):
         return tracer.apply("{0} + product({1}, {2})", self.dtype, start, number, step)
 
 
-def positions(graph: Graph, shape: Sequence[int], dim: int, step: int = 1) -> Val:
+def positions(graph: Graph, shape: Sequence[int], dim: int, step: int = 1, dtype: DataType = DataType.Int) -> Val:
     """Each element's global index along `dim`, times `step`, ready to broadcast to `shape`."""
-    numbers = graph.apply(Iota(shape[dim], DataType.Int), 0, step)
+    numbers = graph.apply(Iota(shape[dim], dtype), 0, step)
     return graph.apply(Broadcast(tuple(other != dim for other in range(len(shape)))), numbers)
+
+
+def is_zeros(val: Val) -> bool:
+    """Tells whether a tensor was made as all +0, and was given no layout."""
+    expr = val.definition
+    if expr is None or not isinstance(expr.call.op, Full) or val.layout.mesh:
+        return False
+    fill = expr.inputs[0].value
+    return fill == 0 and not repr(fill).startswith("-")

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from meshfuser._core import DataType, Val
+from meshfuser._core import DataType, Expr, Val
 from meshfuser._dtypes import Kind, kind
 from meshfuser._ops import promotion as rules
 from meshfuser._ops.op import ADDITIVE
 from meshfuser._ops.pointwise import FUNCTIONS as FUNCTIONS
-from meshfuser._ops.pointwise import Expression, Pointwise, declare
+from meshfuser._ops.pointwise import Cost, Expression, Pointwise, declare
 
 REAL = (Kind.BOOL, Kind.INTEGER, Kind.FLOAT)
 INTEGRAL = (Kind.BOOL, Kind.INTEGER)
@@ -23,19 +23,28 @@ def by_kind(floats: str, integers: str) -> Expression:
     return lambda dtype, _: floats if kind(dtype) is Kind.FLOAT else integers
 
 
+_SIMPLE_POWERS = {
+    1: "{0}",
+    2: "product({0}, {0})",
+    3: "product({0} * {0}, {0})",
+    0.5: "sqrt({0})",
+    -0.5: "1 / sqrt({0})",
+    -1: "1 / {0}",
+    -2: "1 / ({0} * {0})",
+}
+
+
+def cost(expr: Expr) -> Cost:
+    """Gives the cost of a pointwise op, with these operands."""
+    function = expr.call.op.function
+    is_simple_power = function.name == "pow" and expr.inputs[1].value in _SIMPLE_POWERS
+    return Cost.MODERATE if is_simple_power else function.cost
+
+
 def _power(dtype: DataType, operands: Sequence[Val]) -> str:
     if kind(dtype) is not Kind.FLOAT:
         return "integer_power({0}, {1})"
-    shortcuts = {
-        1: "{0}",
-        2: "product({0}, {0})",
-        3: "product({0} * {0}, {0})",
-        0.5: "sqrt({0})",
-        -0.5: "1 / sqrt({0})",
-        -1: "1 / {0}",
-        -2: "1 / ({0} * {0})",
-    }
-    return shortcuts.get(operands[1].value, "pow({0}, {1})")  # type: ignore[arg-type]
+    return _SIMPLE_POWERS.get(operands[1].value, "pow({0}, {1})")  # type: ignore[arg-type]
 
 
 def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -73,39 +82,48 @@ add = declare("add", 2, rules.promote, "{0} + {1}", linear=_in_all)
 sub = declare("sub", 2, rules.promote, "{0} - {1}", linear=_in_all)
 mul = declare("mul", 2, rules.promote, "product({0}, {1})", linear=_in_one)
 _QUOTIENT = by_kind("{0} / {1}", "quotient({0}, {1})")
-div = declare("div", 2, rules.promote, _QUOTIENT, _dividing(torch.div), linear=_in_numerator)
-truediv = declare("truediv", 2, rules.to_float, "{0} / {1}", torch.div, linear=_in_numerator)
-declare("pow", 2, rules.promote, _power)
+div = declare("div", 2, rules.promote, _QUOTIENT, _dividing(torch.div), linear=_in_numerator, cost=Cost.MODERATE)
+truediv = declare("truediv", 2, rules.to_float, "{0} / {1}", torch.div, linear=_in_numerator, cost=Cost.MODERATE)
+declare("pow", 2, rules.promote, _power, cost=Cost.HIGH)
 neg = declare("neg", 1, rules.promote, "-{0}", linear=_in_one)
-declare("reciprocal", 1, rules.to_float, "1 / {0}")
-sqrt = declare("sqrt", 1, rules.to_float, "sqrt({0})")
-rsqrt = declare("rsqrt", 1, rules.to_float, "1 / sqrt({0})")
+declare("reciprocal", 1, rules.to_float, "1 / {0}", cost=Cost.MODERATE)
+sqrt = declare("sqrt", 1, rules.to_float, "sqrt({0})", cost=Cost.MODERATE)
+rsqrt = declare("rsqrt", 1, rules.to_float, "1 / sqrt({0})", cost=Cost.MODERATE)
 maximum = declare("maximum", 2, rules.promote, "maximum({0}, {1})", kinds=REAL, linear=lambda op, _: op == "max")
 minimum = declare("minimum", 2, rules.promote, "minimum({0}, {1})", kinds=REAL, linear=lambda op, _: op == "min")
-declare("fmod", 2, rules.promote, "truncated_remainder({0}, {1})", _dividing(torch.fmod), kinds=REAL)
-declare("remainder", 2, rules.promote, "floored_remainder({0}, {1})", _dividing(torch.remainder), kinds=REAL)
+declare("fmod", 2, rules.promote, "truncated_remainder({0}, {1})", _dividing(torch.fmod), kinds=REAL, cost=Cost.HIGH)
+declare(
+    "remainder", 2, rules.promote, "floored_remainder({0}, {1})", _dividing(torch.remainder), kinds=REAL, cost=Cost.HIGH
+)
 declare("abs", 1, rules.to_real, by_kind("fabs({0})", "select({0} < 0, -{0}, {0})"))
 
-declare("exp", 1, rules.to_float, "exp({0})")
-declare("log", 1, rules.to_float, "log({0})")
-declare("tanh", 1, rules.to_float, "tanh({0})")
-declare("erf", 1, rules.to_float, "erf({0})", kinds=REAL)
-declare("sigmoid", 1, rules.to_float, "1 / (1 + exp(-{0}))")
-declare("silu", 1, rules.unchanged, "{0} / (1 + exp(-{0}))", F.silu, kinds=[Kind.FLOAT])
+declare("exp", 1, rules.to_float, "exp({0})", cost=Cost.MODERATE)
+declare("log", 1, rules.to_float, "log({0})", cost=Cost.MODERATE)
+declare("tanh", 1, rules.to_float, "tanh({0})", cost=Cost.MODERATE)
+declare("erf", 1, rules.to_float, "erf({0})", kinds=REAL, cost=Cost.MODERATE)
+declare("sigmoid", 1, rules.to_float, "1 / (1 + exp(-{0}))", cost=Cost.MODERATE)
+declare("silu", 1, rules.unchanged, "{0} / (1 + exp(-{0}))", F.silu, kinds=[Kind.FLOAT], cost=Cost.MODERATE)
 # x (1 + tanh(u)) / 2 is x / (1 + exp(-2u)), which takes a third fewer instructions and does not cancel.
 _EXPONENT = "{0} * (like({0}, -1.5957691216057308) - like({0}, 0.07135481627260025) * {0} * {0})"
 _TANH_GELU = partial(F.gelu, approximate="tanh")
 declare(
-    "tanh_gelu", 1, rules.unchanged, "{0} / (1 + exp(" + _EXPONENT + "))", _TANH_GELU, kinds=[Kind.FLOAT], public=False
+    "tanh_gelu",
+    1,
+    rules.unchanged,
+    "{0} / (1 + exp(" + _EXPONENT + "))",
+    _TANH_GELU,
+    kinds=[Kind.FLOAT],
+    public=False,
+    cost=Cost.MODERATE,
 )
 declare("relu", 1, rules.unchanged, "select({0} < 0, like({0}, 0), {0})", kinds=REAL)
 for _name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "sin", "sinh", "tan"):
-    declare(_name, 1, rules.to_float, _name + "({0})", slow=True)
+    declare(_name, 1, rules.to_float, _name + "({0})", cost=Cost.HIGH)
 for _name in ("exp2", "expm1", "log10", "log1p", "log2"):
-    declare(_name, 1, rules.to_float, _name + "({0})", slow=True)
+    declare(_name, 1, rules.to_float, _name + "({0})", cost=Cost.HIGH)
 for _name in ("erfc", "lgamma"):
-    declare(_name, 1, rules.to_float, _name + "({0})", kinds=REAL, slow=True)
-declare("atan2", 2, rules.to_float, "atan2({0}, {1})", kinds=REAL, slow=True)
+    declare(_name, 1, rules.to_float, _name + "({0})", kinds=REAL, cost=Cost.HIGH)
+declare("atan2", 2, rules.to_float, "atan2({0}, {1})", kinds=REAL, cost=Cost.HIGH)
 
 _rounding("ceil", "ceil")
 _rounding("floor", "floor")
@@ -123,7 +141,7 @@ where = declare("where", 3, rules.selection, "select({0}, {1}, {2})")
 declare("bitwise_and", 2, rules.bitwise, "{0} & {1}", kinds=INTEGRAL)
 declare("bitwise_or", 2, rules.bitwise, "{0} | {1}", kinds=INTEGRAL)
 declare("bitwise_xor", 2, rules.bitwise, "{0} ^ {1}", kinds=INTEGRAL)
-declare("mod", 2, rules.promote, "truncated_remainder({0}, {1})", _dividing(torch.fmod), kinds=REAL)
+declare("mod", 2, rules.promote, "truncated_remainder({0}, {1})", _dividing(torch.fmod), kinds=REAL, cost=Cost.HIGH)
 declare("bitwise_left_shift", 2, rules.promote, "shifted_left({0}, {1})", kinds=[Kind.INTEGER])
 declare("bitwise_right_shift", 2, rules.promote, "shifted_right({0}, {1})", kinds=[Kind.INTEGER])
 declare(
@@ -163,7 +181,7 @@ declare(
     kinds=REAL,
 )
 declare("frac", 1, rules.unchanged, by_kind("{0} - trunc({0})", "like({0}, 0)"), lambda x: x - x.trunc(), kinds=REAL)
-declare("nextafter", 2, rules.full_precision, "nextafter({0}, {1})", slow=True)
+declare("nextafter", 2, rules.full_precision, "nextafter({0}, {1})", cost=Cost.HIGH)
 declare("erfinv", 1, rules.to_float, None, kinds=REAL)
 declare("erfcinv", 1, rules.to_float, None, lambda x: torch.special.ndtri(x / 2) / -math.sqrt(2), kinds=REAL)
 

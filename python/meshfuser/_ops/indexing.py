@@ -20,7 +20,7 @@ from meshfuser._ops.pointwise import converted_operand
 from meshfuser._ops.views import Slice, Squeeze
 
 
-def _require_indices(index: Val) -> None:
+def require_indices(index: Val) -> None:
     if kind(index.dtype) is not Kind.INTEGER:
         raise RuntimeError(f"indices must be Int or Int32, but got {index}. Cast them")
 
@@ -36,7 +36,7 @@ class Lookup(Op):
     first: int = field(default=0, repr=False, kw_only=True)  # the global index of a shard's first row
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
-        _require_indices(operands[1])
+        require_indices(operands[1])
         return [operands[0].dtype]
 
     def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
@@ -213,7 +213,7 @@ class Scatter(Op):
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         x, index, source = operands
-        _require_indices(index)
+        require_indices(index)
         if not source.is_scalar and source.dtype is not x.dtype:
             raise RuntimeError(f"{x} and {source} must have one dtype. Cast one")
         return [x.dtype]

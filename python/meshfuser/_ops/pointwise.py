@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -18,6 +19,14 @@ from meshfuser._ops.op import Integers, Op, Sample
 Expression = str | Callable[[DataType, Sequence[Val]], str] | None
 
 
+class Cost(Enum):
+    """What computing an element costs, beside keeping it in memory."""
+
+    LOW = auto()  # a few instructions, so it is computed wherever it is read
+    MODERATE = auto()  # less than a trip to memory, but more than a read from the cache
+    HIGH = auto()  # it is never computed twice
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     """The declaration of a pointwise op."""
@@ -31,7 +40,7 @@ class Function:
     # Given a pending reduction's operator and which operands have one, whether it can stay pending.
     linear: Callable[[str, Sequence[bool]], bool] = lambda operator, partial: False
     public: bool = True
-    slow: bool = False  # a CPU kernel calls the C library for each lane, so it is never recomputed
+    cost: Cost = Cost.LOW
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from meshfuser._ops.factors import Factors
 from meshfuser._ops.functions import FUNCTIONS, add, eq, mul, sub, where
 from meshfuser._ops.graph import Graph
 from meshfuser._ops.op import Extent, Op, Sample, static
-from meshfuser._ops.pointwise import Cast, declare
+from meshfuser._ops.pointwise import Cast, Cost, declare
 from meshfuser._strides import dense_strides
 
 _LOW = 0xFFFFFFFF
@@ -33,7 +33,14 @@ def _philox(index: torch.Tensor, seed: torch.Tensor, stream: torch.Tensor) -> to
 
 
 philox = declare(
-    "philox", 3, rules.wide_integer, "philox({0}, {1}, {2})", _philox, kinds=[Kind.INTEGER], public=False, slow=True
+    "philox",
+    3,
+    rules.wide_integer,
+    "philox({0}, {1}, {2})",
+    _philox,
+    kinds=[Kind.INTEGER],
+    public=False,
+    cost=Cost.HIGH,
 )
 
 

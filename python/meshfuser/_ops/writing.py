@@ -7,8 +7,15 @@ from typing import Any
 import torch
 
 from meshfuser._core import Cut, DataType, Expr, Val
+from meshfuser._dtypes import DATA_TYPE, TORCH_DTYPE, widened
+from meshfuser._ops.assembly import one_dtype
+from meshfuser._ops.factories import is_zeros
 from meshfuser._ops.factors import Factor, Factors, match, resized
+from meshfuser._ops.functions import add
+from meshfuser._ops.graph import Graph
+from meshfuser._ops.indexing import require_indices
 from meshfuser._ops.op import ADDITIVE, Division, Integers, Op, Sample
+from meshfuser._ops.pointwise import Cast
 
 
 def _around(dim: int, count: int, middle: Sequence[Any]) -> list[Any]:
@@ -76,5 +83,45 @@ class IndexAdd(Op):
         local = index.flatten().long() - self.first
         is_mine = (local >= 0) & (local < self.rows)
         rows = source.reshape((*before, len(local), *after))
-        rows = torch.where(is_mine.view(-1, *[1] * len(after)), rows, rows.new_zeros(()))
-        return source.new_zeros((*before, self.rows, *after)).index_add_(self.dim, local * is_mine, rows)
+        rows = rows.to(TORCH_DTYPE[widened(DATA_TYPE[source.dtype])])
+        # The rows of other shards go to a spare one.
+        sums = rows.new_zeros((*before, self.rows + 1, *after))
+        sums.index_add_(self.dim, torch.where(is_mine, local, self.rows), rows)
+        return sums.narrow(self.dim, 0, self.rows).to(source.dtype)
+
+
+@dataclass(frozen=True)
+class IndexPutAccumulate(Op):
+    """Its first operand, with each row of the third added to the row that the second names along `dim`."""
+
+    dim: int
+
+    def factors(self, *operands: Val) -> Factors:
+        x, index, rows = operands
+        require_indices(index)
+        if rows.ndim != x.ndim - 1 + index.ndim:
+            raise RuntimeError(f"{rows} must have a row of {x} for each element of {index}")
+        chosen = [("index", dim) for dim in range(index.ndim)]
+        whole = _around(self.dim, x.ndim, ["rows"])
+        return match(operands, [whole, chosen, _around(self.dim, x.ndim, chosen)], [whole], whole=chosen)
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return [one_dtype([operands[0], operands[2]])]
+
+    def expand(self, graph: Graph, *operands: Val) -> Sequence[Val]:
+        x, index, rows = operands
+        scattering = IndexAdd(self.dim, x.shape[self.dim])
+        if is_zeros(x):
+            return [graph.apply(scattering, rows, index)]
+        if widened(x.dtype) is not x.dtype:
+            rows = graph.apply(Cast(widened(x.dtype)), rows)
+        return [graph.apply(Cast(x.dtype), graph.apply(add, x, graph.apply(scattering, rows, index)))]
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        return [(cls(1), [(3, 5, 2), Integers((2, 4), 5), (3, 2, 4, 2)])]
+
+    def reference(self, *operands: Any) -> Any:
+        x, index, rows = operands
+        wide = TORCH_DTYPE[widened(DATA_TYPE[x.dtype])]
+        return (x + IndexAdd(self.dim, x.shape[self.dim]).reference(rows.to(wide), index)).to(x.dtype)

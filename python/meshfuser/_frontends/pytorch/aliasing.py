@@ -6,6 +6,7 @@ from meshfuser._core import DataType, Expr, Val
 from meshfuser._frontends.pytorch.builder import Builder
 from meshfuser._frontends.pytorch.values import Traced, Untraceable
 from meshfuser._ops.assembly import Pad
+from meshfuser._ops.factories import is_zeros
 from meshfuser._ops.foreign import Foreign
 from meshfuser._ops.placing import Relabel
 from meshfuser._ops.views import Broadcast, Permute, Reshape, Set, Slice, Squeeze
@@ -45,6 +46,8 @@ def with_slice(b: Builder, whole: Val, starts: list[int], part: Val) -> Val:
         widths = [start, extent - start - length, *widths]
     if any(widths):
         result = b.apply(Pad(tuple(widths)), part, 0)
+    if is_zeros(whole):  # as in the gradient of a slice
+        return result
     for dim, (start, length) in enumerate(zip(starts, part.shape, strict=True)):
         if length != whole.shape[dim]:
             position = b.positions(whole.shape, dim)

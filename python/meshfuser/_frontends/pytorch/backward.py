@@ -1,6 +1,6 @@
 """Records autograd's backward of a trace, and chooses what the forward must save for it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,12 +15,10 @@ from meshfuser._frontends.pytorch.aten import data_type
 from meshfuser._frontends.pytorch.recorder import Recorder
 from meshfuser._frontends.pytorch.recording import recording
 from meshfuser._frontends.pytorch.results import Handover, Result
+from meshfuser._frontends.pytorch.saving import is_free, worth_saving
 from meshfuser._frontends.pytorch.state.watch import Watch
 from meshfuser._frontends.pytorch.subgraphs import between, extract, in_shared_order
 from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable
-from meshfuser._ops.factories import Factory
-from meshfuser._ops.placing import Place, Relabel
-from meshfuser._ops.views import View
 from meshfuser._sharding.definition import Definition
 from meshfuser._sharding.reshard import resolved
 
@@ -43,6 +41,7 @@ def _as_leaves(captured: Sequence[Tensor]) -> Iterator[None]:
 class _Recorded(NamedTuple):
     tangents: list[Val]
     gradients: dict[int, Val]  # by the input's position
+    twins: dict[int, int]  # for an input whose gradient is the very tensor of an earlier input's, that one's position
     writes: dict[int, Val]  # likewise, the new values of the inputs that a hook or a custom backward writes into
     checks: list[Val]
 
@@ -69,6 +68,8 @@ class Backward:
         self._after_forward = [x.traced.memory.val for x in recorder.inputs]
         self.error: RuntimeError | None = None  # as in eager mode, it matters only if backward is called
         self.saved: list[Val] = []
+        # The saved inputs that eager mode would not save, and that the caller may therefore overwrite.
+        self.copied: set[Val] = set()
         self.written: dict[int, Val] = {}  # by position, with what the forward leaves in each
         if not any(differentiable):
             return
@@ -89,29 +90,28 @@ class Backward:
             self.error = error
         else:
             self.written = {position: self._left_in(position) for position in recorded.writes}
-            self.saved = self._needed(recorded)
+            self._choose_saved(recorded)
 
     def _left_in(self, position: int) -> Val:
         """Gives what an input holds after the forward, which may not have met it."""
         is_known = position < len(self._after_forward)
         return self._after_forward[position] if is_known else self._recorder.inputs[position].val
 
-    def _needed(self, recorded: _Recorded) -> list[Val]:
-        """Lists the values to save in the order of their uses, since ranks may have made them in another."""
+    def _choose_saved(self, recorded: _Recorded) -> None:
+        """A table that the forward stores counts as an input, as in the next trace: a checkpoint compares the two."""
         given = {*recorded.tangents, *self.written.values()}
-        starts = set(between(recorded.ends, lambda val: val in given or self._is_worth_saving(val))[0])
-        used = [val for expr in in_shared_order(recorded.ends, starts, recorded.tangents) for val in expr.inputs]
-        return [val for val in dict.fromkeys([*used, *recorded.ends]) if val in starts and val not in given]
 
-    def _is_worth_saving(self, val: Val) -> bool:
-        """The forward's constants, and those of its views that move nothing, are made again.
+        def is_forward_value(val: Val) -> bool:
+            return val.id < self._first and (val in self._stored or not is_free(val))
 
-        A table that it stores is saved, as the next trace will save it: a checkpoint compares the two.
-        """
-        assert val.definition is not None
-        op = val.definition.call.op
-        is_free = isinstance(op, Factory | Relabel) or (isinstance(op, View) and not isinstance(op, Place))
-        return val.id < self._first and (val in self._stored or not is_free)
+        starts, exprs = between(recorded.ends, lambda val: val in given or is_forward_value(val))
+        read = set(starts) - given
+        chosen = worth_saving(read, exprs, fixed=self._stored, unstable=given)
+        self.copied = {val for val in chosen - read if val.definition is None or val in self._stored}
+        # They go in the order of their uses, since ranks may have made them in another.
+        order = in_shared_order(recorded.ends, chosen | given, recorded.tangents)
+        used = [val for expr in order for val in expr.inputs]
+        self.saved = [val for val in dict.fromkeys([*used, *recorded.ends]) if val in chosen]
 
     def _record(self, present: Present, watching: AbstractContextManager[None]) -> _Recorded:
         if present in self._recorded:
@@ -135,11 +135,28 @@ class Backward:
                 ]
                 with watching:
                     found = torch.autograd.grad(outputs, self._edges, tangents, retain_graph=True, allow_unused=True)
-                gradients = {i: recorder.read(x) for i, x in zip(self._leaves, found, strict=True) if x is not None}
+                tensors = {i: x for i, x in zip(self._leaves, found, strict=True) if x is not None}
+                twins = self._twins(tensors)
+                gradients = {i: recorder.read(x) for i, x in tensors.items() if i not in twins}
         finally:
             writes = self._take_back_writes()
-        self._recorded[present] = _Recorded(vals, gradients, writes, recorder.checks)
+        self._recorded[present] = _Recorded(vals, gradients, twins, writes, recorder.checks)
         return self._recorded[present]
+
+    def _twins(self, gradients: dict[int, Tensor]) -> dict[int, int]:
+        """Eager gives both terms of a sum one gradient, and autograd copies that only where it must."""
+        first: dict[Hashable, int] = {}
+        twins = {}
+        for position, gradient in gradients.items():
+            x = self._recorder.inputs[position]
+            key = id(gradient), x.layout, x.traced.stride(), x.traced.device
+            if x.own_spec is None and first.setdefault(key, position) != position:
+                twins[position] = first[key]
+        return twins
+
+    def twins(self, present: Present) -> dict[int, int]:
+        """For each input that gets another's gradient, gives that one's position. It follows `definition`."""
+        return self._recorded[present].twins
 
     def _take_back_writes(self) -> dict[int, Val]:
         writes = {}
@@ -159,5 +176,5 @@ class Backward:
             x = recorder.inputs[max(key, ~key)]
             results[key] = replace(Result.like(x.traced, is_dtensor=x.layout is not None), own_spec=x.own_spec)
             outputs.append(hand_over(val, results[key], layout=resolved(x.layout or recorder.replicated())))
-        anchors = [*recorded.tangents, *recorded.checks] if recorder.meshes else None
+        anchors = [*recorded.tangents, *recorded.checks]  # this order also recomputes each value only when it is due
         return extract(inputs, [*outputs, *recorded.checks], anchors=anchors), results

@@ -255,4 +255,4 @@ class Call:
         for position, x in written.items():
             if ~position in found:
                 x.copy_(found.pop(~position))
-        return found
+        return found | {twin: found[first] for twin, first in trace.backward.twins(present).items()}

@@ -212,9 +212,10 @@ class Trace:
             placing = self._placing(position, x, target)
             outputs.append(hand_over(recorder.read(x), result, x.memory in shareable, **placing))
 
-        self.saved_inputs = {val: positions[val] for val in saved if val in positions and val not in changed}
+        unsafe = changed | self.backward.copied
+        self.saved_inputs = {val: positions[val] for val in saved if val in positions and val not in unsafe}
         kept = [val for val in saved if val not in self.saved_inputs]
-        outputs += [b.apply(Place(copies=True), val) if viewed(val) in changed else val for val in kept]
+        outputs += [b.apply(Place(copies=True), val) if viewed(val) in unsafe else val for val in kept]
         written = []
         for target in map(self.inputs.__getitem__, self.overwritten):
             val, layout = target.traced.memory.val, target.layout or recorder.replicated()

@@ -23,6 +23,7 @@ from meshfuser._ops import (
     ordering,
     reductions,
     statistics,
+    writing,
 )
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "cumsum",
     "embedding_fwd",
     "gather",
+    "index_put_accumulate",
     "index_select",
     "max",
     "min",
@@ -224,6 +226,13 @@ def select(arg: TensorView, index: Any, dim: int) -> TensorView:
 def scatter(arg: TensorView, index: TensorView, src: Any, dim: int) -> TensorView:
     source = _with_axis(src) if isinstance(src, TensorView) else src
     return _shaped_like(apply(indexing.Scatter(_axis(arg, dim)), _with_axis(arg), _with_axis(index), source), arg)
+
+
+def index_put_accumulate(acc: TensorView, index: TensorView, value: TensorView) -> TensorView:
+    """Adds each row of `value` to the row of `acc` that `index` names, as the backward of a lookup does."""
+    return apply(
+        writing.IndexPutAccumulate(arguments.axis(0, tensor(acc).ndim, acc)), acc, tensor(index), tensor(value)
+    )
 
 
 def embedding_fwd(

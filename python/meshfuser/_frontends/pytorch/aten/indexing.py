@@ -8,8 +8,9 @@ from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.elementwise import factor_of, scaled
 from meshfuser._frontends.pytorch.aten.table import Context, rule
 from meshfuser._ops.checks import InRange
+from meshfuser._ops.factories import positions
 from meshfuser._ops.indexing import Gather, IndexSelect
-from meshfuser._ops.writing import IndexAdd, IndexCopy
+from meshfuser._ops.writing import IndexAdd, IndexCopy, IndexPutAccumulate
 
 
 def _checked(c: Context, index: Val, extent: int, wraps: bool = False) -> Val:
@@ -27,7 +28,7 @@ def embedding_backward(c: Context, gradient: Val, index: Val, rows: int, padding
         return NotImplemented
     if padding >= 0:
         gradient = c.b.where(c.b.unsqueeze(c.b.eq(index, padding), [index.ndim]), 0, gradient)
-    return c.b.apply(IndexAdd(0, rows), c.b.wide(gradient), index)
+    return c.b.apply(IndexAdd(0, rows), gradient, index)
 
 
 @rule("index_select")
@@ -50,7 +51,9 @@ def scatter(c: Context, x: Val, dim: int, index: Val, source: Any, reduce: str |
     one_each = [1 if axis == dim % x.ndim else extent for axis, extent in enumerate(x.shape)]
     if not x.ndim or reduce == "multiply" or index.shape != one_each or getattr(source, "shape", one_each) != one_each:
         return NotImplemented
-    chosen = c.b.eq(c.b.positions(x.shape, dim % x.ndim), _checked(c, index, x.shape[dim]))
+    dtype = DataType.Int32 if x.shape[dim] < 2**31 else DataType.Int  # wider lanes would halve a kernel's vectors
+    index = c.b.cast(_checked(c, index, x.shape[dim]), dtype)
+    chosen = c.b.eq(positions(c.b, x.shape, dim % x.ndim, dtype=dtype), index)
     source = source if isinstance(source, Val) else c.b.full([], c.fitting(source), x.dtype)
     return c.b.where(chosen, c.b.add(x, source) if reduce else source, x)
 
@@ -60,9 +63,7 @@ rule("scatter_add")(lambda c, x, dim, index, source: scatter(c, x, dim, index, s
 
 def _put(c: Context, x: Val, dim: int, index: Val, rows: Val, accumulates: bool) -> Val:
     rows = c.b.expand(c.b.cast(rows, x.dtype), [*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]])
-    if accumulates:
-        return c.b.add(x, c.b.apply(IndexAdd(dim, x.shape[dim]), c.b.wide(rows), index))
-    return c.b.apply(IndexCopy(dim), x, index, rows)
+    return c.b.apply(IndexPutAccumulate(dim) if accumulates else IndexCopy(dim), x, index, rows)
 
 
 @rule("index_copy")
