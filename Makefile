@@ -92,6 +92,7 @@ bench: export TORCHINDUCTOR_CACHE_DIR := $(CURDIR)/build/bench/inductor
 bench: build
 	$(BIN)/python -m pip install -q matplotlib
 	rm -rf build/bench
+	$(BIN)/python benchmarks/fusions.py
 	$(BIN)/meshfuser run -n 2 benchmarks/peers.py build/bench
 	$(BIN)/meshfuser run -n 2 benchmarks/decoding.py
 	$(BIN)/python benchmarks/scaling.py

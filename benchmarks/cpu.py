@@ -13,7 +13,6 @@ import torch.nn.functional as F
 
 import meshfuser
 from timing import median_time, paired_rounds, speedup
-from workloads import workloads
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import mlp
@@ -28,10 +27,10 @@ def report(line: str) -> None:
         print(line, flush=True)
 
 
-def compare(name: str, ours, eager, note: str = "") -> None:
+def compare(name: str, ours, eager) -> None:
     rounds = paired_rounds({"meshfuser": ours, "eager": eager}, start=COMMUNICATOR.barrier)
     times = ", ".join(f"{who} {median_time(rounds, who) * 1e3:7.2f} ms" for who in ("meshfuser", "eager"))
-    report(f"{name:30} {times}: {speedup(rounds, 'meshfuser', 'eager'):.2f}x{note}")
+    report(f"{name:30} {times}: {speedup(rounds, 'meshfuser', 'eager'):.2f}x")
 
 
 def first_call() -> float:
@@ -59,13 +58,6 @@ def main() -> None:
     linear = partial(ShardedLinear(MESH.size).execute, shards)
     torch.testing.assert_close(linear()[0].double(), F.linear(*(x.double() for x in shards)), rtol=1e-5, atol=3e-4)
     compare("sharded linear", linear, partial(F.linear, *shards))
-
-    for name, workload in workloads(4096, 768).items():
-        inputs = workload.inputs()
-        fd = workload.fusion(meshfuser, inputs)
-        workload.check(fd.execute(inputs)[0], inputs)
-        note = f", {len(fd.plan(inputs).kernels)} kernel"
-        compare(name, partial(fd.execute, inputs), partial(workload.eager, *inputs), note)
 
 
 if __name__ == "__main__":

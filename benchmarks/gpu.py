@@ -8,7 +8,7 @@ import torch
 
 import meshfuser
 from timing import median_time, paired_rounds, speedup
-from workloads import GPU_SHAPE, workloads
+from workloads import GPU_SHAPE, with_autograd, workloads
 
 BANDWIDTH_TARGET = 0.85  # of a copy's
 
@@ -26,16 +26,16 @@ def measure(name, workload, dtype) -> bool:
     inputs = workload.inputs(dtype, "cuda")
     torch._dynamo.reset()
     contenders = {
-        module.__name__: partial(lambda fd: fd.execute(inputs)[0], workload.fusion(module, inputs))
+        module.__name__: workload.defined(module, inputs)
         for module in filter(None, [meshfuser, nvfuser()])
     }
-    contenders["eager"] = partial(workload.eager, *inputs)
-    contenders["torch.compile"] = partial(torch.compile(workload.eager, dynamic=False), *inputs)
-    for call in contenders.values():
-        workload.check(call(), inputs)
+    contenders["eager"] = with_autograd(workload.eager, inputs, None)
+    contenders["torch.compile"] = with_autograd(torch.compile(workload.eager, dynamic=False), inputs, None)
+    known = workload.checked_as or workload
+    known.check(known.defined(meshfuser, inputs)(), inputs)
 
     # A copy that reads and writes as many bytes in all as the fusion must.
-    traffic = sum(x.nbytes for x in [*inputs, contenders["meshfuser"]()])
+    traffic = sum(x.nbytes for x in [*inputs, *contenders["meshfuser"]()])
     source, destination = torch.empty(2, traffic // 512 * 256, dtype=torch.uint8, device="cuda")
     contenders["copy"] = partial(destination.copy_, source)
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import meshfuser
+from meshfuser._runtime.pool import POOL
 from contenders import RANKS, contenders, step
 from layers import Unsharded, layers
 from timing import median_time, paired_rounds, speedup
@@ -48,6 +49,7 @@ def errors(name: str, results, expected):
 
 
 def peak_bytes(call) -> int:
+    POOL.clear()  # the profiler would not see memory that is reused
     with torch.profiler.profile(profile_memory=True) as profile:
         call()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())

@@ -3,6 +3,10 @@
 #define MF_TEAM \
   Team team { first_task, last_task }
 #define MF_LIVE auto
+// In a group, each statement is done for all of the vectors before the next one.
+#define MF_EACH(axis)                         \
+  MF_FULLY for (int u = 0; u < group.kSize; ++u) \
+  if (const Index slot = first_slot + u, axis = first_lane_at + u * W; true)
 
 namespace mf {
 
@@ -37,6 +41,22 @@ struct Accumulator {
   }
 };
 
+// One vector's chain of instructions is longer than the processor looks ahead. Several side by side keep it busy.
+template <int Size>
+struct Group {
+  static constexpr int kSize = Size;
+};
+
+template <int Size, class Body>
+struct InGroups {
+  Body body;
+};
+
+template <int Size, class Body>
+MF_INLINE InGroups<Size, Body> in_groups(Body body) {
+  return {body};
+}
+
 struct Team {
   i64 first_task, last_task;
 
@@ -53,6 +73,24 @@ struct Team {
       }
       if constexpr (W > 1) {
         if (full < per_row && start + full < last) body(start + full - first, row, full * W, int(extent % W));
+      }
+      if constexpr (OneRow) break;
+    }
+  }
+
+  // Likewise, but `body` takes a group of vectors while there are enough, and also gets their number.
+  template <int W, bool OneRow, int Size, class Body>
+  MF_INLINE void sweep(i64 first, i64 last, i64 extent, InGroups<Size, Body> groups) {
+    const i64 per_row = (extent + W - 1) / W, full = extent / W;
+    i64 row = OneRow || first == 0 ? 0 : first / per_row;
+    for (i64 start = row * per_row; start < last && first < last; start += per_row, ++row) {
+      const i64 stop = last - start < per_row ? last - start : per_row;
+      i64 at = first > start ? first - start : 0;
+      for (; at + Size <= (stop < full ? stop : full); at += Size) {
+        groups.body(start + at - first, row, at * W, AllLanes{}, Group<Size>{});
+      }
+      for (; at < stop; ++at) {
+        groups.body(start + at - first, row, at * W, int(at < full ? W : extent % W), Group<1>{});
       }
       if constexpr (OneRow) break;
     }

@@ -130,13 +130,12 @@ MF_INLINE T* pointer(i64 word) {
   return reinterpret_cast<T*>(word);
 }
 
-// A normalization writes in its last sweep. Asking for those lines in the first hides the wait for them.
 MF_INLINE void will_write(const void* address) { __builtin_prefetch(address, 1); }
 
 MF_INLINE void will_read(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // The hardware's own prefetching stops at the end of each page, and a long computation hides the next loads.
-MF_INLINE void will_read_on(const void* address) { will_read(static_cast<const char*>(address) + 3072); }
+MF_INLINE void will_read_on(const void* address) { __builtin_prefetch(static_cast<const char*>(address) + 3072); }
 
 template <class V, class T>
 MF_INLINE void write_vector(T* address, V v) {

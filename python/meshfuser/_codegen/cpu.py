@@ -20,6 +20,7 @@ BAND_ROWS = 64  # a band's totals add a thirty-second to the traffic of one tens
 MIN_BANDS = 32
 # The least work, in points, that is worth waking a thread for.
 GRAIN = 1 << 15
+WORTH_GROUPING = 1 << 17  # in points; for less, the time to compile the groups would not be won back
 PRODUCT_TASK = 288, 48  # rows and columns
 FEW_ROWS = 32  # with more, the library's float32 product pays for its packing
 # These mark AMD's CPUs with AVX-512. torch's library leaves it unused there, and ours is a quarter faster.
@@ -84,7 +85,9 @@ class Cpu:
         fits = steps <= SLOTS and not nest.chunk
         keeps = fits and 0 < most_kept(sweeps(nest, keeps=True, keeps_loads=False)) <= MAX_KEPT
         slots = -(-steps // SLOTS) * SLOTS if keeps or nest.band else 0
-        return Tiling(vector, width, slots=slots, keeps=keeps)
+        groups = points(nest.axes) >= WORTH_GROUPING and vector is (nest.reduced or nest.parallel)[-1]
+        looks_ahead = fits and vector in nest.reduced and nest.parallel[-1].extent > 1
+        return Tiling(vector, width, slots=slots, keeps=keeps, groups=groups, looks_ahead=looks_ahead)
 
     def multiplies(self, product: Multiplication) -> bool:
         if product.dtype not in (DataType.Float, *HALF_INSTRUCTIONS):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from meshfuser._codegen.expressions import Alignment, Expressions, lanes_type
-from meshfuser._codegen.tiling import C_TYPE, Sweep, Tiling, sweeps
+from meshfuser._codegen.tiling import C_TYPE, Sweep, Tiling, dealt, group_size, sweeps
 from meshfuser._codegen.transposes import Transposition
 from meshfuser._core import Val
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, points, reachable
@@ -20,6 +20,8 @@ class Printer:
         self._dependence, self._passes = nest.dependence(), nest.passes()
         self._lines: list[str] = []
         self._depth = 1
+        self._labels = dict(self._names)  # in a group, a value's name is its label with a subscript
+        self._each = ""  # in a group, what repeats a statement for each vector
 
     def body(self) -> str:
         """Gives the statements of the kernel, and fills `words`."""
@@ -29,7 +31,9 @@ class Printer:
         self._line(self._multiplier(product.detail) if product else "MF_TEAM;")
         axes = tiling.task_axes(nest)
         self._names.update((axis, f"task{n}") for n, axis in enumerate(axes) if axis not in nest.axes)
-        with self._loop("tasks", f"Index(0), {self._text.number('tasks', tiling.iterations(axes))}", axes):
+        bounds = f"Index(0), {self._text.number('tasks', tiling.iterations(axes))}"
+        work = [] if nest.reduced else [node for node in nest.nodes if self._dependence[node]]
+        with self._loop("tasks", bounds, axes, work):
             if tiling.transposition:
                 self._tile(tiling.transposition, *axes[-2:])
             elif nest.band:
@@ -53,11 +57,30 @@ class Printer:
         plan = sweeps(self._nest, self._tiling.keeps, self._tiling.keeps_loads)
         kept = list(dict.fromkeys(node for sweep in plan for node in sweep.reuses))
         for node in kept:
-            self._line(f"{lanes_type(node)} kept_{self._names[node]}[{self._tiling.slots}];")
-        for number, sweep in enumerate(plan):
+            self._line(f"{lanes_type(node)} kept_{self._labels[node]}[{self._tiling.slots}];")
+        for number, (sweep, prefetches) in enumerate(zip(plan, self._prefetches(plan), strict=True)):
             self._row_work(number)
-            self._sweep(number, sweep, kept)
+            self._sweep(number, sweep, kept, prefetches)
         self._row_work(len(plan))
+
+    def _prefetches(self, plan: Sequence[Sweep]) -> list[list[str]]:
+        """Gives each sweep's prefetches. Memory would otherwise idle in the sweeps that only compute."""
+        nest, text = self._nest, self._text
+        written = [store for store in nest.stores if self._is_streamed(store.index)]
+        if self._tiling.looks_ahead and len(plan) > 1:
+            streams = [("will_read", load.detail, load.index) for load in nest.loads() if self._is_streamed(load.index)]
+            streams += [("will_write", store.val, store.index) for store in written]
+            lines = [f"{f}({text.address(val, i)} + {text.step(i, nest.parallel[-1])});" for f, val, i in streams]
+            return dealt(lines, plan)
+        prefetches = [self._reading_on(sweep.computes) for sweep in plan]
+        for store in written:
+            if self._passes[store.node]:
+                prefetches[0].append(f"will_write({text.address(store.val, store.index)});")
+        return prefetches
+
+    def _reading_on(self, nodes: Iterable[Node]) -> list[str]:
+        streamed = [node for node in nodes if node.form is Form.LOAD and self._is_streamed(node.index)]
+        return [f"will_read_on({self._text.address(node.detail, node.index)});" for node in streamed]
 
     def _is_per_point(self, axes: Sequence[Axis] | frozenset[Axis]) -> bool:
         return any(axis in axes for axis in self._nest.reduced)
@@ -65,43 +88,42 @@ class Printer:
     def _row_work(self, number: int) -> None:
         """Prints what is the same for a whole row, and is known after `number` sweeps."""
         nodes = [node for node in self._nest.nodes if self._passes[node] == number and self._dependence[node]]
-        self._define(node for node in nodes if not self._is_per_point(self._dependence[node]))
+        nodes = [node for node in nodes if not self._is_per_point(self._dependence[node])]
+        self._define(nodes)
+        self._do(*self._reading_on(nodes))
         for store in self._nest.stores:
             if self._passes[store.node] == number and not self._is_per_point(store.index.axes):
-                self._line(f"if (team.leads()) {self._text.store(store)}")
+                self._do(f"if (team.leads()) {self._text.store(store)}")
 
-    def _sweep(self, number: int, sweep: Sweep, kept: Sequence[Node]) -> None:
+    def _sweep(self, number: int, sweep: Sweep, kept: Sequence[Node], prefetches: Sequence[str]) -> None:
         nest, names = self._nest, self._names
         reductions = [n for n in nest.nodes if n.form is Form.REDUCE and self._passes[n] == number + 1]
         for node in reductions:
             self._line(f"Accumulator<{node.detail.title()}, {lanes_type(node)}, {len(reductions)}> sum_{names[node]};")
-        with self._steps():
+        with self._steps(sweep.computes):
+            self._do(*prefetches)
             for node in sweep.reuses:
-                self._line(f"const auto {names[node]} = kept_{names[node]}[slot];")
+                self._assign(node, f"kept_{self._labels[node]}[slot]")
             self._define(sweep.computes)
             for node in sweep.computes:
                 if node in kept:
-                    self._line(f"kept_{names[node]}[slot] = {names[node]};")
+                    self._do(f"kept_{self._labels[node]}[slot] = {names[node]};")
             for node in reductions:
                 value = names[node.operands[0]]
                 if self._tiling.vector in nest.reduced:
                     value = f"padded<{node.detail.title()}>({value}, live)"
-                self._line(f"sum_{names[node]}.add({value});")
+                self._do(f"sum_{names[node]}.add({value});")
             for store in nest.stores:
-                if self._is_per_point(store.index.axes):
-                    self._store_in_sweep(store, number)
+                if self._is_per_point(store.index.axes) and self._passes[store.node] == number:
+                    self._store_in_sweep(store)
 
-    def _store_in_sweep(self, store: Store, number: int) -> None:
+    def _store_in_sweep(self, store: Store) -> None:
         node = store.node
-        is_due = self._passes[node] == number
-        if node.form is not Form.COLUMN:
-            if is_due:
-                self._line(self._text.store(store))
-            elif number == 0:
-                self._line(f"will_write({self._text.address(store.val, store.index)});")
-        elif is_due:
+        if node.form is Form.COLUMN:
             total = self._text.value(node)
-            self._line(f"{total} = {node.detail.title()}::combine({total}, {self._names[node.operands[0]]});")
+            self._do(f"{total} = {node.detail.title()}::combine({total}, {self._names[node.operands[0]]});")
+        else:
+            self._do(self._text.store(store))
 
     def _band(self, band: Axis) -> None:
         nest = self._nest
@@ -170,21 +192,25 @@ class Printer:
         return f"{first}, {first} + {share} < {total} ? {first} + {share} : {total}"
 
     @contextmanager
-    def _steps(self) -> Iterator[None]:
+    def _steps(self, work: Sequence[Node] = ()) -> Iterator[None]:
         nest, count = self._nest, self._tiling.iterations(self._nest.reduced)
         whole = f"Index(0), {self._text.number('steps', count)}"
-        with self._loop("steps", self._share("steps", count, nest.chunk) if nest.chunk else whole, nest.reduced):
+        bounds = self._share("steps", count, nest.chunk) if nest.chunk else whole
+        with self._loop("steps", bounds, nest.reduced, work):
             yield
 
     @contextmanager
-    def _loop(self, method: str, bounds: str, axes: Sequence[Axis]) -> Iterator[None]:
+    def _loop(self, method: str, bounds: str, axes: Sequence[Axis], work: Sequence[Node] = ()) -> Iterator[None]:
+        """An innermost loop is told its `work`, which it may do for a group of vectors at a time."""
         *outer, inner = axes
         names, extent = self._names, self._text.extent
         is_vector = inner is self._tiling.vector
         options = ["W" if is_vector else "1", str(not outer).lower()]
         options += [str(self._tiling.slots)] if method == "steps" else []
+        call = f"{method}<{', '.join(options)}>({bounds}, {extent(inner)}"
         parameters = f"Index slot, Index outer, Index {names[inner]}, {'MF_LIVE live' if is_vector else 'AllLanes'}"
-        with self._lambda(f"{method}<{', '.join(options)}>({bounds}, {extent(inner)}", parameters):
+        size = group_size(work) if self._tiling.groups else 1
+        with self._groups(call, size, inner) if size > 1 else self._lambda(call, parameters):
             for axis in reversed(outer[1:]):
                 self._line(f"const Index {names[axis]} = outer % {extent(axis)};")
                 self._line(f"outer /= {extent(axis)};")
@@ -193,24 +219,46 @@ class Printer:
             yield
 
     @contextmanager
-    def _lambda(self, call: str, parameters: str) -> Iterator[None]:
-        self._line(f"team.template {call}, [&]({parameters}) MF_LAMBDA {{")
+    def _groups(self, call: str, size: int, inner: Axis) -> Iterator[None]:
+        parameters = "Index first_slot, Index outer, Index first_lane_at, auto live, auto group"
+        with self._lambda(call, parameters, wrapper=f"in_groups<{size}>"):
+            self._each = f"MF_EACH({self._names[inner]}) "
+            yield
+            self._each = ""
+            self._names.update(self._labels)
+
+    @contextmanager
+    def _lambda(self, call: str, parameters: str, wrapper: str = "") -> Iterator[None]:
+        before, after = (f"{wrapper}(", ")") if wrapper else ("", "")
+        self._line(f"team.template {call}, {before}[&]({parameters}) MF_LAMBDA {{")
         self._depth += 1
         yield
         self._depth -= 1
-        self._line("});")
+        self._line(f"}}{after});")
 
     def _line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
 
+    def _do(self, *statements: str) -> None:
+        for statement in statements:
+            self._line(self._each + statement)
+
+    def _assign(self, node: Node, value: str) -> None:
+        label = self._labels[node]
+        if self._each:
+            self._names[node] = f"{label}[u]"
+            self._line(f"{lanes_type(node)} {label}[group.kSize];")
+            self._do(f"{label}[u] = {value};")
+        else:
+            self._line(f"const auto {label} = {value};")
+
     def _define(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            self._line(f"const auto {self._names[node]} = {self._text.value(node)};")
-            if node.form is Form.LOAD and self._is_streamed(node.index):
-                self._line(f"will_read_on({self._text.address(node.detail, node.index)});")
+            self._assign(node, self._text.value(node))
 
     def _is_streamed(self, index: Index) -> bool:
-        """Tells whether the innermost loop walks along it, and no outer one comes back."""
+        """Tells whether the innermost loop walks along it, no outer one comes back, and no loaded index moves it."""
         nest, vector = self._nest, self._tiling.vector
         is_innermost = vector is (nest.reduced or nest.parallel)[-1] and not self._tiling.transposition
-        return is_innermost and index.step(vector) == 1 and points(index.axes) == points(nest.axes)
+        is_read_once = all(index.step(axis) for axis in (*nest.parallel, *nest.reduced) if axis.extent > 1)
+        return is_innermost and index.step(vector) == 1 and is_read_once and not index.nodes

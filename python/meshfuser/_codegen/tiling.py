@@ -1,5 +1,6 @@
 """What a target decides about a loop nest, and the analysis that both targets decide from."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -20,6 +21,7 @@ C_TYPE = {
     DataType.Int32: "i32",
     DataType.Bool: "boolean",
 }
+_LONG_CHAIN = re.compile(r"\b(exp|expm1|log|log1p|erf|sin|cos|pow|a?(sin|cos|tan)h|philox)\(")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Tiling:
     slots: int = 0  # if not 0, a worker's steps fit in this many, each of which can hold values
     keeps: bool = False  # later sweeps reuse what earlier ones computed
     keeps_loads: bool = False
+    groups: bool = False  # an iteration with long chains of instructions takes several vectors, and interleaves them
+    looks_ahead: bool = False  # a row's sweeps share the job of prefetching the next row
     # A GPU block is `teams` tasks, each shared by `members` threads.
     members: int = 1
     teams: int = 1
@@ -117,6 +121,18 @@ def arranged(nest: Nest) -> tuple[Nest, Axis]:
     ), vector
 
 
+def _long_chains(nodes: Sequence[Node]) -> int:
+    return sum(bool(_LONG_CHAIN.search(node.detail)) for node in nodes if node.form is Form.APPLY)
+
+
+def group_size(nodes: Sequence[Node]) -> int:
+    """Gives the number of vectors to interleave. Each is another copy of the code, which takes time to compile."""
+    count = _long_chains(nodes)
+    if not count:
+        return 4 if 0 < len(nodes) <= 3 else 1  # so little work would wait for the loop itself
+    return 4 if count <= 3 else 2 if count <= 8 else 1
+
+
 def one_lane_nodes(nest: Nest, vector: Axis) -> set[Node]:
     """Gives the work on 64-bit integers that is the same in every lane, such as on a row's label. One lane does it."""
     dependence, found = nest.dependence(), set()
@@ -158,6 +174,16 @@ def sweeps(nest: Nest, keeps: bool, keeps_loads: bool) -> list[Sweep]:
         if keeps:
             kept.update(node for node in needed if keeps_loads or not _only_loads(node))
     return result
+
+
+def dealt(items: Sequence[str], plan: Sequence[Sweep]) -> list[list[str]]:
+    """Shares items out among sweeps, in proportion to the time that each should take."""
+    times = [2 + len(sweep.computes) + 10 * _long_chains(sweep.computes) for sweep in plan]
+    hands: list[list[str]] = [[] for _ in plan]
+    for item in items:
+        neediest = max(range(len(plan)), key=lambda number: times[number] / (len(hands[number]) + 0.5))
+        hands[neediest].append(item)
+    return hands
 
 
 def _only_loads(node: Node) -> bool:

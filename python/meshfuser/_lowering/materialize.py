@@ -19,6 +19,11 @@ MAX_INLINED = 64
 MAX_REPEATS = {Cost.LOW: math.inf, Cost.MODERATE: 4, Cost.HIGH: 1}
 
 
+def distinct(val: Val) -> list[int]:
+    """Gives its extents, without the repeats along expanded axes."""
+    return [1 if flag else extent for extent, flag in zip(val.shape, val.broadcast, strict=True)]
+
+
 def materialized(local: Fusion, fusible: Callable[[Expr], bool]) -> set[Val]:
     """A value is inlined if that computes it once, or if it is only a view, a cast or a cheap function of memory."""
     exprs = local.live_exprs()
@@ -75,7 +80,7 @@ def _is_cheap_to_repeat(expr: Expr) -> bool:
     (val,) = expr.outputs
     if not isinstance(expr.call.op, Pointwise) or cost(expr) is not Cost.LOW:
         return False
-    large = [x for x in expr.inputs if not x.is_scalar and math.prod(x.shape) == math.prod(val.shape)]
+    large = [x for x in expr.inputs if not x.is_scalar and distinct(x) == distinct(val)]
     return len(large) == 1 and itemsize(large[0].dtype) <= itemsize(val.dtype)
 
 

@@ -12,7 +12,7 @@ from meshfuser._loops.fuse import fuse
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, address, coalesced
 from meshfuser._loops.tracer import Memory, Point, Tracer, trace
 from meshfuser._lowering.localize import has_effect
-from meshfuser._lowering.materialize import materialized
+from meshfuser._lowering.materialize import distinct, materialized
 from meshfuser._lowering.products import Chooser, product_nest
 from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
 from meshfuser._ops.matmul import Product
@@ -97,11 +97,6 @@ class _Schedule:
         return steps[::-1]
 
 
-def _distinct(val: Val) -> list[int]:
-    """Its extents, without the repeats along expanded axes."""
-    return [1 if flag else extent for extent, flag in zip(val.shape, val.broadcast, strict=True)]
-
-
 def _flat(dims: Sequence[Sequence[Axis]]) -> tuple[Axis, ...]:
     return tuple(itertools.chain.from_iterable(dims))
 
@@ -110,7 +105,7 @@ def _reduction_nest(expr: Expr, memory: Memory, strides: Strides) -> Nest:
     op, (x,), (val,) = expr.call.op, expr.inputs, expr.outputs
     kept = [dim for dim in range(x.ndim) if dim not in op.dims]
     is_empty = 0 in x.shape
-    extents = [_distinct(x)[dim] if dim in kept else 1 if is_empty else n for dim, n in enumerate(x.shape)]
+    extents = [distinct(x)[dim] if dim in kept else 1 if is_empty else n for dim, n in enumerate(x.shape)]
 
     def element(tracer: Tracer, point: Point) -> Node:
         if is_empty:
@@ -190,7 +185,7 @@ def segment(
             elif fusible(expr) and isinstance(op, Reduction):
                 step = Fused(coalesced(_reduction_nest(expr, memory, strides)))
             elif fusible(expr) or isinstance(op, View):
-                dims, node = trace(_distinct(val), memory, partial(Tracer.compute, val=val))
+                dims, node = trace(distinct(val), memory, partial(Tracer.compute, val=val))
                 alias = _as_alias(val, dims, node) if isinstance(op, View) else None
                 if isinstance(op, Set) and op.ends_kernel:
                     schedule.sealed.update([val, node.detail] if alias else [val])
