@@ -28,12 +28,13 @@ MF_INLINE int lanes(Count live) {
 }
 
 template <class T, int W, class Pattern, class Count>
-MF_INLINE auto load(const Memory<T>* address, Pattern pattern, Count live) {
+MF_INLINE Vec<Register<T>, W> load(const Memory<T>* address, Pattern pattern, Count live) {
   using Stored = Vec<Memory<T>, W>;
-  Stored stored{};
   if constexpr (kSame<Pattern, Uniform>) {
-    stored = splat<Stored>(*address);
-  } else if (kSame<Pattern, Contiguous> && lanes<W>(live) == W) {
+    return splat<Vec<Register<T>, W>>(from_memory<T>(Vec<Memory<T>, 1>{*address})[0]);
+  }
+  Stored stored{};
+  if (kSame<Pattern, Contiguous> && lanes<W>(live) == W) {
     stored = read_vector<Stored>(address);
   } else {
     MF_UNROLL for (int lane = 0; lane < W; ++lane) {
@@ -62,9 +63,10 @@ MF_INLINE auto load(const Memory<T>* address, Pattern pattern, Count live, bool 
   return guard ? load<T, W>(address, pattern, live) : Vec<Register<T>, W>{};
 }
 
-template <class T, int W, class Pattern, class Count>
+// It rounds `v` to T, unless it is told that `v` is rounded already.
+template <class T, int W, bool IsRounded = false, class Pattern, class Count>
 MF_INLINE void store(Memory<T>* address, Pattern pattern, Count live, Vec<Register<T>, W> v) {
-  const auto stored = to_memory<T>(v);
+  const auto stored = to_memory<T, IsRounded>(v);
   if constexpr (kSame<Pattern, Uniform>) {
     *address = stored[0];
   } else if (kSame<Pattern, Contiguous> && lanes<W>(live) == W) {

@@ -129,7 +129,12 @@ struct RowSums {
       const i64 length = least(kStrip, width - start);
       const Memory<T>* strips = source + task / rows * count * width + start;
       Vec<Register<T>, L> sums[kStrip / L];
-      in_vectors<L>(length, [&](i64 v, auto) { sums[v / L] = Vec<Register<T>, L>{}; });
+      // The next task's first row could be anywhere, so the hardware would not prefetch it.
+      const i64 next = task % rows + 1 < rows ? heads[task % rows + 1] : -1;
+      in_vectors<L>(length, [&](i64 v, auto) {
+        sums[v / L] = Vec<Register<T>, L>{};
+        if (next >= 0) will_read(strips + next * width + v);
+      });
       for (i64 at = heads[task % rows]; at >= 0; at = links[at]) {
         in_vectors<L>(length, [&](i64 v, auto lanes) {
           sums[v / L] += load<T, L>(strips + at * width + v, Contiguous{}, lanes);

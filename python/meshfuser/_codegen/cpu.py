@@ -1,7 +1,7 @@
 """The CPU target: how wide its vectors are, and how work is cut into tasks."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -116,6 +116,12 @@ class Cpu:
 
     def is_aligned(self, val: Val, index: Index, tiling: Tiling, buffers: Buffers) -> bool:
         return True
+
+    def with_pointers(self, body: str, pointers: Mapping[str, str]) -> str:
+        """Compilers heed `__restrict__` only on parameters. With it, they move a row's constants out of its loop."""
+        parameters = ", ".join(["i64 first_task, i64 last_task, const i64* __restrict__ args", *pointers])
+        arguments = ", ".join(["first_task, last_task, args", *pointers.values()])
+        return f"[]({parameters}) __attribute__((noinline)) {{\n{body}\n}}({arguments});"
 
     def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
         node = product_of(nest)

@@ -3,7 +3,7 @@
 Nothing here depends on the card, so a plan needs no GPU and every card sums in the same order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from meshfuser._codegen.tiling import Buffers, Tiling, most_kept, register_bytes, sweeps
@@ -110,6 +110,9 @@ class Cuda:
         elements = min(tiling.width, ACCESS_BYTES // itemsize(val.dtype))
         jumps = [index.offset, *(step for atom, step in index.terms if atom is not tiling.vector)]
         return val not in buffers.misaligned and all(jump % elements == 0 for jump in jumps)
+
+    def with_pointers(self, body: str, pointers: Mapping[str, str]) -> str:
+        return "\n".join([*(f"  {declaration} = {value};" for declaration, value in pointers.items()), body])
 
     def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
         walk = tiling.transposition

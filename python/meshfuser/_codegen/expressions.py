@@ -10,6 +10,7 @@ from meshfuser._codegen.tiling import C_TYPE, Tiling, one_lane_nodes
 from meshfuser._core import DataType, PatchKind, Val
 from meshfuser._dtypes import widened
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store
+from meshfuser._loops.tracer import CHOICE
 
 # An argument: a number, or what to take from a value at run time.
 Word = int | tuple[Val, PatchKind]
@@ -22,11 +23,12 @@ def lanes_type(node: Node) -> str:
 
 
 class Expressions:
-    """Gives C++ text. The `preamble` declares the arguments that the text names, and `words` are their values."""
+    """Gives C++ text. The `preamble` and the `pointers` declare what the text names, and `words` are their values."""
 
     def __init__(self, nest: Nest, tiling: Tiling, is_aligned: Alignment) -> None:
         self.words: list[Word] = []
         self.preamble: list[str] = []
+        self.pointers: dict[str, str] = {}  # the value for each declaration
         self.names: dict[Node | Axis, str] = {axis: f"i{n}" for n, axis in enumerate(nest.axes)}
         self.names.update((node, f"v{n}") for n, node in enumerate(nest.nodes))
         self._nest, self._is_aligned, self._dependence = nest, is_aligned, nest.dependence()
@@ -54,6 +56,8 @@ class Expressions:
             case Form.APPLY if node in self._one_lane:
                 lane = node.detail.format(*(f"first_lane({operand})" for operand in operands))
                 return f"splat<{lanes_type(node)}>(to<{c_type}>({lane})[0])"
+            case Form.APPLY if node.detail == CHOICE and all(x.dtype is node.dtype for x in node.operands[1:]):
+                return node.detail.format(*operands)  # it needs no rounding
             case Form.APPLY:
                 return f"to<{c_type}>({node.detail.format(*operands)})"
             case Form.PRODUCT:
@@ -66,10 +70,10 @@ class Expressions:
 
     def store(self, store: Store) -> str:
         access = self._access(store.val, store.index)
-        node = store.node
+        node, c_type = store.node, C_TYPE[store.val.dtype]
         if node.detail == "{0}" and node.operands[0].dtype is widened(node.dtype):
-            node = node.operands[0]  # the store rounds it
-        return f"store<{C_TYPE[store.val.dtype]}, W>({access}, {self.names[node]});"
+            return f"store<{c_type}, W>({access}, {self.names[node.operands[0]]});"  # the store rounds it
+        return f"store<{c_type}, W, true>({access}, {self.names[node]});"
 
     def _access(self, val: Val, index: Index) -> str:
         """The address, pattern and live lanes of a load or a store."""
@@ -128,6 +132,5 @@ class Expressions:
             name = self._declared[val] = f"p{len(self._declared)}"
             written = any(store.val is val for store in self._nest.stores)
             element = f"{'' if written else 'const '}Memory<{C_TYPE[val.dtype]}>"
-            word = self.word((val, PatchKind.address))
-            self.preamble.append(f"auto* __restrict__ {name} = pointer<{element}>({word});")
+            self.pointers[f"{element}* __restrict__ {name}"] = f"pointer<{element}>({self.word((val, PatchKind.address))})"
         return self._declared[val]

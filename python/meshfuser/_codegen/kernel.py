@@ -66,7 +66,7 @@ def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
     nest, vector = arranged(nest)
     tiling = target.tile(nest, vector, buffers)
     printer = Printer(nest, tiling, partial(target.is_aligned, buffers=buffers))
-    body = printer.body()
+    body = target.with_pointers(printer.body(), printer.pointers)
     declarations = [f"using Index = {tiling.index_type};", f"constexpr int W = {tiling.width};"]
     declarations += target.declarations(nest, tiling)
     tasks, work = tiling.iterations(tiling.task_axes(nest)), points(nest.axes)

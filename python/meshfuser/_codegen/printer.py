@@ -16,7 +16,7 @@ class Printer:
     def __init__(self, nest: Nest, tiling: Tiling, is_aligned: Alignment) -> None:
         self._nest, self._tiling = nest, tiling
         self._text = Expressions(nest, tiling, is_aligned)
-        self.words, self._names = self._text.words, self._text.names
+        self.words, self.pointers, self._names = self._text.words, self._text.pointers, self._text.names
         self._dependence, self._passes = nest.dependence(), nest.passes()
         self._lines: list[str] = []
         self._depth = 1
@@ -24,7 +24,7 @@ class Printer:
         self._each = ""  # in a group, what repeats a statement for each vector
 
     def body(self) -> str:
-        """Gives the statements of the kernel, and fills `words`."""
+        """Gives the statements of the kernel, and fills `words` and `pointers`."""
         nest, tiling = self._nest, self._tiling
         self._define(node for node in nest.nodes if not self._dependence[node])
         product = product_of(nest)

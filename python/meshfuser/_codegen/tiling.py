@@ -97,6 +97,9 @@ class Target(Protocol):
     def is_aligned(self, val: Val, index: Index, tiling: Tiling, buffers: Buffers) -> bool:
         """Whether one access can move a whole vector."""
 
+    def with_pointers(self, body: str, pointers: Mapping[str, str]) -> str:
+        """Gives a kernel's body with these declarations, and their values, in scope."""
+
     def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
         """What the target's MF_KERNEL and MF_TEAM need in scope."""
 
