@@ -1,17 +1,19 @@
 """Any op of PyTorch's that the compiler has no rule for."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from meshfuser._core import DataType, Val
+from meshfuser._core import DataType, Expr, Val
+from meshfuser._dtypes import TORCH_DTYPE
 from meshfuser._ops.factors import Factors, match, resized
 from meshfuser._ops.op import Op
 
 Labels = tuple[Hashable | None, ...]
+Shapes = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,12 @@ class Foreign(Op):
     """A library call. It runs on gathered operands, except along the axes that have a label, as in einsum."""
 
     title: str = field(repr=False)
-    function: Callable[..., Sequence[torch.Tensor]] = field(repr=False)  # takes the device, then the operands
+    # It takes the device, the shapes that its results must have, and then the operands.
+    function: Callable[..., Sequence[torch.Tensor]] = field(repr=False)
     results: tuple[tuple[DataType, tuple[int, ...]], ...] = field(repr=False)
     labels: tuple[Labels, ...] = field(repr=False)  # of each operand, then of each result
     options: str | None = None  # its arguments that are no tensors
+    summed: tuple[Hashable, ...] = field(default=(), repr=False)  # the labels that the results are sums over
     may_refuse = True
 
     @property
@@ -38,11 +42,31 @@ class Foreign(Op):
             [resized(extent) if label is None else label for extent, label in zip(shape, labels, strict=True)]
             for (_, shape), labels in zip(self.results, self.labels[len(operands) :], strict=True)
         ]
-        return match(operands, own, results, whole=[x for labels in own for x in labels if isinstance(x, tuple)])
+        whole = [x for labels in own for x in labels if isinstance(x, tuple)]
+        domains = [[*axes, *self.summed] for axes in results]
+        return match(operands, own, domains, dict.fromkeys(self.summed, "sum"), whole)
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         return [dtype for dtype, _ in self.results]
 
+    def localized(self, expr: Expr, shapes: Shapes, rank: int) -> Op:
+        """Many library ops refuse an empty batch, so a rank that has nothing to compute does not call them."""
+        results = tuple((dtype, tuple(shape)) for (dtype, _), shape in zip(self.results, shapes, strict=True))
+        local = replace(self, results=results)
+        empty = {
+            label
+            for val, labels in zip(expr.inputs, self.labels, strict=False)
+            for label, extent in zip(labels, val.layout.local_shape(val.shape, rank), strict=True)
+            if label is not None and not extent
+        }
+        if empty.intersection(self.summed) or (empty and all(0 in shape for shape in shapes)):
+            return replace(local, function=self._zeros)
+        return local
+
+    def _zeros(self, device: torch.device, shapes: Shapes, *operands: torch.Tensor) -> list[torch.Tensor]:
+        dtypes = [TORCH_DTYPE[dtype] for dtype, _ in self.results]
+        return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, dtypes, strict=True)]
+
     def on(self, device: torch.device) -> Callable[..., Any]:
-        call = partial(self.function, device)
+        call = partial(self.function, device, [shape for _, shape in self.results])
         return call if len(self.results) > 1 else lambda *operands: call(*operands)[0]

@@ -46,9 +46,11 @@ def _contractions_in_place(bound: Bound, expr: Expr, mesh: DeviceMesh) -> dict[i
 
 def choose_work(bound: Bound, expr: Expr, follow_result: bool = False) -> Work:
     """An op with one operand computes where that lies. With several, they move to suit the result."""
-    operands, result = expr.inputs, expr.outputs[0]
+    # A library call may give an empty tensor in place of a result that was not asked for.
+    position = next((i for i, val in enumerate(expr.outputs) if 0 not in val.shape), 0)
+    operands, result = expr.inputs, expr.outputs[position]
     tensors = [(port, val) for port, val in enumerate(operands) if not val.is_scalar]
-    mesh, chosen = result.layout.mesh, divisions(expr, len(operands), result)
+    mesh, chosen = result.layout.mesh, divisions(expr, len(operands) + position, result)
     if len(tensors) == 1 and tensors[0][1].layout.mesh and not follow_result:
         port, operand = tensors[0]
         chosen = chosen if operand.layout.mesh == mesh else {}

@@ -1,5 +1,6 @@
 """Writes, and views of what is written, as ops that change nothing."""
 
+import math
 from dataclasses import replace
 
 from meshfuser._core import DataType, Expr, Val
@@ -7,7 +8,7 @@ from meshfuser._frontends.pytorch.builder import Builder
 from meshfuser._frontends.pytorch.values import Traced, Untraceable
 from meshfuser._ops.assembly import Pad
 from meshfuser._ops.factories import is_zeros
-from meshfuser._ops.foreign import Foreign
+from meshfuser._ops.foreign import Foreign, Labels
 from meshfuser._ops.placing import Relabel
 from meshfuser._ops.views import Broadcast, Permute, Reshape, Set, Slice, Squeeze
 from meshfuser._ops.writing import IndexCopy
@@ -74,6 +75,25 @@ def _source_after(b: Builder, view: Expr, written: Val) -> Val:
         raise Untraceable(f"{b.origin} writes through a view of another dtype. Write to a clone of it instead")
     # Any other view is undone by seeing where it takes each element's index.
     if isinstance(op, Foreign):
-        op = replace(op, results=((DataType.Int, tuple(written.shape)),))
+        return _after_library_view(b, op, source, others, written)
     index = b.apply(op, b.numbered(source.shape), *others)
     return b.reshape(b.apply(IndexCopy(0), b.flatten(source), index, written), source.shape)
+
+
+def _after_library_view(b: Builder, op: Foreign, source: Val, others: list[Val], written: Val) -> Val:
+    """Undoes a view such as a diagonal by the indices within one sample, so that its batch axes stay sharded."""
+    before, after = op.labels[0], op.labels[-1]
+    batch = [label for label in before if label is not None]
+
+    def batch_first(labels: Labels) -> list[int]:
+        return [*map(labels.index, batch), *(dim for dim, label in enumerate(labels) if label is None)]
+
+    def one_sample(val: Val, labels: Labels) -> tuple[int, ...]:
+        return tuple(extent if label is None else 1 for extent, label in zip(val.shape, labels, strict=True))
+
+    op = replace(op, results=((DataType.Int, one_sample(written, after)),))
+    index = b.apply(op, b.numbered(one_sample(source, before)), *others)
+    whole, rows = b.permute(source, batch_first(before)), b.permute(written, batch_first(after))
+    flat = b.reshape(whole, [*whole.shape[: len(batch)], math.prod(whole.shape[len(batch) :])])
+    flat = b.apply(IndexCopy(len(batch)), flat, b.reshape(index, rows.shape[len(batch) :]), rows)
+    return b.unpermute(b.reshape(flat, whole.shape), batch_first(before))

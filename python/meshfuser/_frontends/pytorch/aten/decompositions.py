@@ -9,7 +9,9 @@ from torch import Tensor
 
 from meshfuser import _torch
 from meshfuser._dtypes import DATA_TYPE, converted
+from meshfuser._frontends.pytorch.aten.batching import solves_for_vectors
 from meshfuser._frontends.pytorch.aten.lists import LIST_DECOMPOSITIONS
+from meshfuser._frontends.pytorch.structures import mapped
 
 aten = torch.ops.aten
 
@@ -53,6 +55,58 @@ def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings
 
 
 DECOMPOSITIONS[aten.native_group_norm.default] = _group_norm
+
+
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *settings: Any) -> Any:
+    """Computes each gradient by itself, since those of the weight and the bias are sums over a sharded batch."""
+    *geometry, (for_x, for_weight, for_bias) = settings
+    if not for_bias and not (for_x and for_weight):
+        return NotImplemented
+    backward = partial(aten.convolution_backward.default, gradient, x, weight, None, *geometry)
+    return (
+        backward([True, False, False])[0] if for_x else None,
+        backward([False, True, False])[1] if for_weight else None,
+        gradient.sum([0, *range(2, gradient.ndim)]) if for_bias else None,
+    )
+
+
+def _solve(matrices: Tensor, sides: Tensor, **options: Any) -> Any:
+    """Gives right-hand matrices the rank of the others. With one axis fewer, a shard could look like vectors."""
+    if sides.ndim != matrices.ndim - 1 or solves_for_vectors(matrices, sides):
+        return NotImplemented
+    return aten._linalg_solve_ex.default(matrices, sides.unsqueeze(0), **options)
+
+
+def _rrelu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+) -> Any:
+    """Outside training it draws nothing, though torch tags it as random."""
+    return NotImplemented if training else aten.leaky_relu.default(x, (lower + upper) / 2)
+
+
+DECOMPOSITIONS |= {
+    aten.convolution_backward.default: _convolution_backward,
+    aten._linalg_solve_ex.default: _solve,
+    aten.rrelu_with_noise.default: _rrelu,
+}
+
+_COPIED_VIEWS = """
+    alias detach view expand permute t transpose squeeze unsqueeze narrow slice select split split_with_sizes unbind
+    diagonal unfold view_as_real view_as_complex
+"""
+
+
+def _copy_of_view(view: _torch.OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return mapped(lambda x: x.clone(memory_format=torch.contiguous_format), view(*args, **kwargs))
+
+
+for _name in _COPIED_VIEWS.split():
+    _views, _copies = getattr(aten, _name), getattr(aten, f"{_name}_copy")
+    for _overload in _copies.overloads():
+        if _overload in _views.overloads():
+            DECOMPOSITIONS[getattr(_copies, _overload)] = partial(_copy_of_view, getattr(_views, _overload))
+# Unlike a view, a copy can take any shape whatever the strides.
+DECOMPOSITIONS[aten.view_copy.default] = partial(_copy_of_view, aten.reshape.default)
 
 
 def _with_rounded_operands(decomposition: Callable[..., Any], count: int, *args: Any, **kwargs: Any) -> Any:

@@ -9,41 +9,53 @@ from torch import Tensor
 
 from meshfuser import _torch
 from meshfuser._core import DataType, Val
+from meshfuser._frontends.pytorch.aten.batching import Batching, batching
 from meshfuser._frontends.pytorch.aten.lists import FUSED_OPTIMIZERS
-from meshfuser._frontends.pytorch.aten.table import Context, data_type, on_device
+from meshfuser._frontends.pytorch.aten.table import Context, data_type, on_device, rule
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.values import refuse_values
-from meshfuser._ops.foreign import Foreign, Labels
+from meshfuser._ops.foreign import Foreign, Shapes
 from meshfuser._ops.random import Uniform
+from meshfuser._ops.reductions import Reduction
 
-# These work along the axis in their `dim` argument, and treat the others alike.
-_ALONG_ONE_AXIS = {
-    "sort",
-    "topk",
-    "kthvalue",
-    "cummax",
-    "cummin",
-    "logcumsumexp",
-    "scatter",
-    "scatter_add",
-    "scatter_reduce",
-}
+_CODES = 2**32  # how many values the `info` of a linear algebra op can have
+_NO_FAILURE = 2**63 - 1
 
 
-def _labels(op: _torch.OpOverload, named: dict[str, Any], shapes: Sequence[Sequence[int]]) -> list[Labels]:
-    """For the operands and then the results, the axes along which the op may be divided."""
-    name, first = op.overloadpacket.__name__, shapes[0] if shapes else []
-    if name in FUSED_OPTIMIZERS:  # beside a parameter and its state come single numbers, such as the step
-        return [tuple(range(len(shape))) if math.prod(shape) > 1 else (None,) * len(shape) for shape in shapes]
+def _batching(
+    op: _torch.OpOverload, named: dict[str, Any], order: Sequence[str], metas: Any, shapes: Shapes
+) -> Batching:
+    """Finds the axes along which a call may be divided. `shapes` are those of the operands and then the results."""
+    gathered = Batching([(None,) * len(shape) for shape in shapes])
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return gathered
+    if op.overloadpacket.__name__ in FUSED_OPTIMIZERS:  # beside a parameter and its state come single numbers
+        return Batching([tuple(range(len(x))) if math.prod(x) > 1 else (None,) * len(x) for x in shapes])
     if torch.Tag.pointwise in op.tags:
-        return [tuple(range(-len(shape), 0)) for shape in shapes]
-    if name in _ALONG_ONE_AXIS and first and all(len(shape) == len(first) for shape in shapes):
-        free = [dim != named["dim"] % len(first) and all(s[dim] == n for s in shapes) for dim, n in enumerate(first)]
-        return [tuple(dim if is_free else None for dim, is_free in enumerate(free))] * len(shapes)
-    if name == "convolution" and named["groups"] == 1 and not named["transposed"]:
-        rest = (None,) * (len(first) - 2)
-        return [("n", None, *rest), ("o", None, *rest), *[("o",)] * (len(shapes) - 3), ("n", "o", *rest)]
-    return [(None,) * len(shape) for shape in shapes]
+        return Batching([tuple(range(-len(shape), 0)) for shape in shapes])
+    return batching(op, named, order, metas) or gathered
+
+
+@rule("_linalg_check_errors")
+def check_errors(c: Context, info: Val, api_name: str, is_matrix: bool) -> Any:
+    """Reduces a batch's error codes to its first failure, so that every rank raises just what eager does."""
+    b, count = c.b, math.prod(info.shape)
+    if is_matrix or not count:
+        return NotImplemented
+
+    def check(device: torch.device, shapes: Shapes, first: Tensor) -> list[Tensor]:
+        if (failure := int(first)) != _NO_FAILURE:
+            position, code = divmod(failure, _CODES)
+            codes = torch.zeros(count, dtype=torch.int32, device="cpu")
+            codes[position] = code - _CODES // 2
+            torch.ops.aten._linalg_check_errors(codes, api_name, is_matrix=False)
+        return [torch.zeros((), dtype=torch.float32, device=device)]
+
+    failures = b.add(b.mul(b.numbered(info.shape), _CODES), b.add(b.cast(info, DataType.Int), _CODES // 2))
+    failures = b.where(b.eq(info, 0), _NO_FAILURE, failures)
+    first = b.apply(Reduction("min", tuple(range(info.ndim)), DataType.Int), failures)
+    c.checks.append(b.apply(Foreign("aten._linalg_check_errors", check, ((DataType.Float, ()),), ((), ())), first))
+    return []
 
 
 def _inferred(c: Context, op: _torch.OpOverload, arguments: Any, meta_of: Callable[[Tensor], Tensor]) -> Any:
@@ -75,25 +87,34 @@ def foreign(
 ) -> tuple[Any, list[Val], list[tuple[Tensor, Val]]]:
     """The results on the meta device, their values, and the new value of each operand that the op writes."""
     parameters, operands = _torch.schema(op).arguments, tensors_in([args, kwargs])
-    named = (
-        {x.name: x.default_value for x in parameters}
-        | dict(zip((x.name for x in parameters), args, strict=False))
-        | kwargs
-    )
+    passed = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
+    named = {x.name: x.default_value for x in parameters} | passed
     targets = tensors_in([named[x.name] for x in parameters if x.alias_info and x.alias_info.is_write])
     firsts = [next(i for i, other in enumerate(operands) if other is x) for x in operands]  # one may come twice
     written = sorted({firsts[i] for i, x in enumerate(operands) if any(x is target for target in targets)})
     only_writes = written and not _torch.schema(op).returns
     metas = None if only_writes else _inferred(c, op, [args, kwargs], meta_of)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    template, count = mapped(lambda _: torch.empty(0), [args, kwargs]), len(operands)
+    template, count = mapped(lambda _: torch.empty(0), passed), len(operands)
+    by_position = list(passed)[: len(args)]
 
-    def call(device: torch.device, *given: Tensor) -> list[Tensor]:
+    outputs = [*tensors_in(metas), *(operands[position] for position in written)]
+    results = [(data_type(x.dtype), tuple(x.shape)) for x in outputs] or [(DataType.Float, ())]
+    vals = [*map(read, operands), *(c.draw(Uniform((), DataType.Double), 0.0, 1.0) if is_random else ())]
+    axes = _batching(op, named, list(passed), metas, [*(val.shape for val in vals), *(shape for _, shape in results)])
+
+    def call(device: torch.device, shapes: Shapes, *given: Tensor) -> list[Tensor]:
         tensors = list(given[:count])
         for position in written:  # in one order, since a fused optimizer pairs elements by their place in memory
             tensors[position] = tensors[position].clone(memory_format=torch.contiguous_format)
-        remaining = (tensors[first] for first in firsts)
-        args, kwargs = mapped(lambda _: next(remaining), template)
+        # A tensor that comes twice and is only read may be sharded in two ways.
+        remaining = (tensors[first if first in written else i] for i, first in enumerate(firsts))
+        kwargs = mapped(lambda _: next(remaining), template)
+        if axes.sizes:
+            for dim, label in enumerate(axes.labels[count]):
+                if label is not None:
+                    kwargs[axes.sizes][dim] = shapes[0][dim]
+        args = [kwargs.pop(name) for name in by_position]
         with torch.random.fork_rng([device] * (device.type == "cuda"), enabled=is_random):
             if is_random:  # every rank draws the same
                 generator = (
@@ -104,14 +125,9 @@ def foreign(
         results = [x.clone() if op.is_view else x.resolve_conj().resolve_neg() for x in results]
         return [*results, *(tensors[position] for position in written)] or [torch.zeros((), device=device)]
 
-    outputs = [*tensors_in(metas), *(operands[position] for position in written)]
-    results = [(data_type(x.dtype), tuple(x.shape)) for x in outputs] or [(DataType.Float, ())]
-    vals = [*map(read, operands), *(c.draw(Uniform((), DataType.Double), 0.0, 1.0) if is_random else ())]
-    shapes = [*(val.shape for val in vals), *(shape for _, shape in results)]
-    labels = [(None,) * len(shape) for shape in shapes] if is_random else _labels(op, named, shapes)
     title = f"{op.namespace}.{op.overloadpacket.__name__}"
     options = ", ".join(f"{name}={x}" for name, x in named.items() if name != "device" and _is_plain(x))
-    found = c.b.apply_many(Foreign(title, call, tuple(results), tuple(labels), options or None), *vals)
+    found = c.b.apply_many(Foreign(title, call, tuple(results), tuple(axes.labels), options or None, axes.summed), *vals)
     if not outputs:
         c.checks.append(found[0])
     returned = len(tensors_in(metas))
