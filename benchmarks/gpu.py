@@ -25,10 +25,7 @@ def nvfuser():
 def measure(name, workload, dtype) -> bool:
     inputs = workload.inputs(dtype, "cuda")
     torch._dynamo.reset()
-    contenders = {
-        module.__name__: workload.defined(module, inputs)
-        for module in filter(None, [meshfuser, nvfuser()])
-    }
+    contenders = {module.__name__: workload.defined(module, inputs) for module in filter(None, [meshfuser, nvfuser()])}
     contenders["eager"] = with_autograd(workload.eager, inputs, None)
     contenders["torch.compile"] = with_autograd(torch.compile(workload.eager, dynamic=False), inputs, None)
     known = workload.checked_as or workload

@@ -12,9 +12,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import meshfuser
-from meshfuser._runtime.pool import POOL
 from contenders import RANKS, contenders, step
 from layers import Unsharded, layers
+from meshfuser._runtime.pool import POOL
 from timing import median_time, paired_rounds, speedup
 
 

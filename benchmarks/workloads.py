@@ -258,7 +258,10 @@ def workloads(rows: int, columns: int) -> dict[str, Workload]:
             masked_softmax_backward,
         ),
         "layer norm": Workload(
-            lambda x, gain, shift: F.layer_norm(x, row, gain, shift), [matrix, row, row], layer_norm, layer_norm_backward
+            lambda x, gain, shift: F.layer_norm(x, row, gain, shift),
+            [matrix, row, row],
+            layer_norm,
+            layer_norm_backward,
         ),
         "RMS norm": Workload(
             lambda x, gain: F.rms_norm(x, row, gain, EPSILON), [matrix, row], rms_norm, rms_norm_backward

@@ -7,8 +7,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from meshfuser import Communicator, _plan
-from meshfuser._codegen import cxx, nvrtc
+from meshfuser._codegen import cpu, cxx, nvrtc
 from meshfuser._codegen.cpu import Cpu
+from meshfuser._loops import pieces
 from meshfuser._runtime import assemble, backend
 from support.cuda_shim import ShimBackend
 from support.programs import Target
@@ -83,6 +84,18 @@ def target(request, use_backend):
     if request.param == "cuda-shim":
         use_backend(ShimBackend())
     return Target(request.param, "cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def large_forms(monkeypatch):
+    """Small tensors get the kernel forms that only large ones are worth."""
+    for module, name, value in [
+        (cpu, "WORTH_GROUPING", 1),
+        (cpu, "BAND_ROWS", 4),
+        (cpu, "GRAIN", 64),
+        (pieces, "WORTH_A_LAUNCH", 1),
+    ]:
+        monkeypatch.setattr(module, name, value)
 
 
 @pytest.fixture(params=[16, 32, 64])

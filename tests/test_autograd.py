@@ -146,3 +146,37 @@ def test_an_lstm(without_compiler):
     module, x = nn.LSTM(3, 4), torch.randn(2, 1, 3)
     compiled = meshfuser.compile(module)
     assert_matches(gradients(lambda x: compiled(x)[0], module, x), gradients(lambda x: module(x)[0], module, x))
+
+
+def saved_bytes(function, *inputs):
+    """Counts what the forward saves beside its inputs."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        function(*inputs)
+    return sum(x.nbytes for x in saved if x.data_ptr() not in [given.data_ptr() for given in inputs])
+
+
+def test_cheap_values_are_computed_again_and_costly_ones_are_saved(without_compiler):
+    x, y = torch.randn(2, 6, 8, requires_grad=True).unbind()
+    assert saved_bytes(meshfuser.compile(lambda x, y: F.silu(x) * y), x, y) == 0
+    assert saved_bytes(meshfuser.compile(lambda x, y: x * y[0].detach().sin()), x, y) == y[0].nbytes
+
+
+def test_an_input_that_eager_does_not_save_may_change_before_the_backward(without_compiler):
+    def gradient(function):
+        weight, buffer = torch.ones(8, requires_grad=True), torch.linspace(0, 1, 8)
+        out = function(weight, buffer)
+        buffer.fill_(99)
+        return torch.autograd.grad(out.sum(), weight)
+
+    def function(weight, buffer):
+        return F.silu(buffer * 2 + weight) * (buffer + 1)
+
+    assert_matches(gradient(meshfuser.compile(function)), gradient(function))
+
+
+def test_leaves_with_equal_gradients_do_not_share_them(without_compiler):
+    x, y = torch.ones(4, requires_grad=True), torch.ones(4, requires_grad=True)
+    meshfuser.compile(lambda x, y: (x + y).square())(x, y).sum().backward()
+    x.grad.zero_()
+    assert y.grad.eq(4).all()

@@ -33,8 +33,8 @@ def ghost(*shape, dtype=torch.float32):
 @pytest.mark.parametrize("name", workloads(*GPU_SHAPE))
 def test_benchmark_kernels_compile_without_spills_and_use_wide_accesses(name, dtype):
     workload = workloads(*GPU_SHAPE)[name]
-    inputs = [ghost(*shape, dtype=dtype) for shape in workload.shapes]
-    (kernel,) = workload.fusion(meshfuser, inputs).plan(inputs, target="cuda").kernels
+    inputs = workload.inputs(dtype, "meta")
+    (kernel,) = workload.forward_fusion(meshfuser, inputs).plan(inputs, target="cuda").kernels
     for architecture in ("sm_80", "sm_90", "sm_100"):
         _, log = nvrtc.compile_source(kernel.source, architecture, "--ptxas-options=-v")
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log

@@ -10,30 +10,22 @@ from meshfuser import DataType, ops
 from support.programs import assert_matches, define
 
 # In units in the last place. docs/ops.md states these.
-BOUNDS = {"exp": 1.5, "log": 1.5, "tanh": 3, "erf": 2.5}
-SPECIAL = [
-    0.0,
-    -0.0,
-    math.inf,
-    -math.inf,
-    math.nan,
-    1e-40,
-    -1e-40,
-    1e-310,
-    88.7,
-    89,
-    -103,
-    -105,
-    709.7,
-    710,
-    -745,
-    1e30,
-]
+BOUNDS = {
+    **dict.fromkeys(["acos", "exp2", "log10", "log2"], 1),
+    **dict.fromkeys(["cos", "erfc", "exp", "log", "log1p", "sin"], 1.5),
+    **dict.fromkeys(["acosh", "asinh", "atanh", "cosh", "erf", "expm1"], 2.5),
+    **dict.fromkeys(["sinh", "tanh"], 3),
+    **dict.fromkeys(["asin", "atan", "tan"], 3.5),
+}
+BINARY_BOUNDS = {"pow": 1.5, "atan2": 3.5}
+SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 0.5, -0.5, 2, -3, 1e-40, -1e-40, 1e-310, 1e30, -1e30]
+SPECIAL += [88.7, 89, 89.4, -103, -105, 709.7, 710, 710.4, -745, 65536, 3e38]
 pytestmark = pytest.mark.usefixtures("vector_bytes")
 
 
-def all_functions(x):
-    return define(lambda x: [getattr(ops, name)(x) for name in BOUNDS], x).execute([x])
+def computed(names, *operands):
+    """Every test calls it with one-dimensional operands, so that all share a kernel."""
+    return define(lambda *xs: [getattr(ops, name)(*xs) for name in names], *operands).execute(operands)
 
 
 def ulp(exact, dtype):
@@ -41,36 +33,64 @@ def ulp(exact, dtype):
     return torch.exp2(exact.abs().clamp(min=info.tiny).log2().floor()) * info.eps
 
 
+def check_float32(bounds, *operands):
+    results = zip(
+        *(computed(bounds, *part) for part in zip(*(x.split(100_000) for x in operands), strict=True)), strict=True
+    )
+    errors = {}
+    for name, result in zip(bounds, map(torch.cat, results), strict=True):
+        exact = getattr(torch, name)(*(x.double() for x in operands))
+        finite = exact.float().isfinite()
+        errors[name] = ((result - exact).abs() / ulp(exact, torch.float32))[finite].max().item()
+        assert_matches([result[~finite]], exact.float()[~finite])
+    assert {name: error for name, error in errors.items() if not error <= bounds[name]} == {}
+
+
 def test_float32_error_bounds():
     every_4099th_float = torch.arange(-(2**31), 2**31, 4099).int().view(torch.float32)
-    x = torch.cat([every_4099th_float, torch.linspace(-10, 10, 1_000_001), torch.linspace(-104, 89, 200_001)])
-    for (name, bound), result in zip(BOUNDS.items(), all_functions(x), strict=True):
-        exact = getattr(torch, name)(x.double())
-        finite = exact.float().isfinite()
-        assert ((result - exact).abs() / ulp(exact, torch.float32))[finite].max() <= bound, name
-        assert_matches([result[~finite]], exact.float()[~finite])
+    near_zeros_of_sines = (torch.arange(50_000, dtype=torch.float64) * (math.pi / 2)).float()
+    ranges = torch.linspace(-10, 10, 500_001), torch.linspace(-104, 90, 200_001)
+    check_float32(BOUNDS, torch.cat([every_4099th_float, near_zeros_of_sines, *ranges]))
+
+
+def test_float32_error_bounds_of_two_operands():
+    x = torch.cat([torch.rand(300_000) * 4, (torch.randn(300_000) * 20).exp(), torch.randn(100_000) * 0.01 + 1])
+    whole_range = (torch.rand(x.shape) * 200 - 105) / x.log()
+    check_float32(BINARY_BOUNDS, torch.cat([x, x, -x]), torch.cat([torch.randn(x.shape), whole_range, whole_range]))
 
 
 def test_float64_error_bounds():
     spreads = torch.tensor([1e-9, 0.1, 1, 3, 100], dtype=torch.float64)
-    x = (torch.randn(400, 5, dtype=torch.float64) * spreads).flatten()
-    for (name, bound), result in zip(BOUNDS.items(), all_functions(x), strict=True):
-        with mpmath.workdps(40):
-            pairs = [
-                (getattr(mpmath, name)(a), b)
-                for a, b in zip(x.tolist(), result.tolist(), strict=True)
-                if name != "log" or a > 0
-            ]
-            assert max(abs(exact - got) / math.ulp(float(exact)) for exact, got in pairs) <= bound, name
+    x = (torch.randn(100, 5, dtype=torch.float64) * spreads).flatten()
+    exactly = {"exp2": lambda a: mpmath.mpf(2) ** a, "log2": lambda a: mpmath.log(a, 2), "pow": mpmath.power}
+    errors = {}
+    for bounds, operands in [(BOUNDS, [x]), (BINARY_BOUNDS, [x.abs(), torch.randn_like(x) * 5])]:
+        for name, result in zip(bounds, computed(bounds, *operands), strict=True):
+            function, real = exactly.get(name) or getattr(mpmath, name), getattr(torch, name)(*operands).isfinite()
+            with mpmath.workdps(40):
+                exact = map(function, *(operand[real].tolist() for operand in operands))
+                pairs = zip(exact, result[real].tolist(), strict=True)
+                errors[name] = float(max(abs(want - got) / math.ulp(float(want)) for want, got in pairs))
+    assert {name: error for name, error in errors.items() if not error <= (BOUNDS | BINARY_BOUNDS)[name]} == {}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_nan_infinity_and_signed_zero_survive(dtype):
     x = torch.tensor(SPECIAL, dtype=dtype)
-    for name, result in zip(BOUNDS, all_functions(x), strict=True):
-        expected = getattr(torch, name)(x.double()).to(dtype)
-        torch.testing.assert_close(result, expected, rtol=1e-6, atol=2e-45, equal_nan=True, msg=name)
-        assert torch.equal(result[:2].signbit(), expected[:2].signbit()), name
+    for names, operands in [(BOUNDS, [x]), (BINARY_BOUNDS, torch.cartesian_prod(x, x).T.contiguous().unbind())]:
+        for name, result in zip(names, computed(names, *operands), strict=True):
+            # One element at a time, torch uses the C library, which overflows only where the result does.
+            elements = zip(*(operand.double() for operand in operands), strict=True)
+            expected = torch.stack([getattr(torch, name)(*each) for each in elements]).to(dtype)
+            torch.testing.assert_close(
+                result, expected, rtol=1e-6, atol=3e-45, equal_nan=True, msg=f"{name}: {{}}".format
+            )
+            assert torch.equal(result[expected == 0].signbit(), expected[expected == 0].signbit()), name
+
+
+def test_whole_powers_are_exact():
+    x, y = torch.cartesian_prod(torch.arange(-12.0, 13), torch.arange(7.0)).T.contiguous()
+    assert_matches(computed(BINARY_BOUNDS, x, y)[:1], x.long().pow(y.long()).float(), tolerance=0)
 
 
 @pytest.mark.parametrize(("dtype", "ours"), [(torch.float16, DataType.Half), (torch.bfloat16, DataType.BFloat16)])

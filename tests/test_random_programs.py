@@ -6,16 +6,16 @@ from hypothesis import strategies as st
 
 from support.cuda_shim import ShimBackend
 from support.programs import Target
-from support.random_programs import MESHES, Program
+from support.random_programs import MESHES, Program, WideProgram
 from support.ranks import run_ranks
 
 
-def check_programs(count, part):
+def check_programs(count, part, kind=Program, rank_counts=(2, 3, 4, *MESHES)):
     @seed(part)
     @settings(max_examples=count)
-    @given(st.sampled_from([2, 3, 4, *MESHES]), st.randoms(use_true_random=True))
+    @given(st.sampled_from(rank_counts), st.randoms(use_true_random=True))
     def check(ranks, rng):
-        program = Program(rng, ranks)
+        program = kind(rng, ranks)
         run_ranks(ranks, lambda rank: program.check(rank, Target("cpu")))
 
     check()
@@ -36,3 +36,15 @@ def test_through_cpu_kernels(pytestconfig, part):
 def test_through_cuda_kernels(use_backend, pytestconfig, part):
     use_backend(ShimBackend())
     check_programs(50 if pytestconfig.getoption("--full") else 6, part)
+
+
+@pytest.mark.parametrize("part", range(300, 304))
+def test_wide_programs_through_cpu_kernels(large_forms, pytestconfig, part):
+    check_programs(100 if pytestconfig.getoption("--full") else 4, part, WideProgram, (1, 1, 2))
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("part", range(400, 402))
+def test_wide_programs_through_cuda_kernels(large_forms, use_backend, pytestconfig, part):
+    use_backend(ShimBackend())
+    check_programs(50 if pytestconfig.getoption("--full") else 4, part, WideProgram, (1, 1, 2))

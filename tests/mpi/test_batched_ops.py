@@ -167,7 +167,9 @@ def test_each_fixed_equation_fits_its_ops_schema():
         packet, _, overload = name.partition(".")
         if isinstance(equation, str) and hasattr(torch.ops.aten, packet):
             overloads = getattr(torch.ops.aten, packet)
-            schemas = [_torch.schema(getattr(overloads, x)) for x in ([overload] if overload else overloads.overloads())]
+            schemas = [
+                _torch.schema(getattr(overloads, x)) for x in ([overload] if overload else overloads.overloads())
+            ]
             counts = [side.count(",") + 1 for side in equation.split("->")]
             assert any(
                 counts == [sum("Tensor" in str(x.type) for x in side) for side in (schema.arguments, schema.returns)]

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, ops
+from meshfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from support.programs import X, Y, Z, assert_matches, shards
 from support.ranks import local_part
 
-SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 12, 17]
 MESHES = {1: [[1]], 2: [[2], [2, 1]], 3: [[3], [1, 3]], 4: [[4], [2, 2]], 6: [[2, 3]], 8: [[2, 2, 2]]}
 
 
@@ -26,15 +26,20 @@ class Value:
 
 
 class Program:
+    SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 12, 17)
+
     def __init__(self, rng, ranks):
         self.rng, self.ranks, self.values, self.inputs = rng, ranks, [], []
         self.generator = torch.Generator().manual_seed(rng.randint(0, 99))
         self.meshes = [self.draw_mesh(ranks), self.draw_mesh(rng.choice([n for n in MESHES if n <= ranks]))]
-        self.input([rng.choice(SIZES) for _ in range(rng.randint(1, 3))])
+        self.input(self.first_shape())
         for _ in range(rng.randint(1, 7)):
             recent = rng.choice([i for i, value in enumerate(self.values) if value.whole.is_floating_point()][:-4:-1])
             getattr(self, rng.choice(self.STEPS))(recent, self.values[recent].whole)
         self.outputs = [len(self.values) - 1, *(rng.randrange(len(self.values)) for _ in range(rng.randint(0, 2)))]
+
+    def first_shape(self):
+        return [self.rng.choice(self.SIZES) for _ in range(self.rng.randint(1, 3))]
 
     def draw_mesh(self, size):
         order = self.rng.sample(range(self.ranks), size) if self.rng.random() > 0.7 else range(size)
@@ -63,7 +68,10 @@ class Program:
         low, high, dtype = (-3, 4, torch.float64) if limit is None else (0, limit, torch.int64)
         whole = torch.randint(low, high, shape, generator=self.generator, dtype=dtype)
         self.inputs.append(len(self.values))
-        return self.add(whole, lambda fd, _: fd.from_pytorch(whole, static_sizes=True), True, pinned=0.75)
+        return self.add(whole, lambda fd, _: self.declare(fd, whole), True, pinned=0.75)
+
+    def declare(self, fd, whole):
+        return fd.from_pytorch(whole, static_sizes=True)
 
     def apply(self, ours, theirs, *operands, exact=True):
         values = [self.values[i] for i in operands]
@@ -80,7 +88,7 @@ class Program:
         return self.rng.choice(found) if found and self.rng.random() > 0.4 else self.input(list(shape))
 
     STEPS = ("unary", "binary", "binary", "reduce", "reduce", "permute", "reshape", "slice", "cat", "pad", "expand")
-    STEPS += ("product", "product", "scan", "softmax", "lookup", "argmax")
+    STEPS += ("product", "product", "scan", "softmax", "lookup", "accumulate", "argmax")
 
     def unary(self, i, x):
         choices = [(ops.neg, torch.neg), (ops.relu, torch.relu), (ops.set, torch.clone), (lambda x: x * 2,) * 2]
@@ -135,7 +143,7 @@ class Program:
     def cat(self, i, x):
         if x.ndim:
             dim, shape = self.rng.randrange(x.ndim), list(x.shape)
-            shape[dim] = self.rng.choice([shape[dim], self.rng.choice(SIZES)])
+            shape[dim] = self.rng.choice([shape[dim], self.rng.choice(self.SIZES)])
             self.apply(lambda *xs: ops.cat(xs, dim), lambda *xs: torch.cat(xs, dim), i, self.partner(shape))
 
     def pad(self, i, x):
@@ -146,14 +154,14 @@ class Program:
     def expand(self, i, x):
         if x.ndim < 4:
             at, shape = self.rng.randint(0, x.ndim), list(x.shape)
-            shape.insert(at, self.rng.choice(SIZES))
+            shape.insert(at, self.rng.choice(self.SIZES))
             places = [dim for dim in range(len(shape)) if dim != at]
             self.apply(lambda x: ops.broadcast_in_dim(x, shape, places), lambda x: x.unsqueeze(at).expand(shape), i)
 
     def product(self, i, x):
         if not x.ndim:
             return
-        n, k = self.rng.choice(SIZES), x.shape[-1]
+        n, k = self.rng.choice(self.SIZES), x.shape[-1]
         if self.rng.random() > 0.5:
             self.apply(ops.matmul, torch.matmul, i, self.partner([k, n]))
         else:
@@ -180,13 +188,19 @@ class Program:
     def lookup(self, i, x):
         if not x.ndim or not x.shape[dim := self.rng.randrange(x.ndim)]:
             return
-        count = self.rng.choice(SIZES)
+        count = self.rng.choice(self.SIZES)
         if self.rng.random() > 0.5:
             index = self.input([count], limit=x.shape[dim])
             self.apply(lambda x, j: ops.index_select(x, j, dim), lambda x, j: x.index_select(dim, j), i, index)
         else:
             index = self.input([*x.shape[:dim], count, *x.shape[dim + 1 :]], limit=x.shape[dim])
             self.apply(lambda x, j: ops.take_along_axis(x, j, dim), lambda x, j: x.gather(dim, j), i, index)
+
+    def accumulate(self, i, x):
+        if x.ndim and len(x):
+            count = self.rng.choice(self.SIZES)
+            operands = self.input([count], limit=len(x)), self.partner([count, *x.shape[1:]])
+            self.apply(ops.index_put_accumulate, lambda x, j, rows: x.index_add(0, j, rows), i, *operands)
 
     def argmax(self, i, x):
         if x.ndim and x.numel() and self.values[i].exact:
@@ -203,9 +217,13 @@ class Program:
                 fd.add_output(made[i])
         return fd
 
+    def as_passed(self, position, x):
+        return x
+
     def check(self, rank, target):
         fd = self.define()
         inputs = shards(fd, *(self.values[i].whole for i in self.inputs))
+        inputs = [self.as_passed(position, x) for position, x in enumerate(inputs)]
         try:
             results = target.execute(fd, inputs)
             expected = [self.values[i].whole for i in self.outputs]
@@ -218,6 +236,57 @@ class Program:
                 f"on rank {rank} of {self.ranks}, for\n{fd.fusion.print_math()}\n{fd.fec._executable.last_plan}"
             )
             raise
+
+
+class WideProgram(Program):
+    """Has axes of several vectors, strided inputs, and the steps that ask for tiles, bands and pieces."""
+
+    SIZES = (1, 3, 16, 19, 32, 37, 67)
+    STEPS = ("unary", "binary", "reduce", "permute", "slice", "cat", "pad", "softmax", "accumulate", "sine", "reshape")
+    STEPS += ("transposed", "transposed", "rows_and_columns", "rows_and_columns", "rotate")
+
+    def first_shape(self):
+        batch = [self.rng.choice([2, 3])] * (self.rng.random() > 0.6)
+        return batch + [self.rng.choice(self.SIZES[2:]) for _ in range(2)]
+
+    def __init__(self, rng, ranks):
+        super().__init__(rng, ranks)
+        self.outputs += range(len(self.values))[-3:-1]
+
+    def sine(self, i, x):
+        if self.values[i].exact:
+            self.apply(ops.sin, torch.sin, i, exact=False)
+
+    def transposed(self, i, x):
+        dims = self.rng.sample(range(x.ndim), x.ndim)
+        other = self.partner([x.shape[dims.index(dim)] for dim in range(x.ndim)])
+        self.apply(lambda x, y: x - ops.permute(y, dims), lambda x, y: x - y.permute(dims), i, other)
+
+    def rows_and_columns(self, i, x):
+        if x.ndim > 1:
+            rows, last = list(range(x.ndim - 1)), x.ndim - 1
+            self.apply(lambda x: x - ops.sum(x, [last], True), lambda x: x - x.sum(last, True), i)
+            source = self.rng.choice([i, len(self.values) - 1])
+            self.apply(lambda x: ops.sum(x * 2, rows), lambda x: (x * 2).sum(rows), source)
+
+    def rotate(self, i, x):
+        def ours(x):
+            front, back = ops.slice(x, origin, [*shape[:-1], at]), ops.slice(x, [*origin[:-1], at], shape)
+            return x + ops.cat([-back, front], -1)
+
+        if x.ndim:
+            shape, origin = list(x.shape), [0] * x.ndim
+            at = self.rng.choice([shape[-1] // 2, self.rng.randint(0, shape[-1])])
+            self.apply(ours, lambda x: x + torch.cat([-x[..., at:], x[..., :at]], -1), i)
+
+    def declare(self, fd, whole):
+        return fd.define_tensor(list(whole.shape), dtype=torch_dtype_to_nvfuser_dtype(whole.dtype))
+
+    def as_passed(self, position, x):
+        """Every other input lies within a larger tensor, off its alignment."""
+        if position % 2 or not x.ndim:
+            return x
+        return F.pad(x, (1, 2))[..., 1:-2]
 
 
 def annotate(tensor, value):

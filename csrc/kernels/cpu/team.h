@@ -4,9 +4,9 @@
   Team team { first_task, last_task }
 #define MF_LIVE auto
 // In a group, each statement is done for all of the vectors before the next one.
-#define MF_EACH(axis)                         \
-  MF_FULLY for (int u = 0; u < group.kSize; ++u) \
-  if (const Index slot = first_slot + u, axis = first_lane_at + u * W; true)
+#define MF_EACH(axis)                       \
+  MF_FULLY for (int u = 0; u < group.kSize; \
+                ++u) if (const Index slot = first_slot + u, axis = first_lane_at + u * W; true)
 
 namespace mf {
 
@@ -41,7 +41,8 @@ struct Accumulator {
   }
 };
 
-// One vector's chain of instructions is longer than the processor looks ahead. Several side by side keep it busy.
+// One vector's chain of instructions is longer than the processor looks ahead. Several side by side keep it
+// busy.
 template <int Size>
 struct Group {
   static constexpr int kSize = Size;

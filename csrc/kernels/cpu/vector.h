@@ -135,7 +135,9 @@ MF_INLINE void will_write(const void* address) { __builtin_prefetch(address, 1);
 MF_INLINE void will_read(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // The hardware's own prefetching stops at the end of each page, and a long computation hides the next loads.
-MF_INLINE void will_read_on(const void* address) { __builtin_prefetch(static_cast<const char*>(address) + 3072); }
+MF_INLINE void will_read_on(const void* address) {
+  __builtin_prefetch(static_cast<const char*>(address) + 3072);
+}
 
 template <class V, class T>
 MF_INLINE void write_vector(T* address, V v) {

@@ -132,5 +132,7 @@ class Expressions:
             name = self._declared[val] = f"p{len(self._declared)}"
             written = any(store.val is val for store in self._nest.stores)
             element = f"{'' if written else 'const '}Memory<{C_TYPE[val.dtype]}>"
-            self.pointers[f"{element}* __restrict__ {name}"] = f"pointer<{element}>({self.word((val, PatchKind.address))})"
+            self.pointers[f"{element}* __restrict__ {name}"] = (
+                f"pointer<{element}>({self.word((val, PatchKind.address))})"
+            )
         return self._declared[val]

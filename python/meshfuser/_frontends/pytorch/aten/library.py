@@ -127,7 +127,9 @@ def foreign(
 
     title = f"{op.namespace}.{op.overloadpacket.__name__}"
     options = ", ".join(f"{name}={x}" for name, x in named.items() if name != "device" and _is_plain(x))
-    found = c.b.apply_many(Foreign(title, call, tuple(results), tuple(axes.labels), options or None, axes.summed), *vals)
+    found = c.b.apply_many(
+        Foreign(title, call, tuple(results), tuple(axes.labels), options or None, axes.summed), *vals
+    )
     if not outputs:
         c.checks.append(found[0])
     returned = len(tensors_in(metas))
