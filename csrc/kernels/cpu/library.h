@@ -34,11 +34,9 @@ MF_LANEWISE(trunc, trunc)
 #if defined(__AVX512F__)
 #define MF_SLEEF_NAME(T, name, bound) \
   (sizeof(T) == 4 ? "Sleef_" #name "f16_" #bound : "Sleef_" #name "d8_" #bound)
-constexpr int kSleefBytes = 64;
 #else
 #define MF_SLEEF_NAME(T, name, bound) \
   (sizeof(T) == 4 ? "Sleef_" #name "f8_" #bound : "Sleef_" #name "d4_" #bound)
-constexpr int kSleefBytes = 32;
 #endif
 
 // SLEEF is the vector library inside torch. Finding it there is quicker than linking a kernel against torch.
@@ -50,7 +48,7 @@ static inline void* find_in_torch(const char* name) {
 // Calls a function of whole registers, on as many of them as a V fills.
 template <class V, class... Rest>
 MF_INLINE V call_on_registers(void* function, V x, Rest... rest) {
-  using Whole = Vec<Lane<V>, kSleefBytes / sizeof(Lane<V>)>;
+  using Whole = Vec<Lane<V>, kRegisterBytes / sizeof(Lane<V>)>;
   constexpr int size = sizeof(V) < sizeof(Whole) ? sizeof(V) : sizeof(Whole);
   V result;
   for (int at = 0; at < sizeof(V); at += size) {

@@ -1,4 +1,4 @@
-// Transcendental functions on the CPU. The polynomials are Chebyshev interpolants; tests/test_math.py
+// Transcendental functions on the CPU. The polynomials are Chebyshev or minimax fits; tests/test_math.py
 // holds each function to its error bound.
 namespace mf {
 
@@ -116,30 +116,31 @@ MF_INLINE V tanh(V x) {
 
 template <class V>
 MF_INLINE V erf(V x) {
-  constexpr bool single = FloatFormat<V>::kSingle;
-  const V a = at_most(fabs(x), single ? 4 : 6), square = a * a;
-  V ratio, log_erfcx;  // erf(a) / a below 1; log(erfc(a)) + a^2 above
-  if constexpr (single) {
-    ratio = polynomial(square, 1.12837917, -3.76126267e-1, 1.12835947e-1, -2.6854212e-2, 5.18908742e-3,
-                       -8.01686429e-4, 7.87587506e-5);
-    log_erfcx = polynomial(a - 2.5f, -1.5568156, -3.52680732e-1, 5.61109919e-2, -1.08583441e-2, 2.15490297e-3,
-                           -4.20293531e-4, 8.46706908e-5, -1.32723618e-5);
+  const V a = at_most(fabs(x), FloatFormat<V>::kSingle ? 4 : 6);
+  SignedLike<V> n;
+  if constexpr (FloatFormat<V>::kSingle) {
+    // One polynomial gives log(erfc(a)). It is fitted loosely where erfc is too small to matter.
+    const V excess = polynomial(a, -0.128379166, -0.636619389, -0.102777839, 0.0191530846, 0.000160360956,
+                                -0.00166699453, 0.000632819836, -0.000117636715, 9.2557766e-06);
+    const V p = reduced_exp(a * excess - a, n), scale = power_of_two<V>(n);
+    return copysign(scale * p + (scale - 1), x);
   } else {
-    ratio = polynomial(square, 1.1283791670955126, -3.761263890318354e-1, 1.1283791670945006e-1,
-                       -2.686617064323777e-2, 5.2239776071164227e-3, -8.5483259753896921e-4,
-                       1.2055294904839708e-4, -1.492473690741966e-5, 1.6447424703317362e-6,
-                       -1.6208483801871706e-7, 1.3720064546777686e-8, -7.7958988270021422e-10);
-    log_erfcx = polynomial(
+    const V square = a * a;
+    // erf(a) / a serves below 1, and log(erfc(a)) + a^2 above.
+    const V ratio = polynomial(square, 1.1283791670955126, -3.761263890318354e-1, 1.1283791670945006e-1,
+                               -2.686617064323777e-2, 5.2239776071164227e-3, -8.5483259753896921e-4,
+                               1.2055294904839708e-4, -1.492473690741966e-5, 1.6447424703317362e-6,
+                               -1.6208483801871706e-7, 1.3720064546777686e-8, -7.7958988270021422e-10);
+    const V log_erfcx = polynomial(
         a - 3.5, -1.862437402148174, -2.6609958836519088e-1, 3.3246945257782418e-2, -5.2256582219399813e-3,
         8.7368732354521096e-4, -1.4729777489954873e-4, 2.4386373823313103e-5, -3.8895571553251793e-6,
         5.8561390327677909e-7, -8.0693032400069655e-8, 9.5320609471550062e-9, -7.7489493826231497e-10,
         -2.5027567470717579e-11, 3.0651854734379612e-11, -9.0945681535273903e-12, 2.0554075993038623e-12,
         -4.1568031971878565e-13, 6.7032480876152191e-14, -5.2529946716340729e-15, 5.5078692024683031e-16,
         -4.1375063538440009e-16, 1.8647709480120565e-17, 3.169997093543526e-17, -5.0381750908202161e-18);
+    const V p = reduced_exp(log_erfcx - square, n);
+    return copysign(a >= 1 ? 1 - (p + 1) * power_of_two<V>(n) : a * ratio, x);
   }
-  SignedLike<V> n;
-  const V p = reduced_exp(log_erfcx - square, n);
-  return copysign(a >= 1 ? 1 - (p + 1) * power_of_two<V>(n) : a * ratio, x);
 }
 
 template <class V>

@@ -7,6 +7,14 @@
 
 namespace mf {
 
+#if defined(__AVX512F__)
+constexpr int kRegisterBytes = 64;
+#elif defined(__AVX__)
+constexpr int kRegisterBytes = 32;
+#else
+constexpr int kRegisterBytes = 16;
+#endif
+
 template <class T, int W>
 struct VectorOf {
   typedef T Type __attribute__((vector_size(W * sizeof(T))));
@@ -80,7 +88,7 @@ MF_INLINE V shuffled(V a, V b, SignedLike<V> from) {
 template <class V>
 MF_INLINE V wide_product(V a, u32 b) {
 #if defined(__AVX2__)
-  if constexpr (sizeof(V) >= 16 && sizeof(V) <= __BIGGEST_ALIGNMENT__) {
+  if constexpr (sizeof(V) >= 16 && sizeof(V) <= kRegisterBytes) {
     asm("vpmuludq %1, %0, %0" : "+v"(a) : "v"(splat<V>(b)));
     return a;
   }
@@ -95,7 +103,7 @@ MF_INLINE V product(V a, V b) {
   V result = a * b;
   if constexpr (kIsFloat<Lane<V>>) {
 #if defined(__x86_64__)
-    if constexpr (sizeof(V) >= 16) {
+    if constexpr (sizeof(V) >= 16 && sizeof(V) <= kRegisterBytes) {
       asm("" : "+v"(result));
     } else {
       asm("" : "+m"(result));
@@ -113,7 +121,7 @@ MF_INLINE V product(V a, V b) {
 template <class V>
 MF_INLINE V in_register(V v) {
 #if defined(__AVX__)
-  if constexpr (sizeof(V) <= __BIGGEST_ALIGNMENT__) asm("" : "+v"(v));
+  if constexpr (sizeof(V) <= kRegisterBytes) asm("" : "+v"(v));
 #endif
   return v;
 }

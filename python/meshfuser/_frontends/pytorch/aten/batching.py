@@ -254,7 +254,7 @@ _declare("view_as_complex", "... _ -> ...")
 
 
 def _spelled(term: Sequence[str], shape: Sequence[int]) -> Labels | None:
-    """Gives each axis its label, or gives None if the rank does not fit. The labels under "..." are negative numbers."""
+    """Gives each axis its label, or None if the rank does not fit. The labels under "..." are negative numbers."""
     has_run = _BATCH in term or _ALL_WHOLE in term
     count = len(shape) - len(term) + has_run
     if count < 0 or (count and not has_run):
