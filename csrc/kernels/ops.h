@@ -39,7 +39,7 @@ MF_INLINE auto from_memory(V stored) {
 template <class T, bool IsRounded = false, class V>
 MF_INLINE auto to_memory(V v) {
   if constexpr (kSame<T, bf16> && IsRounded) {
-    return convert<u16>(bits<Vec<u32, kWidth<V>>>(v) >> 16);
+    return rounded_float_to_bfloat(v);
   } else if constexpr (kSame<T, bf16>) {
     return float_to_bfloat(v);
   } else if constexpr (kSame<T, f16>) {

@@ -30,11 +30,12 @@ struct Accumulator {
     return Op::combine(earlier, v);
   }
 
-  MF_METHOD void add(V v) {
+  // In a group, only the first vector `counts`.
+  MF_METHOD void add(V v, bool counts = true) {
     const V next = Op::combine(recent[0], v);
     MF_FULLY for (int turn = 1; turn < kTurns; ++turn) recent[turn - 1] = recent[turn];
     recent[kTurns - 1] = next;
-    if (kSame<Op, Sum> && kIsFloat<Lane<V>> && __builtin_expect(++count % 128 == 0, 0)) {
+    if (kSame<Op, Sum> && kIsFloat<Lane<V>> && counts && __builtin_expect(++count % 128 == 0, 0)) {
       earlier = value();
       restart();
     }
@@ -47,6 +48,12 @@ template <int Size>
 struct Group {
   static constexpr int kSize = Size;
 };
+
+// Tells whether the vector at `lane` of a group is the first on its cache line, and so worth a prefetch.
+template <class T>
+MF_INLINE bool starts_line(const T*, int lane) {
+  return lane * sizeof(T) % 64 == 0;
+}
 
 template <int Size, class Body>
 struct InGroups {

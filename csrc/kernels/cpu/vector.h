@@ -209,6 +209,25 @@ MF_INLINE F rounded_to_bfloat(F x) {
   return bits<F>(rounded_in_upper_half(x) & 0xffff0000);
 }
 
+template <class U>
+MF_INLINE Vec<u16, kWidth<U>> upper_halves(U lanes) {
+#if defined(__AVX2__)
+  if constexpr (kWidth<U> == 8) {  // GCC makes five instructions of the general form
+    const auto picks = bits<Vec<char, 32>>(splat<Vec<i64, 4>>(0x0f0e0b0a07060302));
+    const auto picked = bits<Vec<i64, 4>>(__builtin_ia32_pshufb256(bits<Vec<char, 32>>(lanes), picks));
+    const auto joined = __builtin_ia32_permdi256(picked, 8);
+    return bits<Vec<u16, 8>>(Vec<i64, 2>{joined[0], joined[1]});
+  }
+#endif
+  return convert<u16>(lanes >> 16);
+}
+
+// For a float that is a bfloat16 already.
+template <class F>
+MF_INLINE auto rounded_float_to_bfloat(F x) {
+  return upper_halves(bits<Vec<u32, kWidth<F>>>(x));
+}
+
 template <class F>
 MF_INLINE auto float_to_bfloat(F x) {
 #if defined(__AVX512BF16__)
@@ -221,7 +240,7 @@ MF_INLINE auto float_to_bfloat(F x) {
     }
   }
 #endif
-  return convert<u16>(rounded_in_upper_half(x) >> 16);
+  return upper_halves(rounded_in_upper_half(x));
 }
 
 // Exchanges each lane with the one `Distance` away.

@@ -220,6 +220,11 @@ MF_INLINE Vec<f32, W> rounded_to_bfloat(Vec<f32, W> x) {
   return bfloat_to_float(float_to_bfloat(x));
 }
 
+template <int W>
+MF_INLINE Vec<u16, W> rounded_float_to_bfloat(Vec<f32, W> x) {
+  return float_to_bfloat(x);  // one instruction converts two
+}
+
 template <int Distance, class V>
 MF_INLINE V butterfly(V v) {
   return each<Lane<V>, kWidth<V>>([&](int lane) { return v[lane ^ Distance]; });

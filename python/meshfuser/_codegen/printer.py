@@ -11,6 +11,8 @@ from meshfuser._core import Val
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, points, reachable
 from meshfuser._loops.products import Multiplication, product_of
 
+Prefetch = tuple[str, str]  # the function that asks for it, and the address
+
 
 class Printer:
     def __init__(self, nest: Nest, tiling: Tiling, is_aligned: Alignment) -> None:
@@ -63,24 +65,29 @@ class Printer:
             self._sweep(number, sweep, kept, prefetches)
         self._row_work(len(plan))
 
-    def _prefetches(self, plan: Sequence[Sweep]) -> list[list[str]]:
+    def _prefetches(self, plan: Sequence[Sweep]) -> list[list[Prefetch]]:
         """Gives each sweep's prefetches. Memory would otherwise idle in the sweeps that only compute."""
         nest, text = self._nest, self._text
         written = [store for store in nest.stores if self._is_streamed(store.index)]
         if self._tiling.looks_ahead and len(plan) > 1:
             streams = [("will_read", load.detail, load.index) for load in nest.loads() if self._is_streamed(load.index)]
             streams += [("will_write", store.val, store.index) for store in written]
-            lines = [f"{f}({text.address(val, i)} + {text.step(i, nest.parallel[-1])});" for f, val, i in streams]
-            return dealt(lines, plan)
+            in_next_row = [(f, f"{text.address(val, i)} + {text.step(i, nest.parallel[-1])}") for f, val, i in streams]
+            return dealt(in_next_row, plan)
         prefetches = [self._reading_on(sweep.computes) for sweep in plan]
         for store in written:
             if self._passes[store.node]:
-                prefetches[0].append(f"will_write({text.address(store.val, store.index)});")
+                prefetches[0].append(("will_write", text.address(store.val, store.index)))
         return prefetches
 
-    def _reading_on(self, nodes: Iterable[Node]) -> list[str]:
+    def _reading_on(self, nodes: Iterable[Node]) -> list[Prefetch]:
         streamed = [node for node in nodes if node.form is Form.LOAD and self._is_streamed(node.index)]
-        return [f"will_read_on({self._text.address(node.detail, node.index)});" for node in streamed]
+        return [("will_read_on", self._text.address(node.detail, node.index)) for node in streamed]
+
+    def _prefetch(self, prefetches: Iterable[Prefetch]) -> None:
+        for function, address in prefetches:
+            guard = f"if (starts_line({address}, u * W)) " if self._each else ""
+            self._do(f"{guard}{function}({address});")
 
     def _is_per_point(self, axes: Sequence[Axis] | frozenset[Axis]) -> bool:
         return any(axis in axes for axis in self._nest.reduced)
@@ -90,18 +97,18 @@ class Printer:
         nodes = [node for node in self._nest.nodes if self._passes[node] == number and self._dependence[node]]
         nodes = [node for node in nodes if not self._is_per_point(self._dependence[node])]
         self._define(nodes)
-        self._do(*self._reading_on(nodes))
+        self._prefetch(self._reading_on(nodes))
         for store in self._nest.stores:
             if self._passes[store.node] == number and not self._is_per_point(store.index.axes):
                 self._do(f"if (team.leads()) {self._text.store(store)}")
 
-    def _sweep(self, number: int, sweep: Sweep, kept: Sequence[Node], prefetches: Sequence[str]) -> None:
+    def _sweep(self, number: int, sweep: Sweep, kept: Sequence[Node], prefetches: Sequence[Prefetch]) -> None:
         nest, names = self._nest, self._names
         reductions = [n for n in nest.nodes if n.form is Form.REDUCE and self._passes[n] == number + 1]
         for node in reductions:
             self._line(f"Accumulator<{node.detail.title()}, {lanes_type(node)}, {len(reductions)}> sum_{names[node]};")
         with self._steps(sweep.computes):
-            self._do(*prefetches)
+            self._prefetch(prefetches)
             for node in sweep.reuses:
                 self._assign(node, f"kept_{self._labels[node]}[slot]")
             self._define(sweep.computes)
@@ -112,7 +119,7 @@ class Printer:
                 value = names[node.operands[0]]
                 if self._tiling.vector in nest.reduced:
                     value = f"padded<{node.detail.title()}>({value}, live)"
-                self._do(f"sum_{names[node]}.add({value});")
+                self._do(f"sum_{names[node]}.add({value}{', u == 0' if self._each else ''});")
             for store in nest.stores:
                 if self._is_per_point(store.index.axes) and self._passes[store.node] == number:
                     self._store_in_sweep(store)

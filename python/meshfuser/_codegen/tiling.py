@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from meshfuser._codegen.transposes import Transposition
 from meshfuser._core import DataType, Val
@@ -12,6 +12,7 @@ from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, fastest, points
 from meshfuser._loops.products import Multiplication, product_axes, product_of
 from meshfuser._strides import Strides, dense_strides
 
+T = TypeVar("T")
 C_TYPE = {
     DataType.Double: "f64",
     DataType.Float: "f32",
@@ -132,7 +133,7 @@ def group_size(nodes: Sequence[Node]) -> int:
     """Gives the number of vectors to interleave. Each is another copy of the code, which takes time to compile."""
     count = _long_chains(nodes)
     if not count:
-        return 4 if 0 < len(nodes) <= 3 else 1  # so little work would wait for the loop itself
+        return 4 if 0 < len(nodes) <= 16 else 1  # a group shares the loop's own work, and its prefetches
     return 4 if count <= 3 else 2 if count <= 8 else 1
 
 
@@ -179,10 +180,10 @@ def sweeps(nest: Nest, keeps: bool, keeps_loads: bool) -> list[Sweep]:
     return result
 
 
-def dealt(items: Sequence[str], plan: Sequence[Sweep]) -> list[list[str]]:
+def dealt(items: Sequence[T], plan: Sequence[Sweep]) -> list[list[T]]:
     """Shares items out among sweeps, in proportion to the time that each should take."""
     times = [2 + len(sweep.computes) + 10 * _long_chains(sweep.computes) for sweep in plan]
-    hands: list[list[str]] = [[] for _ in plan]
+    hands: list[list[T]] = [[] for _ in plan]
     for item in items:
         neediest = max(range(len(plan)), key=lambda number: times[number] / (len(hands[number]) + 0.5))
         hands[neediest].append(item)
