@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from meshfuser import _core, _executable, ops
-from meshfuser._codegen import cxx
+from meshfuser._codegen import cache, cxx
 from support.processes import run, script
 from support.programs import assert_matches, define
 
@@ -52,6 +52,22 @@ def test_one_compiler_call_makes_all_of_a_plans_kernels(monkeypatch, tmp_path):
     x = torch.randn(9, 9)
     assert_matches(define(lambda x: ops.exp(ops.matmul(ops.tanh(x), x)), x).execute([x]), (x.tanh() @ x).exp())
     assert batches == [2]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_many_kernels_get_a_compiler_for_each_thread(monkeypatch, tmp_path, threads):
+    def steps(x):
+        return [x := ops.segment_set(step(x)) for step in (ops.neg, ops.abs, ops.sqrt, ops.floor)]
+
+    monkeypatch.setenv("MESHFUSER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_WORTH_A_COMPILER", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    batches, build = [], cxx._build
+    monkeypatch.setattr(cxx, "_build", lambda *args: batches.append(len(args[2])) or build(*args))
+    x = torch.rand(9) * 99
+    for _ in range(2):
+        assert_matches(define(steps, x).execute([x]), [-x, x, x.sqrt(), x.sqrt().floor()])
+    assert len(batches) == threads and sum(batches) == 4
 
 
 def test_the_cache_of_programs_is_bounded(monkeypatch):

@@ -1,5 +1,7 @@
 """Tiles, bands, pieces and groups of vectors, on every target, with tails and strides."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -99,6 +101,15 @@ def test_groups_of_vectors_have_tails(vector_bytes, length):
     fd = define(ours, x)
     assert_matches(fd.execute([x]), x.softmax(1), tolerance=1e-6)
     assert length == 3 or "in_groups<4>([&]" in fd.plan([x]).kernels[0].source
+
+
+def test_a_group_shares_a_kept_value_that_is_the_same_along_it(target):
+    def scaled(exp, total, x, y):
+        scale = exp(y)
+        return x * (scale + 1) / total(exp(x) * scale, [1, 2], True)
+
+    inputs = torch.randn(3, 4, 70), torch.randn(3, 4, 1)
+    target.check(partial(scaled, ops.exp, ops.sum), partial(scaled, torch.exp, torch.sum), *inputs, static=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int64])

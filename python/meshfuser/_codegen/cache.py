@@ -11,6 +11,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from meshfuser._codegen.kernel import Launch
 
 DEFAULT_MEGABYTES = 256
 _OURS = re.compile(r"[0-9a-f]{32}\.(kernel|partial)")  # the folder may hold other files, which are never touched
+_WORTH_A_COMPILER = 2000  # characters of source, which take longer to compile than the headers do
 _ABANDONED_SECONDS = 600
 _written_since_pruning: dict[Path, int] = {}
 
@@ -121,10 +123,23 @@ def _store(folder: Path, keys: Sequence[str], binary: bytes) -> None:
         _do_without(folder, str(error.strerror))
 
 
+def _batches(launches: Sequence[Launch], jobs: int) -> list[list[Launch]]:
+    """Shares functions out among compilers that run side by side, where each has enough to do."""
+
+    def length(some: Sequence[Launch]) -> int:
+        return sum(len(launch.definition) for launch in some)
+
+    count = max(1, min(jobs, len(launches), length(launches) // _WORTH_A_COMPILER))
+    batches: list[list[Launch]] = [[] for _ in range(count)]
+    for launch in sorted(launches, key=lambda launch: -len(launch.definition)):
+        min(batches, key=length).append(launch)
+    return batches
+
+
 def binaries(
-    launches: Sequence[Launch], toolchain: str, build: Callable[[Sequence[Launch]], bytes]
+    launches: Sequence[Launch], toolchain: str, build: Callable[[Sequence[Launch]], bytes], jobs: int = 1
 ) -> dict[str, bytes]:
-    """By name, a binary that defines each function. One call of `build` makes all that are missing.
+    """By name, a binary that defines each function. At most `jobs` calls of `build`, all at once, make the missing.
 
     `toolchain` is everything besides a function's own text that its binary depends on.
     """
@@ -135,8 +150,13 @@ def binaries(
         if folder and key not in found and (entry := _read(folder, key)):
             found |= dict.fromkeys(*entry)
     if missing := {keys[launch.name]: launch for launch in launches if keys[launch.name] not in found}:
-        binary = build(list(missing.values()))
-        found |= dict.fromkeys(missing, binary)
-        if folder:
-            _store(folder, list(missing), binary)
+        first, *others = batches = _batches(list(missing.values()), jobs)
+        with ThreadPoolExecutor(jobs) as pool:
+            elsewhere = [pool.submit(build, batch) for batch in others]
+            built = [build(first), *(future.result() for future in elsewhere)]
+        for batch, binary in zip(batches, built, strict=True):
+            batch_keys = [keys[launch.name] for launch in batch]
+            found |= dict.fromkeys(batch_keys, binary)
+            if folder:
+                _store(folder, batch_keys, binary)
     return {name: found[key] for name, key in keys.items()}

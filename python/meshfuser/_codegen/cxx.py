@@ -15,6 +15,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from meshfuser._codegen.cache import binaries, cache_folder
 from meshfuser._codegen.cpu import Cpu, cpu_features
 from meshfuser._codegen.kernel import Launch, translation_unit
@@ -104,7 +106,7 @@ def load(target: Cpu, launches: Sequence[Launch]) -> dict[str, int]:
         *sorted(cpu_features()),
         translation_unit(target, []),
     ]
-    found_binaries = binaries(launches, str(toolchain), partial(_build, command, target))
+    found_binaries = binaries(launches, str(toolchain), partial(_build, command, target), torch.get_num_threads())
     libraries = {binary: library(binary) for binary in set(found_binaries.values())}
     return {name: _address(libraries[binary], name) for name, binary in found_binaries.items()}
 

@@ -23,7 +23,7 @@ class Printer:
         self._lines: list[str] = []
         self._depth = 1
         self._labels = dict(self._names)  # in a group, a value's name is its label with a subscript
-        self._each = ""  # in a group, what repeats a statement for each vector
+        self._grouped: Axis | None = None  # in a group, the axis along which its vectors lie
 
     def body(self) -> str:
         """Gives the statements of the kernel, and fills `words` and `pointers`."""
@@ -86,7 +86,7 @@ class Printer:
 
     def _prefetch(self, prefetches: Iterable[Prefetch]) -> None:
         for function, address in prefetches:
-            guard = f"if (starts_line({address}, u * W)) " if self._each else ""
+            guard = f"if (starts_line({address}, u * W)) " if self._grouped else ""
             self._do(f"{guard}{function}({address});")
 
     def _is_per_point(self, axes: Sequence[Axis] | frozenset[Axis]) -> bool:
@@ -110,7 +110,8 @@ class Printer:
         with self._steps(sweep.computes):
             self._prefetch(prefetches)
             for node in sweep.reuses:
-                self._assign(node, f"kept_{self._labels[node]}[slot]")
+                slot = "first_slot" if self._grouped and self._grouped not in self._dependence[node] else "slot"
+                self._assign(node, f"kept_{self._labels[node]}[{slot}]")
             self._define(sweep.computes)
             for node in sweep.computes:
                 if node in kept:
@@ -119,7 +120,7 @@ class Printer:
                 value = names[node.operands[0]]
                 if self._tiling.vector in nest.reduced:
                     value = f"padded<{node.detail.title()}>({value}, live)"
-                self._do(f"sum_{names[node]}.add({value}{', u == 0' if self._each else ''});")
+                self._do(f"sum_{names[node]}.add({value}{', u == 0' if self._grouped else ''});")
             for store in nest.stores:
                 if self._is_per_point(store.index.axes) and self._passes[store.node] == number:
                     self._store_in_sweep(store)
@@ -216,7 +217,8 @@ class Printer:
         options += [str(self._tiling.slots)] if method == "steps" else []
         call = f"{method}<{', '.join(options)}>({bounds}, {extent(inner)}"
         parameters = f"Index slot, Index outer, Index {names[inner]}, {'MF_LIVE live' if is_vector else 'AllLanes'}"
-        size = group_size(work) if self._tiling.groups else 1
+        varying = [node for node in work if inner in self._dependence[node]]
+        size = group_size(varying) if self._tiling.groups else 1
         with self._groups(call, size, inner) if size > 1 else self._lambda(call, parameters):
             for axis in reversed(outer[1:]):
                 self._line(f"const Index {names[axis]} = outer % {extent(axis)};")
@@ -229,9 +231,9 @@ class Printer:
     def _groups(self, call: str, size: int, inner: Axis) -> Iterator[None]:
         parameters = "Index first_slot, Index outer, Index first_lane_at, auto live, auto group"
         with self._lambda(call, parameters, wrapper=f"in_groups<{size}>"):
-            self._each = f"MF_EACH({self._names[inner]}) "
+            self._grouped = inner
             yield
-            self._each = ""
+            self._grouped = None
             self._names.update(self._labels)
 
     @contextmanager
@@ -247,12 +249,14 @@ class Printer:
         self._lines.append("  " * self._depth + text)
 
     def _do(self, *statements: str) -> None:
+        each = f"MF_EACH({self._names[self._grouped]}) " if self._grouped else ""
         for statement in statements:
-            self._line(self._each + statement)
+            self._line(each + statement)
 
     def _assign(self, node: Node, value: str) -> None:
+        """The vectors of a group share the values that do not change along it."""
         label = self._labels[node]
-        if self._each:
+        if self._grouped in self._dependence[node]:
             self._names[node] = f"{label}[u]"
             self._line(f"{lanes_type(node)} {label}[group.kSize];")
             self._do(f"{label}[u] = {value};")
@@ -267,5 +271,6 @@ class Printer:
         """Tells whether the innermost loop walks along it, no outer one comes back, and no loaded index moves it."""
         nest, vector = self._nest, self._tiling.vector
         is_innermost = vector is (nest.reduced or nest.parallel)[-1] and not self._tiling.transposition
-        is_read_once = all(index.step(axis) for axis in (*nest.parallel, *nest.reduced) if axis.extent > 1)
+        walked = [axis for axis in (*nest.parallel, *nest.reduced) if axis.extent > 1 and axis is not nest.chunk]
+        is_read_once = all(index.step(axis) for axis in walked)
         return is_innermost and index.step(vector) == 1 and is_read_once and not index.nodes
