@@ -68,7 +68,7 @@ sanitize: build
 	cp -r python/meshfuser build/sanitize/
 	cp build/sanitize/cmake/_core.*.so build/sanitize/meshfuser/
 	$(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys -n auto -k "not cuda" \
-		$(patsubst %,tests/test_%.py,ir misuse errors kernels products decoding sharding random_programs random_values streams threads)
+		$(patsubst %,tests/test_%.py,ir misuse errors kernels kernel_forms products decoding sharding random_programs random_values streams threads)
 	mpirun -np 2 env $(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys --only-mpi \
 		$(patsubst %,tests/mpi/test_%.py,collectives examples mailbox tensor_parallel)
 
