@@ -83,7 +83,7 @@ def test_random_values_are_those_of_one_process(line):
 
 
 def test_an_op_with_no_rule_shows_in_the_plan(line):
-    plan = meshfuser.compile(lambda x: x.renorm(2, 0, 1)).plan(placed(torch.randn(4, 3), line, Shard(0)))
+    plan = meshfuser.compile(lambda x: x.renorm(2, 0, 1)).plan(placed(torch.randn(4, 3), line, Shard(1)))
     assert "aten.renorm" in str(plan) and kinds(plan) == ["all_gather"] * (line.size() > 1)
 
 

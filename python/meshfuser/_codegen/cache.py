@@ -151,7 +151,8 @@ def binaries(
             found |= dict.fromkeys(*entry)
     if missing := {keys[launch.name]: launch for launch in launches if keys[launch.name] not in found}:
         first, *others = batches = _batches(list(missing.values()), jobs)
-        with ThreadPoolExecutor(jobs) as pool:
+        # An unnamed pool would shift the names of the user's later ones, by which ranks pair their threads.
+        with ThreadPoolExecutor(jobs, thread_name_prefix="meshfuser compiler") as pool:
             elsewhere = [pool.submit(build, batch) for batch in others]
             built = [build(first), *(future.result() for future in elsewhere)]
         for batch, binary in zip(batches, built, strict=True):

@@ -21,7 +21,6 @@ from meshfuser._core import is_interrupted, mark_wait, marked_wait, notice_inter
 
 DEFAULT_TIMEOUT = 600.0
 _NO_LIMIT = 1e8
-WATCH_THREAD = "meshfuser watch"
 TICK = 0.25
 ROLL_CALL_SECONDS = 1.5
 INTERRUPT_SECONDS = 3.0  # for a collective to finish after Ctrl-C, so that the script may catch that
@@ -126,7 +125,7 @@ class Watch:
     def start(self) -> None:
         # The roll has a thread of its own, because it may block on the very link that is cut.
         for task in [self._count, *[self._answer] * (self._roll is not None)]:
-            threading.Thread(target=task, name=WATCH_THREAD, daemon=True).start()
+            threading.Thread(target=task, name="meshfuser watch", daemon=True).start()
 
     def _count(self) -> None:
         seen, waited, deaf_for = None, 0.0, 0.0

@@ -28,7 +28,6 @@ from meshfuser._frontends.pytorch.structures import Structure, flatten, rebuild
 from meshfuser._frontends.pytorch.trace import IdentityMatters, Outputs, Trace
 from meshfuser._plan import Plan
 from meshfuser._runtime import failures
-from meshfuser._runtime.watch import WATCH_THREAD
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.dtensor_forms import nearest_form
@@ -62,7 +61,8 @@ def _may_include_other_threads(trace: Trace, earlier: Trace | None) -> bool:
     def amounts(writes: Sequence[Write]) -> list[tuple[str, int]]:
         return [(write.name, write.amount) for write in writes if write.amount is not None]
 
-    if not amounts(trace.writes) or sum(thread.name != WATCH_THREAD for thread in threading.enumerate()) == 1:
+    users_threads = [thread for thread in threading.enumerate() if not thread.name.startswith("meshfuser ")]
+    if not amounts(trace.writes) or len(users_threads) == 1:
         return False
     return earlier is None or amounts(earlier.writes) != amounts(trace.writes)
 
