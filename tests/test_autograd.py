@@ -180,3 +180,40 @@ def test_leaves_with_equal_gradients_do_not_share_them(without_compiler):
     meshfuser.compile(lambda x, y: (x + y).square())(x, y).sum().backward()
     x.grad.zero_()
     assert y.grad.eq(4).all()
+
+
+@pytest.mark.parametrize(
+    "copy", [torch.clone, lambda x: x.T.contiguous(), lambda x: x.repeat(2, 1), lambda x: torch.cat([x])]
+)
+def test_a_reused_buffer_may_change_once_the_function_has_copied_it(without_compiler, copy):
+    def gradient(function):
+        weight, buffer, total = torch.ones(3, requires_grad=True), torch.empty(3, 3), 0
+        for value in (1, 2, 3):
+            buffer.numpy().fill(value)
+            total = total + function(buffer, weight)
+        buffer.zero_()
+        return torch.autograd.grad(total, weight)
+
+    def function(x, weight):
+        return (copy(x) * weight).sum() + (copy(x) @ weight).sum()
+
+    assert_matches(gradient(meshfuser.compile(function)), gradient(function))
+
+
+def test_a_result_that_is_a_view_of_another_shares_its_memory(without_compiler):
+    def function(x):
+        y = (x * 2).T
+        return y[1:, ::2], y, y.T.view(-1), y.detach()
+
+    def written(function):
+        part, whole, *others = function(torch.arange(12.0).view(3, 4))
+        whole.add_(1), part.mul_(3)
+        return [part, whole, *others]
+
+    assert_matches(written(meshfuser.compile(function)), written(function))
+    x = torch.randn(3, 4, requires_grad=True)
+    got, want = (sum(y.square().sum() for y in f(x)) for f in (meshfuser.compile(function), function))
+    assert_matches(torch.autograd.grad(got, x), torch.autograd.grad(want, x))
+    part, whole, *_ = meshfuser.compile(function)(x)
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        (whole.add_(1).sum() + part.sum()).backward()

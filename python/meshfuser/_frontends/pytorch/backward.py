@@ -107,7 +107,9 @@ class Backward:
         starts, exprs = between(recorded.ends, lambda val: val in given or is_forward_value(val))
         read = set(starts) - given
         chosen = worth_saving(read, exprs, fixed=self._stored, unstable=given)
-        self.copied = {val for val in chosen - read if val.definition is None or val in self._stored}
+        # The graph cannot tell an input from its clone, but the memory that autograd read can.
+        unread = {x.val for x in self._recorder.inputs if x.traced.memory not in self._recorder.memories_read}
+        self.copied = (chosen & unread) | (chosen - read).intersection(self._stored)
         # They go in the order of their uses, since ranks may have made them in another.
         order = in_shared_order(recorded.ends, chosen | given, recorded.tangents)
         used = [val for expr in order for val in expr.inputs]
@@ -118,7 +120,7 @@ class Backward:
             return self._recorded[present]
         recorder, b = self._recorder, self._recorder.b
         b.applied.clear()  # sharing an op with the forward would keep its result alive
-        recorder.checks = []
+        recorder.checks, recorder.memories_read = [], set()
         outputs = [x for x, is_present in zip(self._outputs, present, strict=True) if is_present]
         vals = [b.input(data_type(x.dtype), x.shape, f"grad{i}") for i, x in enumerate(outputs)]
         metas = [Result.like(x, False).meta for x in outputs]

@@ -211,7 +211,10 @@ class Call:
         """The results, and the other outputs: first those that backward needs."""
         assert self._runnable is not None
         outputs = self._runnable.run(shards, rules)
-        return [wrap(x) for wrap, x in zip(self._wrappers, outputs, strict=False)], outputs[len(self._wrappers) :]
+        results = [wrap(x) for wrap, x in zip(self._wrappers, outputs, strict=False)]
+        for position, view in self.trace.views.items():
+            results[position] = view.of(results[view.base])
+        return results, outputs[len(results) :]
 
     def to_save(self, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> list[Any]:
         positions, remaining = self.trace.saved_inputs, iter(outputs)

@@ -78,6 +78,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.arguments: dict[int, tuple[int, Tensor]] = {}  # by a stand-in's id, its position and the real tensor
         self.attributes: dict[tuple[int, str], Any] = {}  # those that were read of arguments, by position and name
         self.hashed: set[int] = set()  # the ids of the stand-ins that the function has used as keys
+        self.memories_read: set[Memory] = set()
         self._settled: dict[Memory, tuple[Traced, Tensor]] = {}
 
     # Tensors
@@ -126,6 +127,7 @@ class Recorder(_torch.TorchDispatchMode):
         return value
 
     def read(self, x: Tensor) -> Val:
+        self.memories_read.add(self.traced(x).memory)
         return aliasing.read(self.b, self.traced(x))
 
     def _write(self, x: Tensor, val: Val, operands: Sequence[Tensor]) -> None:

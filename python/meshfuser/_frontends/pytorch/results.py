@@ -1,6 +1,6 @@
 """How a value leaves a definition."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,10 @@ from meshfuser import _torch
 from meshfuser._core import Val
 from meshfuser._dtensors import OwnSpec
 from meshfuser._frontends.pytorch.builder import Builder
+from meshfuser._frontends.pytorch.values import Memory, Traced
 from meshfuser._ops.placing import Place
 from meshfuser._ops.views import Reshape, viewed
-from meshfuser._strides import dense_strides, memory_order
+from meshfuser._strides import dense_strides, memory_order, same_strides
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,36 @@ class Result:
         with _torch.without_modes():
             meta = torch.empty_strided(x.shape, strides, dtype=x.dtype, device="meta")
         return Result(meta, x.device, is_dtensor, requires_grad)
+
+
+@dataclass(frozen=True)
+class ViewOfResult:
+    """A result that lies in the memory of the one at `base`, so that a write to either shows in both."""
+
+    base: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def of(self, base: Tensor) -> Tensor:
+        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
+
+
+def views_of_results(results: Mapping[int, Traced]) -> dict[int, ViewOfResult]:
+    """Finds, by position, the results that are views into another result which fills its memory.
+
+    Strides do not describe a complex view, which may be conjugated.
+    """
+    bases: dict[Memory, int] = {}
+    for position, x in results.items():
+        is_dense = same_strides(x.shape, x.stride(), Result.like(x, False).meta.stride())
+        if is_dense and x.nbytes == x.memory.meta.nbytes > 0 and not x.storage_offset():
+            bases.setdefault(x.memory, position)
+    return {
+        position: ViewOfResult(base, tuple(x.shape), x.stride(), int(x.storage_offset()))
+        for position, x in results.items()
+        if (base := bases.get(x.memory, position)) != position and x.dtype is results[base].dtype and not x.is_complex()
+    }
 
 
 class Handover:

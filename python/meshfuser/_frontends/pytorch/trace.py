@@ -12,7 +12,7 @@ from meshfuser._core import DeviceMesh, Val
 from meshfuser._frontends.pytorch.backward import Backward
 from meshfuser._frontends.pytorch.recorder import Input, Recorder
 from meshfuser._frontends.pytorch.recording import recording
-from meshfuser._frontends.pytorch.results import Handover, Result
+from meshfuser._frontends.pytorch.results import Handover, Result, views_of_results
 from meshfuser._frontends.pytorch.state.guards import Guards
 from meshfuser._frontends.pytorch.state.reach import holds_traced
 from meshfuser._frontends.pytorch.state.watch import Watch
@@ -189,6 +189,9 @@ class Trace:
         self.results = [
             Result.like(x, is_dtensor(recorder.traced(x), target), has_grad and x.requires_grad) for x, target in chosen
         ]
+        of_inputs = {x.traced.memory for x in recorder.inputs}
+        plain = {i: recorder.traced(x) for i, (x, _) in enumerate(chosen) if not self.results[i].is_dtensor}
+        self.views = views_of_results({i: x for i, x in plain.items() if x.memory not in of_inputs and not x.is_local})
         return chosen, places
 
     def _placing(self, position: int, x: Traced, target: Any) -> dict[str, Any]:
