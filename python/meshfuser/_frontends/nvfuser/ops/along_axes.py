@@ -228,11 +228,10 @@ def scatter(arg: TensorView, index: TensorView, src: Any, dim: int) -> TensorVie
     return _shaped_like(apply(indexing.Scatter(_axis(arg, dim)), _with_axis(arg), _with_axis(index), source), arg)
 
 
-def index_put_accumulate(acc: TensorView, index: TensorView, value: TensorView) -> TensorView:
+def index_put_accumulate(acc: TensorView, index: TensorView, value: TensorView, dim: int = 0) -> TensorView:
     """Adds each row of `value` to the row of `acc` that `index` names, as the backward of a lookup does."""
-    return apply(
-        writing.IndexPutAccumulate(arguments.axis(0, tensor(acc).ndim, acc)), acc, tensor(index), tensor(value)
-    )
+    op = writing.IndexPutAccumulate(arguments.axis(dim, tensor(acc).ndim, acc))
+    return apply(op, acc, tensor(index), tensor(value))
 
 
 def embedding_fwd(
