@@ -1,8 +1,12 @@
 """Times single fusions on the CPU, through both frontends, beside eager PyTorch, Inductor and a plain copy."""
 
 import argparse
+import multiprocessing
+import os
 import statistics
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +17,7 @@ from timing import median_time, paired_rounds, speedup
 from workloads import Workload, with_autograd, workloads
 
 DTYPES = torch.float32, torch.bfloat16
+COLD = "row sums", "bias-GELU", "layer norm"  # Inductor takes too long to start afresh for each fusion
 OURS, PEERS = ("compile", "definition"), ("eager", "Inductor")
 
 
@@ -64,6 +69,30 @@ def measure(workload: Workload, dtype: torch.dtype, trains: bool) -> Figures:
     return Figures(median_time(rounds, "compile"), speedups, speedup(rounds, "compile", "copy"), first_calls)
 
 
+def first_call(compiler: str, name: str, shape: tuple[int, int]) -> float:
+    """Times a forward and its backward, with what they import. The process is new, and its caches are empty."""
+    workload = workloads(*shape)[name]
+    inputs = workload.inputs()
+    gradient = torch.randn_like(workload.eager(*inputs)) if workload.backward else None
+    with tempfile.TemporaryDirectory() as folder:
+        # Inductor keeps a precompiled header in the temporary folder, whatever its cache is.
+        os.environ.update(dict.fromkeys(["MESHFUSER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"], folder))
+        tempfile.tempdir = folder
+        start = time.perf_counter()
+        with_autograd((torch if compiler == "Inductor" else meshfuser).compile(workload.eager), inputs, gradient)()
+        return time.perf_counter() - start
+
+
+def compare_first_calls(names: list[str], shape: tuple[int, int]) -> None:
+    for name in names:
+        seconds = []
+        for compiler in ("meshfuser", "Inductor"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                seconds.append(process.submit(first_call, compiler, name, shape).result())
+        own, peer = seconds
+        print(f"With empty caches, {name} first takes {own:.1f} s, and Inductor {peer:.1f} s: {peer / own:.1f}x.")
+
+
 def row(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
@@ -92,9 +121,10 @@ def main() -> None:
         row(f"**{title}**", *cells)
     firsts = [x.first_calls for some in table for x in some]
     print(
-        f"The median first call takes {median_time(firsts, 'compile'):.2f} s, and Inductor's "
+        f"Once both have started, the median new fusion takes {median_time(firsts, 'compile'):.2f} s, and Inductor "
         f"{median_time(firsts, 'Inductor'):.2f} s. The median ratio is {speedup(firsts, 'compile', 'Inductor'):.1f}x."
     )
+    compare_first_calls([name for name in COLD if name in chosen], options.shape)
 
 
 if __name__ == "__main__":
