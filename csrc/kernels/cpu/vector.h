@@ -102,17 +102,15 @@ template <class V>
 MF_INLINE V product(V a, V b) {
   V result = a * b;
   if constexpr (kIsFloat<Lane<V>>) {
+    constexpr bool is_one_register = sizeof(V) >= 16 && sizeof(V) <= kRegisterBytes;
 #if defined(__x86_64__)
-    if constexpr (sizeof(V) >= 16 && sizeof(V) <= kRegisterBytes) {
-      asm("" : "+v"(result));
-    } else {
-      asm("" : "+m"(result));
-    }
+    if constexpr (is_one_register) asm("" : "+v"(result));
 #elif defined(__aarch64__)
-    asm("" : "+w"(result));
+    if constexpr (is_one_register) asm("" : "+w"(result));
 #else
-    asm("" : "+m"(result));
+    if constexpr (is_one_register) asm("" : "+m"(result));
 #endif
+    if constexpr (!is_one_register) asm("" : "+m"(result));
   }
   return result;
 }
