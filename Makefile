@@ -48,7 +48,7 @@ test-ranks: build
 	for ranks in $(RANKS); do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi tests/mpi || exit; done
 
 test-full: build
-	$(BIN)/python $(PYTEST) -n auto --full tests/test_ops.py tests/test_random_programs.py tests/test_misuse.py
+	$(BIN)/python $(PYTEST) -n auto --full tests/test_cuda.py tests/test_ops.py tests/test_random_programs.py tests/test_misuse.py
 	$(BIN)/meshfuser run -n 2 $(PYTEST) --only-mpi --full tests/mpi/test_large.py tests/mpi/test_random_habits.py
 	for ranks in $(RANKS); do $(BIN)/meshfuser run -n $$ranks $(PYTEST) --only-mpi --full tests/mpi/test_real_models.py || exit; done
 

@@ -1,5 +1,6 @@
 """What can be shown of the CUDA back end with no GPU. The op and kernel tests add their `cuda-shim` runs."""
 
+import itertools
 import re
 import shutil
 import sys
@@ -17,7 +18,6 @@ from support.programs import assert_matches, define
 from workloads import GPU_SHAPE, workloads
 
 pytestmark = pytest.mark.nvrtc
-ARCHITECTURES = {torch.float32: ["sm_80"], torch.bfloat16: ["sm_90", "sm_100"]}
 
 
 def planned(function, *inputs):
@@ -30,15 +30,20 @@ def ghost(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+VARIANTS = list(itertools.product(["sm_80", "sm_90", "sm_100"], [torch.float32, torch.bfloat16]))
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), VARIANTS)
 @pytest.mark.parametrize("name", workloads(*GPU_SHAPE))
-def test_benchmark_kernels_compile_without_spills_and_use_wide_accesses(name, dtype):
+def test_benchmark_kernels_compile_without_spills_and_use_wide_accesses(pytestconfig, name, architecture, dtype):
+    turn = list(workloads(*GPU_SHAPE)).index(name) % len(VARIANTS)
+    if VARIANTS[turn] != (architecture, dtype) and not pytestconfig.getoption("--full"):
+        pytest.skip("the kernels take turns at these, unless with --full")
     workload = workloads(*GPU_SHAPE)[name]
     inputs = workload.inputs(dtype, "meta")
     kernel = workload.forward_fusion(meshfuser, inputs).plan(inputs, target="cuda").kernels[-1]
-    for architecture in ARCHITECTURES[dtype]:
-        _, log = nvrtc.compile_source(kernel.source, architecture, "--ptxas-options=-v")
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+    _, log = nvrtc.compile_source(kernel.source, architecture, "--ptxas-options=-v")
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
     ptx = nvrtc.compile_source(kernel.source, "sm_90", output="PTX")[0].decode()
     # Random bits take 64-bit lanes, so a thread has only four.
     is_narrow = "dropout" in name and dtype is torch.bfloat16
