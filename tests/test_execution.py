@@ -70,6 +70,28 @@ def test_many_kernels_get_a_compiler_for_each_thread(monkeypatch, tmp_path, thre
     assert len(batches) == threads and sum(batches) == 4
 
 
+def test_a_thread_compiles_many_kernels_after_the_main_one_has_ended(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import threading, torch, meshfuser
+        from meshfuser._codegen import cache
+
+        def work():
+            threading.main_thread().join()
+            torch.set_num_threads(2)
+            with meshfuser.FusionDefinition() as fd:
+                fd.add_output(fd.ops.abs(fd.ops.segment_set(fd.define_tensor([-1]) * -2)))
+            print(fd.execute([torch.ones(2)])[0].tolist())
+
+        cache._WORTH_A_COMPILER = 1
+        threading.Thread(target=work).start()
+        """,
+    )
+    done = run(sys.executable, path, MESHFUSER_CACHE_DIR=str(tmp_path / "kernels"))
+    assert done.stdout == "[2.0, 2.0]\n", done.stderr
+
+
 def test_the_cache_of_programs_is_bounded(monkeypatch):
     monkeypatch.setattr(_executable, "MAX_PROGRAMS", 3)
     fd = define(ops.neg, torch.ones(9))

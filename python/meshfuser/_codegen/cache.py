@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from meshfuser._codegen.kernel import Launch
@@ -82,18 +82,18 @@ def _write(folder: Path, keys: Sequence[str], binary: bytes) -> int:
     rest = " ".join(keys).encode() + b"\n" + binary
     content, first, taken = hashlib.sha256(rest).digest() + rest, folder / f"{keys[0]}.kernel", 0
     for key in keys:
-        partial = folder / f"{uuid.uuid4().hex}.partial"
+        unfinished = folder / f"{uuid.uuid4().hex}.partial"
         try:
             with suppress(OSError):  # some file systems have no hard links
                 if taken:
-                    os.link(first, partial)
-            if not partial.exists():
-                with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                    os.link(first, unfinished)
+            if not unfinished.exists():
+                with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     taken += file.write(content)
-            os.replace(partial, folder / f"{key}.kernel")
+            os.replace(unfinished, folder / f"{key}.kernel")
         finally:
             with suppress(OSError):
-                partial.unlink()
+                unfinished.unlink()
     return taken
 
 
@@ -136,6 +136,14 @@ def _batches(launches: Sequence[Launch], jobs: int) -> list[list[Launch]]:
     return batches
 
 
+def _started(pool: ThreadPoolExecutor, task: Callable[[], bytes]) -> Callable[[], bytes]:
+    """Gives a function that returns the task's result."""
+    try:
+        return pool.submit(task).result
+    except RuntimeError:  # pools take no work once the main thread has ended, though the user's threads go on
+        return task
+
+
 def binaries(
     launches: Sequence[Launch], toolchain: str, build: Callable[[Sequence[Launch]], bytes], jobs: int = 1
 ) -> dict[str, bytes]:
@@ -153,8 +161,8 @@ def binaries(
         first, *others = batches = _batches(list(missing.values()), jobs)
         # An unnamed pool would shift the names of the user's later ones, by which ranks pair their threads.
         with ThreadPoolExecutor(jobs, thread_name_prefix="meshfuser compiler") as pool:
-            elsewhere = [pool.submit(build, batch) for batch in others]
-            built = [build(first), *(future.result() for future in elsewhere)]
+            elsewhere = [_started(pool, partial(build, batch)) for batch in others]
+            built = [build(first), *(finish() for finish in elsewhere)]
         for batch, binary in zip(batches, built, strict=True):
             batch_keys = [keys[launch.name] for launch in batch]
             found |= dict.fromkeys(batch_keys, binary)
