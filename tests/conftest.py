@@ -6,9 +6,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from meshfuser import Communicator, _plan
+from meshfuser import Communicator
 from meshfuser._codegen import cpu, cxx, nvrtc
 from meshfuser._codegen.cpu import Cpu
+from meshfuser._compiler import pipeline
 from meshfuser._loops import pieces
 from meshfuser._runtime import assemble, backend
 from support.cuda_shim import ShimBackend
@@ -55,7 +56,7 @@ def seeded():
 @pytest.fixture
 def use_backend(monkeypatch):
     def use(chosen):
-        for module in (_plan, assemble):
+        for module in (pipeline, assemble):
             monkeypatch.setattr(module, "backend", lambda device: chosen)
 
     return use

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from meshfuser._launcher import find_mpirun
+from meshfuser._cli.launcher import find_mpirun
 from support.processes import MESHFUSER, ROOT, needs_mpirun, run, script
 
 
@@ -77,9 +77,9 @@ def test_a_test_that_fails_on_one_rank_does_not_hang_the_suite(tmp_path):
         tmp_path,
         """
         import pytest
-        from meshfuser import _pytest_plugin
+        from meshfuser._cli import pytest_plugin
 
-        _pytest_plugin._PATIENCE_SECONDS = 1
+        pytest_plugin._PATIENCE_SECONDS = 1
 
         @pytest.mark.mpi
         def test_lopsided(multidevice_test):

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.nvrtc
 def planned(function, *inputs):
     """The launches of a plan. Its tensors are never touched, so they may be huge."""
     plan = define(function, *inputs).plan(inputs, target="cuda")
-    return [launch for kernel in plan._generated.values() for launch in kernel.launches], plan.kernels[0].source
+    return [launch for kernel in plan._lowered.generated.values() for launch in kernel.launches], plan.kernels[0].source
 
 
 def ghost(*shape, dtype=torch.float32):
@@ -124,14 +124,15 @@ def test_launching_through_the_real_bindings_and_a_mock_driver(tmp_path):
         """
         import ctypes, threading, pytest, torch, meshfuser
         ctypes.CDLL("./libcuda.so.1", ctypes.RTLD_GLOBAL)
-        from meshfuser import _plan, _torch
+        from meshfuser._compiler import pipeline
+        from meshfuser._base import _torch
         from meshfuser._runtime import assemble, backend
 
         streams = iter([11, 22, 666])
         _torch.current_raw_stream = lambda index: next(streams)
         torch.cuda.get_device_capability = lambda device: (9, 0)
         third_gpu = backend.CudaBackend(torch.device("cuda", 3))
-        _plan.backend = assemble.backend = lambda device: third_gpu
+        pipeline.backend = assemble.backend = lambda device: third_gpu
 
         x = torch.ones(5000)
         with meshfuser.FusionDefinition() as fd:

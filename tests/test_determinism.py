@@ -5,7 +5,7 @@ import sys
 import torch
 
 import meshfuser
-from meshfuser._launcher import find_mpirun
+from meshfuser._cli.launcher import find_mpirun
 from support.processes import ROOT, needs_mpirun, run
 
 

@@ -9,7 +9,7 @@ import runpy
 import pytest
 
 import meshfuser
-from meshfuser._plan import Plan
+from meshfuser._reports.plan import Plan
 from support.processes import MESHFUSER, ROOT, needs_mpirun, run, script
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -70,8 +70,11 @@ def test_imports_point_down():
     """In the order that the architecture page gives."""
     sentence = re.search(r"Imports point(.*?)\.\n", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
     layers = re.findall(r"`(\w+)`", sentence)
+    package = ROOT / "python/meshfuser"
+    private = {path.name for path in package.glob("_[a-z]*") if not path.name.startswith("_core.")}
+    assert private == set(layers)
     for position, layer in enumerate(layers):
-        sources = "".join(path.read_text() for path in (ROOT / "python/meshfuser" / layer).rglob("*.py"))
+        sources = "".join(path.read_text() for path in (package / layer).rglob("*.py"))
         assert sources and not set(re.findall(r"from meshfuser(?:\.| import )(\w+)", sources)) & set(layers[:position])
 
 

@@ -5,8 +5,9 @@ import sys
 import pytest
 import torch
 
-from meshfuser import _core, _executable, ops
+from meshfuser import _core, ops
 from meshfuser._codegen import cache, cxx
+from meshfuser._compiler import executable
 from support.processes import run, script
 from support.programs import assert_matches, define
 
@@ -28,8 +29,8 @@ def forbid(monkeypatch, module, name):
 def test_a_repeated_call_runs_no_compiler_pass(monkeypatch):
     fd = define(lambda x, w: ops.relu(ops.linear(x, w)), torch.ones(3, 4), torch.ones(5, 4))
     first = fd.execute([torch.ones(3, 4), torch.ones(5, 4)])
-    forbid(monkeypatch, _executable, "make_plan")
-    forbid(monkeypatch, _executable, "check_inputs")
+    forbid(monkeypatch, executable, "lower")
+    forbid(monkeypatch, executable, "check_inputs")
     x, w = torch.randn(3, 4), torch.randn(5, 4)
     assert_matches(fd.execute([x, w]), (x @ w.t()).relu())
     assert first[0].eq(4).all()
@@ -93,7 +94,7 @@ def test_a_thread_compiles_many_kernels_after_the_main_one_has_ended(tmp_path):
 
 
 def test_the_cache_of_programs_is_bounded(monkeypatch):
-    monkeypatch.setattr(_executable, "MAX_PROGRAMS", 3)
+    monkeypatch.setattr(executable, "MAX_PROGRAMS", 3)
     fd = define(ops.neg, torch.ones(9))
     for size in (10, 11, 12, 10, 13):
         fd.execute([torch.ones(size)])

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from meshfuser._launcher import find_mpirun
-from meshfuser._runtime import watch
+from meshfuser._cli.launcher import find_mpirun
+from meshfuser._comm import watch
 from support.jobs import TORCHRUN, Job, state_of
 from support.processes import MESHFUSER, needs_mpirun
 
@@ -20,7 +20,7 @@ SHORT_LIMIT = "os.environ['MESHFUSER_TIMEOUT'] = '2'\n"  # only once the first c
 STOP = "os.kill(os.getpid(), signal.SIGSTOP)"
 # It goes wrong between the check and the collective.
 IN_MID_CALL = """
-agreement = meshfuser._runtime.world.world().agreement(tuple(range(all_ranks().size)))
+agreement = meshfuser._comm.world.world().agreement(tuple(range(all_ranks().size)))
 settle = agreement.settle
 agreement.settle = lambda: (settle(), rank == 1 and armed and {fault})
 armed = False
@@ -96,7 +96,7 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path, text, message):
 def test_a_rank_that_outlasts_the_others_is_left_to_finish(tmp_path):
     """Neither the time limit counts then, nor a Ctrl-C that the script has caught."""
     text = """
-        meshfuser._runtime.watch.INTERRUPT_SECONDS = 1
+        meshfuser._comm.watch.INTERRUPT_SECONDS = 1
         try:
             signal.raise_signal(signal.SIGINT)
         except KeyboardInterrupt:

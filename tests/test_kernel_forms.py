@@ -25,7 +25,7 @@ def launches(target, function, *inputs):
     if target.name == "op-by-op":
         return None
     plan = define(function, *inputs).plan(target.inputs(inputs))
-    return [launch for kernel in plan._generated.values() for launch in kernel.launches]
+    return [launch for kernel in plan._lowered.generated.values() for launch in kernel.launches]
 
 
 @pytest.mark.parametrize(

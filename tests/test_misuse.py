@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import meshfuser
 from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, TensorView, multidevice, ops, schedule
-from meshfuser._dtypes import TORCH_DTYPE
-from meshfuser._sharding import definition
+from meshfuser._base.dtypes import TORCH_DTYPE
+from meshfuser._ir import definition
 from support.programs import X, define, split
 
 INTEGERS = [0, 0, 1, 1, -1, -1, 2, 2, 3, 4, -2, 7, 2**45, 2**62, 2**63 - 1, -(2**63)]
@@ -104,7 +104,7 @@ class Script:
             repr(fd)
             plan = fd.plan(inputs)
             # A sum over 2^45 repeats of one number is no misuse, but it takes long.
-            if all(math.prod(val.shape) < 10**6 for expr in plan._sharded.live_exprs() for val in expr.outputs):
+            if all(math.prod(val.shape) < 10**6 for expr in plan._lowered.sharded.live_exprs() for val in expr.outputs):
                 fd.execute(inputs)
                 return True
         return False

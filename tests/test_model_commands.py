@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from meshfuser import DeviceMesh, ParallelType, load, ops
-from meshfuser._cli import main
+from meshfuser._cli.main import main
 from support.models import tiny, transformers
 from support.processes import MESHFUSER, needs_mpirun, run
 from support.programs import define, split
@@ -99,7 +99,7 @@ FAULTS = {
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_faulty_folder_gives_one_line(published, tmp_path, monkeypatch, capsys, message):
     FAULTS[message](folder := shutil.copytree(published[0], tmp_path / "model"))
-    monkeypatch.setattr("meshfuser._models.commands.init_device_mesh", lambda *_, **__: None)  # no process group
+    monkeypatch.setattr("meshfuser._cli.commands.init_device_mesh", lambda *_, **__: None)  # no process group
     monkeypatch.setattr(sys, "argv", ["meshfuser", "generate", str(folder), "--chat"])
     with pytest.raises(SystemExit, match=f"^meshfuser: .*{message}.*$"):
         main()

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import torch
 
 from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, _core, ops
-from meshfuser._dtypes import TORCH_DTYPE
+from meshfuser._base.dtypes import TORCH_DTYPE
+from meshfuser._compiler.inputs import Context
 from meshfuser._frontends.nvfuser.values import apply_many
 from meshfuser._frontends.pytorch import aten  # noqa: F401 (some ops are imported only by it)
-from meshfuser._inputs import Context
+from meshfuser._ir.op import Integers, Op
 from meshfuser._ops.functions import FUNCTIONS
-from meshfuser._ops.op import Integers, Op
 from meshfuser._ops.views import Set
 from support.programs import X, Y, Z, assert_matches, shards, split
 from support.ranks import local_part, run_ranks

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from meshfuser import DataType, DeviceMesh, FusionDefinition, ops
+from meshfuser._comm import world
 from meshfuser._ops.random import Seed, philox
-from meshfuser._runtime import world
 from support.programs import assert_matches, define, shards, split
 from support.ranks import check_sharded, local_part, run_ranks
 

@@ -83,7 +83,9 @@ def test_collectives_overlap_with_the_products_of_other_chunks(function, collect
 
     def steps(rank):
         fd = define(function, *whole, static=True)
-        calls = [step.expr.call.op.name for step in fd.plan(shards(fd, *whole))._host.steps if hasattr(step, "expr")]
+        calls = [
+            step.expr.call.op.name for step in fd.plan(shards(fd, *whole))._lowered.host.steps if hasattr(step, "expr")
+        ]
         return " ".join(call.split()[0] for call in calls)
 
     assert run_ranks(3, steps) == [order] * 3

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import meshfuser
-from meshfuser import FusionDefinition, _executable, ops
+from meshfuser import FusionDefinition, ops
+from meshfuser._compiler import executable
 from support.programs import assert_matches
 
 
@@ -34,7 +35,7 @@ def test_one_definition_that_is_defined_compiled_and_evicted_meanwhile(monkeypat
         x = torch.randn(2 + number % 5, 8)
         assert_matches(fd.execute([x]), (x - x.sum(1, keepdim=True)) @ x.t())
 
-    monkeypatch.setattr(_executable, "MAX_PROGRAMS", 4)
+    monkeypatch.setattr(executable, "MAX_PROGRAMS", 4)
     fd = Centered()
     in_threads(check, 200)
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from meshfuser._runtime import distributed, stores, world
-from meshfuser._runtime.transport import Staged
+from meshfuser._comm import distributed, stores, world
+from meshfuser._comm.transport import Staged
 from support.ranks import run_ranks
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from meshfuser._launcher import find_mpirun
+from meshfuser._cli.launcher import find_mpirun
 from support.jobs import Job, is_running
 from support.processes import needs_mpirun, run
 

@@ -74,23 +74,23 @@ void bind_runtime(nb::module_& m) {
   m.def("marked_wait", &marked_wait);
   m.def("notice_interrupts", &notice_interrupts);
   m.def("is_interrupted", &is_interrupted);
-  m.def("ballots_cast", &ballots_cast);
+  m.def("checks_started", &checks_started);
 
-  m.def("fingerprint", &fingerprint, "address"_a, "bytes"_a, "salt"_a);
+  m.def("checksum", &fingerprint, "address"_a, "bytes"_a, "salt"_a);
 
   nb::class_<Checksum>(m, "Checksum")
       .def(nb::init<>())
       .def("add_term", &Checksum::add_term, "position"_a, "bytes"_a, "salt"_a, "weight"_a)
       .def("__call__", &Checksum::operator(), "inputs"_a);
 
-  nb::class_<Ballot>(m, "Ballot")
+  nb::class_<CheckRound>(m, "CheckRound")
       .def(nb::init<nb::bytearray, nb::bytearray, nb::callable, nb::callable, nb::callable>(), "mine"_a,
            "everyone"_a, "start"_a, "is_done"_a, "explain"_a)
-      .def("cast", &Ballot::cast, "token"_a, "claim"_a, "checksum"_a.none(), "inputs"_a)
-      .def("count", &Ballot::count)
-      .def("settle", &Ballot::settle)
-      .def_ro("number", &Ballot::number)
-      .def_rw("waiting", &Ballot::waiting);
+      .def("cast", &CheckRound::cast, "token"_a, "fingerprint"_a, "checksum"_a.none(), "inputs"_a)
+      .def("count", &CheckRound::count)
+      .def("settle", &CheckRound::settle)
+      .def_ro("number", &CheckRound::number)
+      .def_rw("waiting", &CheckRound::waiting);
 }
 
 }  // namespace meshfuser

@@ -1,4 +1,4 @@
-// Fingerprints of the inputs that several ranks must have been given alike.
+// Checksums of the inputs that several ranks must have been given alike.
 #pragma once
 
 #include <cstdint>

@@ -13,7 +13,7 @@ namespace {
 
 PyObject* mark = nullptr;  // never released, since Python is gone by the time that static objects are
 uint64_t marks = 0;
-thread_local uint64_t ballots = 0;
+thread_local uint64_t rounds = 0;
 std::atomic<bool> interrupted = false;
 std::atomic<void (*)(int)> pythons_handler = nullptr;
 
@@ -63,15 +63,15 @@ void notice_interrupts() {
 
 bool is_interrupted() { return interrupted; }
 
-uint64_t ballots_cast() { return ballots; }
+uint64_t checks_started() { return rounds; }
 
-Ballot::Ballot(nb::bytearray mine, nb::bytearray everyone, nb::callable start, nb::callable is_done,
-               nb::callable explain)
+CheckRound::CheckRound(nb::bytearray mine, nb::bytearray everyone, nb::callable start, nb::callable is_done,
+                       nb::callable explain)
     : mine_(mine), everyone_(everyone), start_(start), is_done_(is_done), explain_(explain) {
-  require(mine.size() && everyone.size() % mine.size() == 0, "a ballot needs room for whole tokens");
+  require(mine.size() && everyone.size() % mine.size() == 0, "a round needs room for whole tokens");
 }
 
-void Ballot::cast(nb::bytes token, nb::object claim, nb::handle checksum, nb::list inputs) {
+void CheckRound::cast(nb::bytes token, nb::object fingerprint, nb::handle checksum, nb::list inputs) {
   require(token.size() + sizeof(uint64_t) == mine_.size(), "a token and a checksum have ", mine_.size(),
           " bytes");
   count();  // an interrupt may have left one open
@@ -79,20 +79,20 @@ void Ballot::cast(nb::bytes token, nb::object claim, nb::handle checksum, nb::li
   std::memcpy(mine_.data(), token.data(), token.size());
   std::memcpy(static_cast<char*>(mine_.data()) + token.size(), &sum, sizeof sum);
   mark_wait(waiting);
-  ++ballots;
+  ++rounds;
   ++number;
   start_();
   mark_wait(Py_None);
-  claim_ = std::move(claim);
+  fingerprint_ = std::move(fingerprint);
   inputs_ = checked(PyList_AsTuple(inputs.ptr()));  // a run empties the list
 }
 
-nb::object Ballot::count() {
-  if (!claim_.is_valid()) return nb::none();
+nb::object CheckRound::count() {
+  if (!fingerprint_.is_valid()) return nb::none();
   mark_wait(waiting);
   for (int64_t turn = 0; is_done_().is(Py_False); ++turn) pause(turn);
   mark_wait(Py_None);
-  const nb::object claim = std::move(claim_), inputs = std::move(inputs_);
+  const nb::object fingerprint = std::move(fingerprint_), inputs = std::move(inputs_);
   const auto* first = static_cast<const char*>(everyone_.data());
   const size_t token_bytes = mine_.size() - sizeof(uint64_t);
   bool differ = false;
@@ -103,10 +103,10 @@ nb::object Ballot::count() {
     total += sum;
     differ |= std::memcmp(vote, first, token_bytes) != 0;
   }
-  return differ || total ? explain_(claim, inputs) : nb::none();
+  return differ || total ? explain_(fingerprint, inputs) : nb::none();
 }
 
-void Ballot::settle() {
+void CheckRound::settle() {
   const nb::object error = count();
   if (error.is_none()) return;
   PyErr_SetObject(error.type().ptr(), error.ptr());

@@ -22,32 +22,32 @@ nb::tuple marked_wait();
 void notice_interrupts();
 bool is_interrupted();
 
-// How many ballots the calling thread has cast.
-uint64_t ballots_cast();
+// How many rounds the calling thread has cast.
+uint64_t checks_started();
 
 // An all-gather of a token and a checksum from each rank. It passes if the tokens are all the same and the
 // checksums add up to zero.
-class Ballot {
+class CheckRound {
  public:
-  // `start` begins to gather `mine` into `everyone`. If the ballot does not pass, every rank must call
-  // `explain`, which takes the claim and the inputs, and gives an exception or None.
-  Ballot(nb::bytearray mine, nb::bytearray everyone, nb::callable start, nb::callable is_done,
-         nb::callable explain);
+  // `start` begins to gather `mine` into `everyone`. If the round does not pass, every rank must call
+  // `explain`, which takes the fingerprint and the inputs, and gives an exception or None.
+  CheckRound(nb::bytearray mine, nb::bytearray everyone, nb::callable start, nb::callable is_done,
+             nb::callable explain);
 
   // `checksum` is a function of the inputs, or None for zero. The inputs are kept until the count.
-  void cast(nb::bytes token, nb::object claim, nb::handle checksum, nb::list inputs);
-  // These two do nothing if no ballot is open. The first gives the exception or None, and the second raises
+  void cast(nb::bytes token, nb::object fingerprint, nb::handle checksum, nb::list inputs);
+  // These two do nothing if no round is open. The first gives the exception or None, and the second raises
   // it.
   nb::object count();
   void settle();
 
   nb::object waiting = nb::none();
-  uint64_t number = 0;  // of ballots so far, which is the same on every rank
+  uint64_t number = 0;  // of rounds so far, which is the same on every rank
 
  private:
   nb::bytearray mine_, everyone_;
   nb::callable start_, is_done_, explain_;
-  nb::object claim_, inputs_;
+  nb::object fingerprint_, inputs_;
 };
 
 }  // namespace meshfuser

@@ -2,6 +2,6 @@
 
 import sys
 
-from meshfuser._cli import main
+from meshfuser._cli.main import main
 
 sys.exit(main())

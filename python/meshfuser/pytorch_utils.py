@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from meshfuser._base.dtypes import DATA_TYPE, PYTHON_DTYPE, Number, number_dtype
 from meshfuser._core import DataType
-from meshfuser._dtypes import DATA_TYPE, PYTHON_DTYPE, Number, number_dtype
 
 __all__ = [  # noqa: F822 (DEVICE_PROPERTIES comes from __getattr__)
     "DEVICE_PROPERTIES",

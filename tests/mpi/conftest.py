@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from meshfuser import DeviceMesh
-from meshfuser._runtime.job import World
-from meshfuser._runtime.transport import gather_text
-from meshfuser._runtime.world import world
+from meshfuser._comm.job import World
+from meshfuser._comm.transport import gather_text
+from meshfuser._comm.world import world
 from support.dtensors import torch_mesh
 
 

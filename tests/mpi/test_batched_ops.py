@@ -7,7 +7,7 @@ from torch import linalg
 from torch.distributed.tensor import Replicate, Shard
 
 import meshfuser
-from meshfuser import _torch
+from meshfuser._base import _torch
 from meshfuser._frontends.pytorch.aten import batching
 from support.dtensors import check, placed, whole
 

@@ -14,10 +14,10 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import meshfuser
+from meshfuser._comm.world import world
 from meshfuser._models import checkpoints
 from meshfuser._models.checkpoints import files
 from meshfuser._models.spec import spec_of
-from meshfuser._runtime.world import world
 from support.dtensors import torch_mesh
 from support.models import batch, fine_tune, tiny, transformers, values
 from support.programs import assert_matches

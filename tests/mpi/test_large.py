@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from meshfuser import DataType, FusionDefinition, ops
-from meshfuser._runtime.world import world
+from meshfuser._comm.world import world
 from support.programs import kinds, split
 from test_transports import check_each_collective
 
@@ -15,7 +15,7 @@ COUNT = 2**31 + 2**10
 
 
 def test_messages_that_go_in_pieces(multidevice_test, monkeypatch):
-    if mpi := sys.modules.get("meshfuser._runtime.mpi"):
+    if mpi := sys.modules.get("meshfuser._comm.mpi"):
         monkeypatch.setattr(mpi, "PIECE_BYTES", 8)
     check_each_collective(world().transport(world().everyone), multidevice_test.rank, multidevice_test.size, "cpu")
 

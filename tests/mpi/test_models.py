@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import meshfuser
+from meshfuser._comm.job import World
+from meshfuser._comm.world import world
 from meshfuser._frontends.pytorch import compiled
-from meshfuser._runtime.job import World
-from meshfuser._runtime.world import world
 from support.models import FAMILIES, batch, held_share, tiny, values
 from support.programs import assert_matches, kinds
 
@@ -150,7 +150,7 @@ def test_prompts_that_differ_between_ranks_are_refused(line):
 
 @pytest.mark.ranks(2, 4)
 def test_explain_predicts_the_bytes_that_are_sent(line, monkeypatch):
-    from meshfuser._models.commands import plan_for
+    from meshfuser._cli.commands import plan_for
 
     measured, connect = [], World.transport
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 import meshfuser
-from meshfuser import _torch
-from meshfuser._core import ballots_cast
+from meshfuser._base import _torch
+from meshfuser._core import checks_started
 from support.models import tiny, values
 from support.programs import assert_matches
 
@@ -167,9 +167,9 @@ def test_optimizers_and_hooks_from_before_sharding_work_shard_by_shard(line, nam
             if step == 1 and each is model:
                 meshfuser.parallelize(model, line, PINS)
             loss_of(each).backward()
-            checks = ballots_cast()
+            checks = checks_started()
             optimizer.step(), optimizer.zero_grad(set_to_none=False)
-            assert ballots_cast() == checks
+            assert checks_started() == checks
     assert_alike(model, plain, 1e-4)
 
 

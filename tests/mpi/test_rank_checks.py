@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import meshfuser
 from meshfuser import DeviceMesh, FusionDefinition, ops
 from meshfuser._codegen import cxx
-from meshfuser._core import ballots_cast
+from meshfuser._core import checks_started
 from support.dtensors import placed, through_dynamo, whole
 from support.programs import split
 
@@ -126,7 +126,7 @@ def test_strides_and_cached_plans_may_differ(mesh, odd):
 
 
 def test_one_check_for_each_call_and_none_without_a_mesh(multidevice_test, mesh):
-    before, fd = ballots_cast(), Sum(mesh)
+    before, fd = checks_started(), Sum(mesh)
     for _ in range(3):
         fd.check()
     fd.plan([torch.ones(2, 3)])
@@ -136,7 +136,7 @@ def test_one_check_for_each_call_and_none_without_a_mesh(multidevice_test, mesh)
         alone.execute([torch.ones(2)])
         with raising("takes 1 inputs"):
             alone.execute([])
-    assert ballots_cast() == before + 3
+    assert checks_started() == before + 3
 
 
 @pytest.mark.mpi(min_size=3)

@@ -9,14 +9,14 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import meshfuser
 from meshfuser import DataType, FusionDefinition
-from meshfuser._runtime import fingerprints
-from meshfuser._runtime.agreement import Checks
-from meshfuser._runtime.world import world
+from meshfuser._comm import checksums
+from meshfuser._comm.consistency import Checks
+from meshfuser._comm.world import world
 from support.dtensors import placed, whole
 from support.programs import split
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.ranks(2, 3)]
-LARGE = fingerprints.SMALL_BYTES // 4 + 1
+LARGE = checksums.SMALL_BYTES // 4 + 1
 
 
 @pytest.fixture
@@ -129,8 +129,8 @@ def test_only_the_ranks_that_share_a_tensor_are_compared(grid):
 @pytest.mark.parametrize("length", [5, 3 * LARGE])
 def test_inputs_on_a_gpu_are_compared_a_call_late(line, odd, monkeypatch, length):
     """On a CPU, its tensors take the same path."""
-    make = fingerprints.Fingerprints.__init__
-    monkeypatch.setattr(fingerprints.Fingerprints, "__init__", lambda s, r, n, _, *rest: make(s, r, n, [0], *rest))
+    make = checksums.Checksums.__init__
+    monkeypatch.setattr(checksums.Checksums, "__init__", lambda s, r, n, _, *rest: make(s, r, n, [0], *rest))
     model = meshfuser.parallelize(nn.Linear(length, 4), line, {"weight": [Shard(0)]})
     x = torch.arange(float(length), device=line.device_type)
     with torch.no_grad():

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
 import meshfuser
-from meshfuser import _torch
+from meshfuser._base import _torch
 from support.programs import assert_matches
 
 

@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 
 import meshfuser
-from meshfuser import DeviceMesh, ParallelType, _plan, _runnable, ops
+from meshfuser import DeviceMesh, ParallelType, ops
 from meshfuser._codegen.tiling import C_TYPE
+from meshfuser._compiler import pipeline, runnable
+from meshfuser._reports.plan import Plan
 from meshfuser._runtime.backend import backend
 from meshfuser._runtime.scratch import scratch_offsets
 from support.dtensors import placed
@@ -32,18 +34,18 @@ def move_addresses():
 
 
 def describe(plan):
-    steps = [[*step.reads, *step.writes] for step in plan._host.steps]
+    steps = [[*step.reads, *step.writes] for step in plan.host.steps]
     offsets = [(val.name, offset) for val, offset in scratch_offsets(steps, ())[0].items()]
-    sources = [kernel.source[kernel.source.index("namespace mf::in_") :] for kernel in plan.kernels]
-    lines.extend([str(plan), str(offsets), *sources])
+    sources = [kernel.source[kernel.source.index("namespace mf::in_") :] for kernel in Plan(plan).kernels]
+    lines.extend([str(Plan(plan)), str(offsets), *sources])
 
 
 def described_too(definition, arguments):
     with mock.patch.object(backend(torch.device("cpu")), "kernel_dtypes", C_TYPE):
         for rank, device in [(0, "cpu"), (1, "cuda")]:
             move_addresses()
-            describe(_plan.make_plan(definition, replace(arguments, rank=rank, device=torch.device(device))))
-    return _plan.make_plan(definition, arguments)
+            describe(pipeline.lower(definition, replace(arguments, rank=rank, device=torch.device(device))))
+    return pipeline.lower(definition, arguments)
 
 
 def block(x, gain, fused, down):
@@ -83,7 +85,7 @@ def plan_torch_programs():
         placements = [Replicate() if dim is None else Shard(dim) for _, dim in operands]
         move_addresses()
         compiled = meshfuser.compile(function)
-        with mock.patch.object(_runnable, "make_plan", described_too):
+        with mock.patch.object(runnable, "lower", described_too):
             results = compiled(*(placed(x, mesh, p) for x, p in zip(wholes, placements, strict=True)))
             results = results if isinstance(results, tuple) else [results]
             torch.autograd.backward(results, [x.detach() for x in results])
@@ -103,7 +105,7 @@ def plan_definitions():
     lines.append(str([sharding._layout.describe([12, 12]) for sharding in shardings]))
     fd = define(annotated, *wholes, static=True)
     with mock.patch.object(backend(torch.device("cpu")), "kernel_dtypes", C_TYPE):
-        describe(fd._executable_in_use().plan(shards(fd, *wholes), meshfuser._inputs.Context(), rank=4))
+        describe(fd._executable_in_use().plan(shards(fd, *wholes), meshfuser._compiler.inputs.Context(), rank=4))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from meshfuser._launcher import find_mpirun
+from meshfuser._cli.launcher import find_mpirun
 
 ROOT = Path(__file__).parents[2]
 MESHFUSER = [sys.executable, "-m", "meshfuser"]

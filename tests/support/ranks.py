@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 
-from meshfuser._runtime import job, world
-from meshfuser._runtime.agreement import caller
-from meshfuser._runtime.transport import repeatable
+from meshfuser._comm import job, world
+from meshfuser._comm.consistency import caller
+from meshfuser._comm.transport import repeatable
 from support.programs import assert_matches, define, kinds, shards
 
 

@@ -10,8 +10,8 @@ from meshfuser._codegen.tiling import C_TYPE, Buffers, Tiling, most_kept, regist
 from meshfuser._codegen.transposes import transposition
 from meshfuser._core import DataType, Val
 from meshfuser._loops.columns import MAX_COLUMNS
+from meshfuser._loops.matmuls import MatmulProblem, matmul_of
 from meshfuser._loops.nest import Axis, Index, Nest, points
-from meshfuser._loops.products import Multiplication, product_of
 
 SLOTS = 1024  # at most 64 KiB of stack for each value that a normalization keeps
 MAX_KEPT = 8
@@ -21,7 +21,7 @@ MIN_BANDS = 32
 # The least work, in points, that is worth waking a thread for.
 GRAIN = 1 << 15
 WORTH_GROUPING = 1 << 17  # in points; for less, the time to compile the groups would not be won back
-PRODUCT_TASK = 288, 48  # rows and columns
+MATMUL_TASK = 288, 48  # rows and columns
 FEW_ROWS = 32  # with more, the library's float32 product pays for its packing
 # These mark AMD's CPUs with AVX-512. torch's library leaves it unused there, and ours is a quarter faster.
 UNDERUSED = frozenset({"sse4a", "avx512bw"})
@@ -79,8 +79,8 @@ class Cpu:
             width = self.vector_bytes // register_bytes(nest, walk.first, walk.second)
             return Tiling(walk.second, width, transposition=walk, side=TILE_SIDE)
         width = self.vector_bytes // register_bytes(nest, vector)
-        if product_of(nest):
-            return Tiling(vector, width, product_task=PRODUCT_TASK)
+        if matmul_of(nest):
+            return Tiling(vector, width, matmul_task=MATMUL_TASK)
         steps = Tiling(vector, width).iterations(nest.reduced)
         fits = steps <= SLOTS and not nest.chunk
         keeps = fits and 0 < most_kept(sweeps(nest, keeps=True, keeps_loads=False)) <= MAX_KEPT
@@ -89,12 +89,12 @@ class Cpu:
         looks_ahead = fits and vector in nest.reduced and nest.parallel[-1].extent > 1
         return Tiling(vector, width, slots=slots, keeps=keeps, groups=groups, looks_ahead=looks_ahead)
 
-    def multiplies(self, product: Multiplication) -> bool:
-        if product.dtype not in (DataType.Float, *HALF_INSTRUCTIONS):
+    def multiplies(self, matmul: MatmulProblem) -> bool:
+        if matmul.dtype not in (DataType.Float, *HALF_INSTRUCTIONS):
             return False
-        if product.dtype is DataType.Float:
-            return product.rows <= FEW_ROWS or (product.columns >= MANY_COLUMNS and cpu_features() >= UNDERUSED)
-        return product.rows <= MEMORY_BOUND_ROWS or cpu_features().isdisjoint(HALF_INSTRUCTIONS[product.dtype])
+        if matmul.dtype is DataType.Float:
+            return matmul.rows <= FEW_ROWS or (matmul.columns >= MANY_COLUMNS and cpu_features() >= UNDERUSED)
+        return matmul.rows <= MEMORY_BOUND_ROWS or cpu_features().isdisjoint(HALF_INSTRUCTIONS[matmul.dtype])
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
         """This follows from the shape alone, so that the thread count never changes a result."""
@@ -124,13 +124,13 @@ class Cpu:
         return f"[]({parameters}) __attribute__((noinline)) {{\n{body}\n}}({arguments});"
 
     def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
-        node = product_of(nest)
+        node = matmul_of(nest)
         if node is None:
             return []
-        product, lanes = node.detail, self.vector_bytes // 4
-        element, along_depth = C_TYPE[product.dtype], str(product.right.strides[0] == 1).lower()
-        if product.dtype is DataType.Float and product.rows > FEW_ROWS:
+        matmul, lanes = node.detail, self.vector_bytes // 4
+        element, along_depth = C_TYPE[matmul.dtype], str(matmul.right.strides[0] == 1).lower()
+        if matmul.dtype is DataType.Float and matmul.rows > FEW_ROWS:
             method = f"Panels<{lanes}>"
         else:
-            method = f"Products<{element}, {lanes}, {1 if product.rows == 1 else 4}, {along_depth}>"
+            method = f"Products<{element}, {lanes}, {1 if matmul.rows == 1 else 4}, {along_depth}>"
         return [f"using Multiplier = Tiles<{element}, {method}>;"]

@@ -6,13 +6,13 @@ Nothing here depends on the card, so a plan needs no GPU and every card sums in 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from meshfuser._base.dtypes import itemsize
 from meshfuser._codegen.tiling import Buffers, Tiling, most_kept, register_bytes, sweeps
 from meshfuser._codegen.transposes import Transposition, transposition
 from meshfuser._core import Val
-from meshfuser._dtypes import itemsize
 from meshfuser._loops.columns import has_columns
+from meshfuser._loops.matmuls import MatmulProblem
 from meshfuser._loops.nest import Axis, Index, Nest, points
-from meshfuser._loops.products import Multiplication
 
 WARP = 32
 BLOCK = 256
@@ -88,7 +88,7 @@ class Cuda:
         keeps = _keeps(nest, tiling, slots)
         return replace(tiling, members=members, teams=max(1, BLOCK // members), slots=slots * keeps, keeps=keeps)
 
-    def multiplies(self, product: Multiplication) -> bool:
+    def multiplies(self, matmul: MatmulProblem) -> bool:
         return False
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:

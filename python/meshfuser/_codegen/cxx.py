@@ -17,6 +17,7 @@ from typing import TypeVar
 
 import torch
 
+from meshfuser._base.libraries import address_in
 from meshfuser._codegen.cache import binaries, cache_folder
 from meshfuser._codegen.cpu import Cpu, cpu_features
 from meshfuser._codegen.kernel import Launch, translation_unit
@@ -108,14 +109,4 @@ def load(target: Cpu, launches: Sequence[Launch]) -> dict[str, int]:
     ]
     found_binaries = binaries(launches, str(toolchain), partial(_build, command, target), torch.get_num_threads())
     libraries = {binary: library(binary) for binary in set(found_binaries.values())}
-    return {name: _address(libraries[binary], name) for name, binary in found_binaries.items()}
-
-
-def _address(loaded: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(loaded[name], ctypes.c_void_p).value or 0
-
-
-@cache
-def address(path: str, name: str) -> int:
-    """That of a function in the library at `path`, or in one that it depends on."""
-    return _address(ctypes.CDLL(path), name)
+    return {name: address_in(libraries[binary], name) for name, binary in found_binaries.items()}

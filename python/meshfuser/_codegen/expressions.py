@@ -6,11 +6,11 @@ reaches the source.
 
 from collections.abc import Callable
 
+from meshfuser._base.dtypes import widened
 from meshfuser._codegen.tiling import C_TYPE, Tiling, one_lane_nodes
 from meshfuser._core import DataType, PatchKind, Val
-from meshfuser._dtypes import widened
+from meshfuser._loops.builder import CHOICE
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store
-from meshfuser._loops.tracer import CHOICE
 
 # An argument: a number, or what to take from a value at run time.
 Word = int | tuple[Val, PatchKind]
@@ -60,7 +60,7 @@ class Expressions:
                 return node.detail.format(*operands)  # it needs no rounding
             case Form.APPLY:
                 return f"to<{c_type}>({node.detail.format(*operands)})"
-            case Form.PRODUCT:
+            case Form.MATMUL:
                 return "team.template product<W>()"
             case Form.REDUCE:
                 across_lanes = str(self.tiling.vector in self._nest.reduced).lower()

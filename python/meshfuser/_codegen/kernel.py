@@ -9,13 +9,13 @@ from meshfuser._codegen.expressions import Word
 from meshfuser._codegen.printer import Printer
 from meshfuser._codegen.tiling import Buffers, Target, Tiling, arranged
 from meshfuser._core import DataType, Val, kernel_header
+from meshfuser._ir.factors import Factor
+from meshfuser._ir.graph import Graph
 from meshfuser._loops.chunks import chunked
 from meshfuser._loops.columns import Workspace, banded, has_columns
+from meshfuser._loops.matmuls import matmul_of
 from meshfuser._loops.nest import Form, Nest, coalesced, fastest, points
 from meshfuser._loops.pieces import pieces
-from meshfuser._loops.products import product_of
-from meshfuser._ops.factors import Factor
-from meshfuser._ops.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -70,16 +70,16 @@ def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
     declarations = [f"using Index = {tiling.index_type};", f"constexpr int W = {tiling.width};"]
     declarations += target.declarations(nest, tiling)
     tasks, work = tiling.iterations(tiling.task_axes(nest)), points(nest.axes)
-    if product := product_of(nest):
-        rows, columns = tiling.product_task
-        tasks = -(-product.detail.rows // rows) * -(-vector.extent // columns)
-        work *= -(-product.detail.depth // 4)
+    if matmul := matmul_of(nest):
+        rows, columns = tiling.matmul_task
+        tasks = -(-matmul.detail.rows // rows) * -(-vector.extent // columns)
+        work *= -(-matmul.detail.depth // 4)
     return Launch(*function(declarations, body, len(printer.words)), printer.words, tiling, tasks, work)
 
 
 def _kind(nest: Nest) -> str:
     """In the words of nvFuser's SchedulerType."""
-    if product_of(nest):
+    if matmul_of(nest):
         return "matmul"
     if has_columns(nest):
         return "inner_outer_persistent"
@@ -112,6 +112,6 @@ def generate(nest: Nest, target: Target, buffers: Buffers) -> Generated:
         workspaces.append(scratch.tensor(dtype, [Factor(size)]))
         return workspaces[-1]
 
-    wholes = [nest] if product_of(nest) or has_columns(nest) else pieces(nest)
+    wholes = [nest] if matmul_of(nest) or has_columns(nest) else pieces(nest)
     parts = [part for whole in wholes for part in _spread(whole, target, buffers, workspace)]
     return Generated(_kind(nest), [_launch(part, target, buffers) for part in parts], workspaces)

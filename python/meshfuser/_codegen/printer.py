@@ -8,8 +8,8 @@ from meshfuser._codegen.expressions import Alignment, Expressions, lanes_type
 from meshfuser._codegen.tiling import C_TYPE, Sweep, Tiling, dealt, group_size, sweeps
 from meshfuser._codegen.transposes import Transposition
 from meshfuser._core import Val
+from meshfuser._loops.matmuls import MatmulProblem, matmul_of
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, points, reachable
-from meshfuser._loops.products import Multiplication, product_of
 
 Prefetch = tuple[str, str]  # the function that asks for it, and the address
 
@@ -29,8 +29,8 @@ class Printer:
         """Gives the statements of the kernel, and fills `words` and `pointers`."""
         nest, tiling = self._nest, self._tiling
         self._define(node for node in nest.nodes if not self._dependence[node])
-        product = product_of(nest)
-        self._line(self._multiplier(product.detail) if product else "MF_TEAM;")
+        matmul = matmul_of(nest)
+        self._line(self._multiplier(matmul.detail) if matmul else "MF_TEAM;")
         axes = tiling.task_axes(nest)
         self._names.update((axis, f"task{n}") for n, axis in enumerate(axes) if axis not in nest.axes)
         bounds = f"Index(0), {self._text.number('tasks', tiling.iterations(axes))}"
@@ -44,13 +44,13 @@ class Printer:
                 self._row()
         return "\n".join([f"  {line}" for line in self._text.preamble] + self._lines)
 
-    def _multiplier(self, product: Multiplication) -> str:
+    def _multiplier(self, matmul: MatmulProblem) -> str:
         text = self._text
         matrices = [
             f"{{{text.pointer(x.val)} + {text.word(x.offset)}, {', '.join(map(text.word, x.strides))}}}"
-            for x in (product.left, product.right)
+            for x in (matmul.left, matmul.right)
         ]
-        sizes = map(text.word, (product.rows, product.depth))
+        sizes = map(text.word, (matmul.rows, matmul.depth))
         return f"Multiplier team{{{', '.join(['first_task', 'last_task', *matrices, *sizes])}}};"
 
     # Rows

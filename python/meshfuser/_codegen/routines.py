@@ -4,18 +4,18 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 
+from meshfuser._base.dtypes import itemsize, widened
+from meshfuser._base.strides import Strides, dense_strides, same_strides
 from meshfuser._codegen.cpu import Cpu
 from meshfuser._codegen.expressions import Word
 from meshfuser._codegen.kernel import Generated, Launch, function
 from meshfuser._codegen.tiling import C_TYPE, Target, Tiling
 from meshfuser._core import DataType, Expr, PatchKind, Val
-from meshfuser._dtypes import itemsize, widened
+from meshfuser._ir.factors import Factor
+from meshfuser._ir.graph import Graph
 from meshfuser._loops.nest import Axis
 from meshfuser._ops.decoding import CachedAttention
-from meshfuser._ops.factors import Factor
-from meshfuser._ops.graph import Graph
 from meshfuser._ops.writing import IndexAdd, IndexCopy
-from meshfuser._strides import Strides, dense_strides, same_strides
 
 WIDEST_HEAD = 512
 # Ours reads a key head again for each query of its group. From this many elements, the library does better.

@@ -6,20 +6,20 @@ from dataclasses import replace
 from meshfuser._codegen.kernel import Launch, generate
 from meshfuser._codegen.tiling import Buffers, Target
 from meshfuser._loops.columns import can_run
+from meshfuser._loops.matmuls import MatmulProblem, matmul_of
 from meshfuser._loops.nest import Axis, Form, Nest, Node, Nodes, index_of, rewritten
-from meshfuser._loops.products import Multiplication, product_of
 
 # Targets choose by powers of two, and by whether a vector divides the extent.
 _EXTENTS = sorted({2**power + odd for power in range(1, 21) for odd in (0, 1)})
 FEW_AND_MANY_ROWS = 2, 2**30  # of a matrix product
 
 
-def _with_other_rows(nest: Nest, product: Node, target: Target) -> Iterator[Nest]:
-    for rows in FEW_AND_MANY_ROWS if product.detail.rows > 1 else ():
-        if target.multiplies(other := replace(product.detail, rows=rows)):
+def _with_other_rows(nest: Nest, matmul: Node, target: Target) -> Iterator[Nest]:
+    for rows in FEW_AND_MANY_ROWS if matmul.detail.rows > 1 else ():
+        if target.multiplies(other := replace(matmul.detail, rows=rows)):
 
-            def override(node: Node, other: Multiplication = other) -> Node | None:
-                return replace(node, detail=other) if node.form is Form.PRODUCT else None
+            def override(node: Node, other: MatmulProblem = other) -> Node | None:
+                return replace(node, detail=other) if node.form is Form.MATMUL else None
 
             yield replace(nest, stores=rewritten(nest.stores, {}, Nodes(), override))
 
@@ -28,9 +28,9 @@ def _resized(nest: Nest, target: Target) -> Iterator[Nest]:
     def reach(axis: Axis) -> int:
         return max(abs(index.step(axis)) for _, index in nest.accesses())
 
-    if product := product_of(nest):
-        yield from _with_other_rows(nest, product, target)
-    if product or not nest.axes:
+    if matmul := matmul_of(nest):
+        yield from _with_other_rows(nest, matmul, target)
+    if matmul or not nest.axes:
         return
     outermost = max(nest.axes, key=reach)
     for axis in map(Axis, _EXTENTS):

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
+from meshfuser._base.dtypes import itemsize
+from meshfuser._base.strides import Strides, dense_strides
 from meshfuser._codegen.transposes import Transposition
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import itemsize
+from meshfuser._loops.matmuls import MatmulProblem, matmul_axes, matmul_of
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, fastest, points, reachable
-from meshfuser._loops.products import Multiplication, product_axes, product_of
-from meshfuser._strides import Strides, dense_strides
 
 T = TypeVar("T")
 C_TYPE = {
@@ -53,7 +53,7 @@ class Tiling:
     # A GPU block is `teams` tasks, each shared by `members` threads.
     members: int = 1
     teams: int = 1
-    product_task: tuple[int, int] = (0, 0)  # around a matrix product, the most rows and columns of a task
+    matmul_task: tuple[int, int] = (0, 0)  # around a matrix product, the most rows and columns of a task
     # With this a task is a tile, of `side` by `side` points.
     transposition: Transposition | None = None
     side: int = 0
@@ -83,7 +83,7 @@ class Target(Protocol):
 
     def tile(self, nest: Nest, vector: Axis, buffers: Buffers) -> Tiling: ...
 
-    def multiplies(self, product: Multiplication) -> bool:
+    def multiplies(self, matmul: MatmulProblem) -> bool:
         """Whether it has a kernel for this product that beats the library."""
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
@@ -107,7 +107,7 @@ class Target(Protocol):
 
 def arranged(nest: Nest) -> tuple[Nest, Axis]:
     """Orders the loops as memory is ordered, and picks the axis along which most of it is contiguous."""
-    if (product := product_of(nest)) and (axes := product_axes(nest, product)):
+    if (matmul := matmul_of(nest)) and (axes := matmul_axes(nest, matmul)):
         return replace(nest, parallel=axes), axes[-1]
     accesses = [(index, itemsize(val.dtype) * points(index.axes)) for val, index in nest.accesses()]
     vector = fastest(nest)

@@ -3,9 +3,9 @@
 import itertools
 from dataclasses import dataclass
 
-from meshfuser._dtypes import itemsize
+from meshfuser._base.dtypes import itemsize
+from meshfuser._loops.matmuls import matmul_of
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, points, reachable
-from meshfuser._loops.products import product_of
 
 MIN_EXTENT = 16
 MAX_STAGED = 4
@@ -57,7 +57,7 @@ def _walked(nest: Nest, first: Axis, second: Axis) -> Transposition:
 
 def transposition(nest: Nest, vector: Axis) -> Transposition | None:
     """Gives the best way to walk tiles, if that has fewer strided accesses than one walk along `vector`."""
-    if nest.reduced or product_of(nest):
+    if nest.reduced or matmul_of(nest):
         return None
     accesses = [(s.index, s.node) for s in nest.stores] + [(load.index, load) for load in nest.loads()]
     strided = sum(_strided_bytes(index, node, vector) for index, node in accesses)

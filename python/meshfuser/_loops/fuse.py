@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from meshfuser._loops.columns import can_run, has_columns, is_outer, turned
+from meshfuser._loops.matmuls import matmul_axes, matmul_of
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Nodes, coalesced, points, rewritten
-from meshfuser._loops.products import product_axes, product_of
 
 # Bounds compile time, registers and the size of a kernel's arguments.
 MAX_NODES = 200
@@ -78,7 +78,7 @@ def _joined(first: Nest, second: Nest) -> Nest | None:
     if not earlier.keys().isdisjoint(fused.reads()) or not can_run(fused):
         return None
     fused = coalesced(fused)
-    return None if (product := product_of(fused)) and not product_axes(fused, product) else fused
+    return None if (matmul := matmul_of(fused)) and not matmul_axes(fused, matmul) else fused
 
 
 def _crossed(first: Nest, second: Nest) -> Nest | None:

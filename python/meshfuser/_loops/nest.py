@@ -10,8 +10,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
+from meshfuser._base.dtypes import itemsize
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import itemsize
 
 _serials = itertools.count()
 
@@ -96,7 +96,7 @@ class Form(Enum):
     POSITION = auto()  # the value of `index`
     LOAD = auto()  # `detail` is a tensor Val, read at `index`; an operand, if any, guards the read
     APPLY = auto()  # `detail` is a C expression of the operands
-    PRODUCT = auto()  # `detail` is a Multiplication; the operands are the positions of a row and a column of it
+    MATMUL = auto()  # `detail` is a MatmulProblem; the operands are the positions of a row and a column of it
     REDUCE = auto()  # `detail` is an operator, which reduces the operand over the nest's reduced axes
     COLUMN = auto()  # likewise, but over its parallel axes
 
@@ -186,7 +186,7 @@ class Nest:
         return [node for node in self.nodes if node.form is Form.LOAD]
 
     def reads(self) -> list[Val]:
-        factors = [val for node in self.nodes if node.form is Form.PRODUCT for val in node.detail.vals]
+        factors = [val for node in self.nodes if node.form is Form.MATMUL for val in node.detail.vals]
         return list(dict.fromkeys([*factors, *(n.detail for n in self.nodes if n.form in (Form.LOAD, Form.ARGUMENT))]))
 
     def accesses(self) -> Iterator[tuple[Val, Index]]:

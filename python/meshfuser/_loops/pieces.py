@@ -9,8 +9,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from meshfuser._core import DataType
+from meshfuser._loops.builder import BOTH, CHOICE, WITHIN
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Nodes, Store, index_of, points, rewritten
-from meshfuser._loops.tracer import BOTH, CHOICE, WITHIN
 
 WORTH_A_LAUNCH = 1 << 14  # points
 MAX_NESTS = 6

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshfuser._core import Expr, Fusion
-from meshfuser._ops.op import Op
+from meshfuser._ir.op import Op
 from meshfuser._ops.placing import has_local_work
 from meshfuser._ops.random import Seed
 from meshfuser._ops.writing import IndexCopy

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from meshfuser._base.dtypes import widened
+from meshfuser._base.strides import Strides, dense_strides
 from meshfuser._core import Cut, DataType, Expr, Fusion, Layout, Partial, Val
-from meshfuser._dtypes import widened
+from meshfuser._ir.factors import Factor, Factors
+from meshfuser._ir.graph import Graph
+from meshfuser._ir.op import Application, Op
 from meshfuser._lowering.confirms import Confirm, with_confirms
 from meshfuser._ops.assembly import Cat
 from meshfuser._ops.factories import Full
-from meshfuser._ops.factors import Factor, Factors
-from meshfuser._ops.graph import Graph
-from meshfuser._ops.op import Call, Op
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import Expand, Set, Slice, viewed
 from meshfuser._ops.writing import IndexCopy
 from meshfuser._sharding.overlap import Phase, overlapped
 from meshfuser._sharding.reshard import Join, Reshard
-from meshfuser._strides import Strides, dense_strides
 
 # For each axis, index ranges into a local tensor. None is no element, even of a tensor without axes.
 Region = Sequence[Sequence[tuple[int, int]]] | None
@@ -175,7 +175,7 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
     writers = set(in_place.values())
     for step in with_confirms(sharded) if confirms else overlapped(sharded):
         if step is None:
-            graph.fusion.add_expr(Call(Confirm(), Factors([], [])), [], [], has_effect=True)
+            graph.fusion.add_expr(Application(Confirm(), Factors([], [])), [], [], has_effect=True)
             continue
         expr, phase = step
         op, operands, results = expr.call.op, here(expr.inputs), here(expr.outputs)
@@ -205,9 +205,9 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
             op, results = replace(op, phase=phase), [requests[expr]]
         elif phase is Phase.FINISH:
             op, operands = replace(op, phase=phase), [requests[expr]]
-        graph.fusion.add_expr(Call(op, expr.call.factors), operands, results, has_effect=has_effect(op))
+        graph.fusion.add_expr(Application(op, expr.call.factors), operands, results, has_effect=has_effect(op))
         if narrow and phase is not Phase.START:
-            graph.fusion.add_expr(Call(Cast(narrow.dtype), expr.call.factors), results, [narrow])
+            graph.fusion.add_expr(Application(Cast(narrow.dtype), expr.call.factors), results, [narrow])
     for val, alias in zip(sharded.outputs, sharded.aliases, strict=True):
         if val in in_place:
             continue
@@ -215,6 +215,6 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
             graph.fusion.add_output(twin(val), alias and twin(alias))
         elif not alias:
             nothing = graph.tensor(val.dtype, [Factor(0)] * max(val.ndim, 1), val.name)
-            graph.fusion.add_expr(Call(Absent(), Factors([], [])), [], [nothing])
+            graph.fusion.add_expr(Application(Absent(), Factors([], [])), [], [nothing])
             graph.fusion.add_output(nothing)
     return graph.fusion

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 
+from meshfuser._base.dtypes import itemsize
 from meshfuser._core import Expr, Fusion, Val
-from meshfuser._dtypes import itemsize
 from meshfuser._ops.assembly import Cat
 from meshfuser._ops.functions import cost
 from meshfuser._ops.pointwise import Cast, Cost, Pointwise

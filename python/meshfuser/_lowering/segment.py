@@ -7,18 +7,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
+from meshfuser._base.strides import Strides, dense_strides, same_strides
 from meshfuser._core import DataType, Expr, Fusion, Val
+from meshfuser._loops.builder import NestBuilder, Point, Stored, build_nest
 from meshfuser._loops.fuse import fuse
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, address, coalesced
-from meshfuser._loops.tracer import Memory, Point, Tracer, trace
 from meshfuser._lowering.localize import has_effect
 from meshfuser._lowering.materialize import distinct, materialized
-from meshfuser._lowering.products import Chooser, product_nest
+from meshfuser._lowering.matmuls import Chooser, matmul_nest
 from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
-from meshfuser._ops.matmul import Product
+from meshfuser._ops.matmul import Contraction
 from meshfuser._ops.reductions import Reduction, identity
 from meshfuser._ops.views import Set, View
-from meshfuser._strides import Strides, dense_strides, same_strides
 
 MAX_SIBLINGS = 3  # keeps planning linear where many kernels read one tensor
 
@@ -101,21 +101,21 @@ def _flat(dims: Sequence[Sequence[Axis]]) -> tuple[Axis, ...]:
     return tuple(itertools.chain.from_iterable(dims))
 
 
-def _reduction_nest(expr: Expr, memory: Memory, strides: Strides) -> Nest:
+def _reduction_nest(expr: Expr, memory: Stored, strides: Strides) -> Nest:
     op, (x,), (val,) = expr.call.op, expr.inputs, expr.outputs
     kept = [dim for dim in range(x.ndim) if dim not in op.dims]
     is_empty = 0 in x.shape
     extents = [distinct(x)[dim] if dim in kept else 1 if is_empty else n for dim, n in enumerate(x.shape)]
 
-    def element(tracer: Tracer, point: Point) -> Node:
+    def element(builder: NestBuilder, point: Point) -> Node:
         if is_empty:
-            return tracer.constant(identity(op.operator, op.dtype), op.dtype)
-        node = tracer.cast(tracer.read(x, point, op.dtype), op.accumulator)
+            return builder.constant(identity(op.operator, op.dtype), op.dtype)
+        node = builder.cast(builder.read(x, point, op.dtype), op.accumulator)
         if any(extents[dim] > 1 for dim in op.dims):
-            node = tracer.reduce(op.operator, node)
-        return tracer.cast(node, op.dtype)
+            node = builder.reduce(op.operator, node)
+        return builder.cast(node, op.dtype)
 
-    dims, node = trace(extents, memory, element)
+    dims, node = build_nest(extents, memory, element)
     store = Store(val, address([Index.over(dims[dim]) for dim in kept], strides), node)
     return Nest(_flat([dims[dim] for dim in kept]), _flat([dims[dim] for dim in sorted(op.dims)]), (store,))
 
@@ -164,7 +164,7 @@ def segment(
         return expr.call.op.fusible and all(v.dtype in kernel_dtypes for v in vals) and not vals[-1].is_scalar
 
     stored, outputs = materialized(local, fusible), set(local.outputs)
-    memory = Memory(dict(zip(local.inputs, input_strides, strict=True)))
+    memory = Stored(dict(zip(local.inputs, input_strides, strict=True)))
     schedule = _Schedule(outputs)
     for expr in local.live_exprs():
         op = expr.call.op
@@ -179,13 +179,13 @@ def segment(
             ((val, strides),) = layouts.items()
             if 0 in val.shape:
                 step = Alias(val, None, strides)
-            elif isinstance(op, Product):
-                nest = product_nest(expr, memory, strides, is_ours) if val.dtype in kernel_dtypes else None
+            elif isinstance(op, Contraction):
+                nest = matmul_nest(expr, memory, strides, is_ours) if val.dtype in kernel_dtypes else None
                 step = Fused(nest) if nest else step
             elif fusible(expr) and isinstance(op, Reduction):
                 step = Fused(coalesced(_reduction_nest(expr, memory, strides)))
             elif fusible(expr) or isinstance(op, View):
-                dims, node = trace(distinct(val), memory, partial(Tracer.compute, val=val))
+                dims, node = build_nest(distinct(val), memory, partial(NestBuilder.compute, val=val))
                 alias = _as_alias(val, dims, node) if isinstance(op, View) else None
                 if isinstance(op, Set) and op.ends_kernel:
                     schedule.sealed.update([val, node.detail] if alias else [val])

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from meshfuser._base.strides import Strides
 from meshfuser._core import Expr, Val
 from meshfuser._loops.nest import Nest
-from meshfuser._strides import Strides
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _dtensors, _torch
+from meshfuser._base import _torch
+from meshfuser._compiler import dtensors
 from meshfuser._frontends.pytorch.structures import tensors_in
 from meshfuser._models.spec import Spec, largest_of_all_ranks, spec_of
 
@@ -59,7 +60,7 @@ def _shard(x: Any, spec: Spec | None, is_written: bool) -> Any:
         if own is spec or own == spec:
             return _torch.local_tensor(x)
         raise _Misfit
-    if _dtensors.is_dtensor(x) or x.ndim > len(spec.shape):
+    if dtensors.is_dtensor(x) or x.ndim > len(spec.shape):
         raise _Misfit
     if not x.ndim:
         return x

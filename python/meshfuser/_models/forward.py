@@ -11,22 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh
 
-from meshfuser import _dtensors
-from meshfuser._frontends.pytorch.calls import Call
+from meshfuser._comm import failures
+from meshfuser._comm.checksums import checksum_of
+from meshfuser._comm.world import world
+from meshfuser._compiler import dtensors
+from meshfuser._frontends.pytorch.calls import CompiledCall
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._models.sharded import as_sharded, running_a_model
 from meshfuser._models.spec import from_first_rank, spec_of
-from meshfuser._runtime import failures
-from meshfuser._runtime.fingerprints import fingerprint_of
-from meshfuser._runtime.world import world
 
 
 def _summary(argument: Any) -> str:
     """Describes a tensor or a number, which every rank must be given alike. A streamer may be one rank's own."""
-    if isinstance(argument, Tensor) and not _dtensors.is_dtensor(argument):
-        return f"a tensor of shape {list(argument.shape)} with the checksum {fingerprint_of(argument):x}"
+    if isinstance(argument, Tensor) and not dtensors.is_dtensor(argument):
+        return f"a tensor of shape {list(argument.shape)} with the checksum {checksum_of(argument):x}"
     return repr(argument) if isinstance(argument, int | float) else ""
 
 
@@ -38,7 +38,7 @@ class Ranks:
     """What the ranks of one model do together, besides its compiled calls."""
 
     def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
-        self._model, self.mesh, self.ranks = model, mesh, _dtensors.mesh_of(mesh).ranks
+        self._model, self.mesh, self.ranks = model, mesh, dtensors.mesh_of(mesh).ranks
         self._has_warned = False
 
     def compare(self, action: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -92,7 +92,7 @@ class CompiledModel(Compiled):
     def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
         super().__init__(function, Outputs(gathers=True), watched=[model])
 
-    def _trace(self, *details: Any) -> Call:
+    def _trace(self, *details: Any) -> CompiledCall:
         with running_a_model():
             return super()._trace(*details)
 
@@ -104,7 +104,7 @@ class CompiledOrEager(CompiledModel):
         super().__init__(function, model)
         self._model, self._ranks = model, ranks
         self._untraceable: dict[Hashable, str] = {}
-        self.latest: Call | None = None  # of those that went through Python
+        self.latest: CompiledCall | None = None  # of those that went through Python
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = self._model.training, torch.is_grad_enabled(), len(args), tuple(kwargs)

@@ -17,7 +17,8 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from meshfuser import _torch
+from meshfuser._base import _torch
+from meshfuser._comm import failures
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._models import masks
 from meshfuser._models.cache import make_ordinary
@@ -25,7 +26,6 @@ from meshfuser._models.forward import CompiledOrEager, Forward
 from meshfuser._models.sharded import running_a_model
 from meshfuser._models.spec import shard_of
 from meshfuser._models.steps import CACHE_NAMES, Misfit, Steps, cache_name, is_stock
-from meshfuser._runtime import failures
 
 _DROPPED = "a cache that the program does not return"
 _CACHE_FIELDS = ("layers", "self_attention_cache", "cross_attention_cache", "is_updated")

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh
 
-from meshfuser import _dtensors, _torch
+from meshfuser._base import _torch
+from meshfuser._base.strides import dense_strides
+from meshfuser._comm import failures
+from meshfuser._compiler import dtensors
 from meshfuser._core import Layout
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._models import checkpoints, hugging_face
@@ -25,10 +28,8 @@ from meshfuser._models.planning import (
 )
 from meshfuser._models.sharded import as_sharded
 from meshfuser._models.spec import MARK, Spec, from_first_rank, spec_of
-from meshfuser._runtime import failures
 from meshfuser._runtime.memory import allocator
 from meshfuser._sharding.propagate import cuts
-from meshfuser._strides import dense_strides
 
 
 def _layouts(
@@ -37,7 +38,7 @@ def _layouts(
     """By the parameter's id."""
     if plan != "auto" and not isinstance(plan, Mapping):
         raise TypeError(f'plan must be "auto" or a dict from patterns of names to placements, but is {plan!r}')
-    ours = _dtensors.mesh_of(mesh)
+    ours = dtensors.mesh_of(mesh)
     pinned = {} if plan == "auto" else pinned_layouts(model, ours, plan)
     arguments = example_arguments(model, example_inputs)
     if arguments is None and (plan == "auto" or memory_limit is not None):
@@ -129,9 +130,9 @@ def parallelize(
         raise TypeError(
             f"parallelize takes a module and a torch DeviceMesh, but got a {type(model).__name__} and {mesh!r}"
         )
-    ranks = _dtensors.mesh_of(mesh).ranks
+    ranks = dtensors.mesh_of(mesh).ranks
     with failures.together(ranks) as agreed:
-        if any(map(_dtensors.is_dtensor, model.parameters())) or MARK in vars(model):
+        if any(map(dtensors.is_dtensor, model.parameters())) or MARK in vars(model):
             raise RuntimeError("this model is sharded already. Pass an unsharded one, or use meshfuser.compile")
         is_empty = any(x.is_meta for x in model.parameters())
         if is_empty and not (weights := weights or getattr(model, "name_or_path", None)):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Shard
 
-from meshfuser import _dtensors
+from meshfuser._compiler import dtensors
 from meshfuser._core import DeviceMesh, Layout
 from meshfuser._frontends.pytorch.structures import flatten
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
@@ -67,7 +67,7 @@ def pinned_layouts(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Any]) 
             raise RuntimeError(f"the pattern {pattern!r} matches no parameter. Their names are like {list(named)[:3]}")
         placements = placements if isinstance(placements, Sequence) else [placements]
         for name in names:
-            pinned[id(named[name])] = _dtensors.layout_for(name, named[name].shape, mesh, placements)
+            pinned[id(named[name])] = dtensors.layout_for(name, named[name].shape, mesh, placements)
         if any(p.is_partial() for p in placements):
             raise RuntimeError(f"the pattern {pattern!r} makes a parameter Partial. Use Shard or Replicate")
     return pinned
@@ -81,7 +81,7 @@ def layouts_without_a_trace(
     for name, x in model.named_parameters():
         if id(x) not in layouts and x.ndim > 1:
             dim = 0 if len(x) >= len(mesh.ranks) else x.shape.index(max(x.shape))
-            layouts[id(x)] = _dtensors.layout_for(name, x.shape, mesh, [Shard(dim)] * mesh.ndim)
+            layouts[id(x)] = dtensors.layout_for(name, x.shape, mesh, [Shard(dim)] * mesh.ndim)
         held += math.prod(layouts.get(id(x), Layout()).local_shape(x.shape, mesh.ranks[0])) * x.itemsize
     if memory_limit is not None and held > memory_limit:
         raise RuntimeError(

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from meshfuser import _torch
+from meshfuser._base import _torch
+from meshfuser._comm.failures import FailingTogether
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
@@ -20,7 +21,6 @@ from meshfuser._frontends.pytorch.values import OwnDTensor, Untraceable, assign_
 from meshfuser._models import by_shard
 from meshfuser._models.spec import Spec, from_first_rank, shard_of, spec_of
 from meshfuser._models.views import View, view_of
-from meshfuser._runtime.failures import FailingTogether
 
 aten = torch.ops.aten
 # They look only at an operand's dtype and device.

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
 
-from meshfuser import _dtensors, _torch
+from meshfuser._base import _torch
+from meshfuser._comm.watch import Waiting
+from meshfuser._comm.world import world
+from meshfuser._compiler import dtensors
 from meshfuser._core import Cut, Layout
 from meshfuser._runtime.packing import Pieces
-from meshfuser._runtime.watch import Waiting
-from meshfuser._runtime.world import world
 from meshfuser._sharding.dtensor_forms import split_factors
 
 MARK = "_meshfuser_forward"  # the attribute of a model that `parallelize` has sharded
 
 
 @dataclass(frozen=True)
-class Spec(_dtensors.OwnSpec):
+class Spec(dtensors.OwnSpec):
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = field(default=None, compare=False)  # only those of a transpose
     tensor_class: ClassVar[type[Tensor]]
@@ -29,7 +30,7 @@ class Spec(_dtensors.OwnSpec):
     def placements(self) -> tuple[Any, ...]:
         """Some layouts, such as 9 heads on 2 ranks, have no DTensor placement. Then these give only the cut axes."""
         if split_factors(self.shape, self.layout) is not None:
-            return _dtensors.placements_of(self.shape, self.layout)
+            return dtensors.placements_of(self.shape, self.layout)
         return tuple(Shard(p.dim) if isinstance(p, Cut) else Replicate() for p in self.layout.placements)
 
     @cached_property
@@ -70,7 +71,7 @@ class Spec(_dtensors.OwnSpec):
             Shard(min(p.dim, len(shape) - 1)) if isinstance(p, Cut) and shape else Replicate()
             for p in self.layout.placements
         ]
-        layout = _dtensors.layout_for("a resized parameter", shape, self.layout.mesh, kept)
+        layout = dtensors.layout_for("a resized parameter", shape, self.layout.mesh, kept)
         return replace(self, layout=layout, shape=tuple(shape))
 
 
@@ -79,7 +80,7 @@ def spec_of(x: Tensor) -> Spec | None:
 
 
 def shard_of(x: Tensor) -> Tensor:
-    return _torch.local_tensor(x) if _dtensors.is_dtensor(x) else x
+    return _torch.local_tensor(x) if dtensors.is_dtensor(x) else x
 
 
 def model_mesh(model: nn.Module) -> Any:
@@ -97,7 +98,7 @@ def _gathered(mine: Tensor, counts: Sequence[int], group: tuple[int, ...], what:
 
 
 def from_first_rank(x: Tensor, mesh: Any) -> Tensor:
-    group = tuple(sorted(_dtensors.mesh_of(mesh).ranks))
+    group = tuple(sorted(dtensors.mesh_of(mesh).ranks))
     if len(group) == 1 or not x.numel():
         return x
     mine = x.reshape(-1).contiguous() if world().rank == group[0] else x.new_empty(0)
@@ -105,7 +106,7 @@ def from_first_rank(x: Tensor, mesh: Any) -> Tensor:
 
 
 def largest_of_all_ranks(x: Tensor, mesh: Any) -> Tensor:
-    group = tuple(sorted(_dtensors.mesh_of(mesh).ranks))
+    group = tuple(sorted(dtensors.mesh_of(mesh).ranks))
     everyones = _gathered(
         x.reshape(-1).contiguous(), [x.numel()] * len(group), group, "the search for infinite gradients"
     )

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from meshfuser import _torch
+from meshfuser._base import _torch
+from meshfuser._comm.failures import FailingTogether
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch import dtensor_methods
-from meshfuser._frontends.pytorch.calls import Call
+from meshfuser._frontends.pytorch.calls import CompiledCall
 from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._models import hugging_face
@@ -22,7 +23,6 @@ from meshfuser._models.forward import CompiledModel
 from meshfuser._models.spec import Spec, shard_of
 from meshfuser._ops.ordering import Scan
 from meshfuser._ops.reductions import Reduction
-from meshfuser._runtime.failures import FailingTogether
 from meshfuser._sharding.propagate import cuts
 from meshfuser._sharding.reshard import resolved
 
@@ -77,7 +77,7 @@ class Steps:
         self._parameters = list(inspect.signature(forward).parameters)
         self._step = CompiledModel(self._traced_step, model)
         # What each trace of a step with no buffers has found out: those that it needs, and if it takes chunks.
-        self._probes = weakref.WeakKeyDictionary[Call, tuple[list[Buffer], bool]]()
+        self._probes = weakref.WeakKeyDictionary[CompiledCall, tuple[list[Buffer], bool]]()
         self._noted: list[Buffer] = []
         self._failed: dict[tuple[Any, ...], str] = {}
 

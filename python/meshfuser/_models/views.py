@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.values import WritesBack
 from meshfuser._models.by_shard import written_tensors

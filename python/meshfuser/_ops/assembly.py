@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from meshfuser._base.dtypes import DATA_TYPE
 from meshfuser._core import Cut, DataType, Expr, Val
-from meshfuser._dtypes import DATA_TYPE
+from meshfuser._ir.factors import DYNAMIC, Factor, Factors, match, own_factors, resized
+from meshfuser._ir.op import Division, Extent, Op, Ref, Sample, static
+from meshfuser._loops.builder import NestBuilder, Point
 from meshfuser._loops.nest import Node
-from meshfuser._loops.tracer import Point, Tracer
-from meshfuser._ops.factors import DYNAMIC, Factor, Factors, match, own_factors, resized
-from meshfuser._ops.op import Division, Extent, Op, Ref, Sample, static
 from meshfuser._ops.pointwise import converted_operand
 
 
@@ -74,14 +74,14 @@ class Cat(Op):
     def fusible(self) -> bool:
         return self.count <= 8  # a kernel tests every piece at every element
 
-    def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
+    def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
         def among(pieces: Sequence[Val], start: int) -> Node:
             if not pieces:
-                return tracer.constant(0, expr.outputs[0].dtype)
+                return builder.constant(0, expr.outputs[0].dtype)
             index, extent = point[self.dim] + -start, pieces[0].shape[self.dim]
-            return tracer.choose(
-                tracer.within(index, extent),
-                lambda: tracer.read(pieces[0], (*point[: self.dim], index, *point[self.dim + 1 :])),
+            return builder.choose(
+                builder.within(index, extent),
+                lambda: builder.read(pieces[0], (*point[: self.dim], index, *point[self.dim + 1 :])),
                 lambda: among(pieces[1:], start + extent),
             )
 
@@ -125,15 +125,15 @@ class Pad(Op):
         widths, fill = list(map(static, self.pad_widths)), converted_operand(value, DATA_TYPE[x.dtype], x.device)
         return torch.where(F.pad(torch.ones_like(x, dtype=torch.bool), widths), F.pad(x, widths), fill)
 
-    def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
+    def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
         x, value = expr.inputs
         source = [index + -static(before) for index, (before, _) in zip(point, self._widths(x.ndim), strict=True)]
         padded = [dim for dim, widths in enumerate(self._widths(x.ndim)) if widths != (0, 0)]
 
         def inside(dims: Sequence[int]) -> Node:
             if not dims:
-                return tracer.read(x, source)
-            condition = tracer.within(source[dims[0]], x.shape[dims[0]])
-            return tracer.choose(condition, lambda: inside(dims[1:]), lambda: tracer.read(value, (), x.dtype))
+                return builder.read(x, source)
+            condition = builder.within(source[dims[0]], x.shape[dims[0]])
+            return builder.choose(condition, lambda: inside(dims[1:]), lambda: builder.read(value, (), x.dtype))
 
         return inside(padded)

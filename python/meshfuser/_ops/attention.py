@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuser._base.dtypes import Kind, kind, widened
+from meshfuser._base.strides import Strides, memory_order
 from meshfuser._core import DataType, Expr, Val
-from meshfuser._dtypes import Kind, kind, widened
+from meshfuser._ir.factors import Factor, Factors, match
+from meshfuser._ir.graph import Graph
+from meshfuser._ir.op import Op, Ref, Sample
 from meshfuser._ops.assembly import Cat, one_dtype
 from meshfuser._ops.factories import Full
-from meshfuser._ops.factors import Factor, Factors, match
 from meshfuser._ops.functions import ge, where
-from meshfuser._ops.graph import Graph
 from meshfuser._ops.indexing import Select
-from meshfuser._ops.op import Op, Ref, Sample
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Drawing, fraction, random_bits
-from meshfuser._strides import Strides, memory_order
 
 # The last axes of each kind of tensor. Batch and head axes come before them.
 _AXES = {"query": "l e", "key": "s e", "value": "s v", "output": "l v", "logsumexp": "l", "scores": "l s"}

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 from meshfuser._core import DataType, Val
-from meshfuser._ops.factors import Factors, einsum
-from meshfuser._ops.op import Op, Sample
+from meshfuser._ir.factors import Factors, einsum
+from meshfuser._ir.op import Op, Sample
 
 
 class OutOfRange(IndexError, RuntimeError):

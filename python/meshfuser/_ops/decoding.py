@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from meshfuser._base.dtypes import Kind, kind
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import Kind, kind
-from meshfuser._ops.factors import Factors, einsum
-from meshfuser._ops.op import Op, Sample
+from meshfuser._ir.factors import Factors, einsum
+from meshfuser._ir.op import Op, Sample
 
 
 @dataclass(frozen=True)

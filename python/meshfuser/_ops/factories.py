@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from meshfuser._base.dtypes import TORCH_DTYPE, Kind, kind
 from meshfuser._core import DataType, Expr, Val
-from meshfuser._dtypes import TORCH_DTYPE, Kind, kind
+from meshfuser._ir.factors import Factor, Factors, resized
+from meshfuser._ir.graph import Graph
+from meshfuser._ir.op import Extent, Op, Ref, Sample, static
+from meshfuser._loops.builder import NestBuilder, Point
 from meshfuser._loops.nest import Node
-from meshfuser._loops.tracer import Point, Tracer
-from meshfuser._ops.factors import Factor, Factors, resized
-from meshfuser._ops.graph import Graph
-from meshfuser._ops.op import Extent, Op, Ref, Sample, static
 from meshfuser._ops.pointwise import converted_operand
 from meshfuser._ops.views import Broadcast
 
@@ -67,8 +67,8 @@ class Full(Factory):
         value = converted_operand(operands[0], self.dtype)
         return torch.full(list(map(static, self.shape)), value.item(), dtype=value.dtype, device=device)
 
-    def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
-        return tracer.read(expr.inputs[0], (), self.dtype)
+    def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
+        return builder.read(expr.inputs[0], (), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -102,10 +102,10 @@ class Iota(Factory):
         numbers = torch.arange(static(self.length), dtype=TORCH_DTYPE[self._exact], device=device)
         return (start + numbers * step).to(TORCH_DTYPE[self.dtype])
 
-    def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
-        start, step = (tracer.read(val, (), self._exact) for val in expr.inputs)
-        number = tracer.cast(tracer.position(point[0]), self._exact)
-        return tracer.apply("{0} + product({1}, {2})", self.dtype, start, number, step)
+    def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
+        start, step = (builder.read(val, (), self._exact) for val in expr.inputs)
+        number = builder.cast(builder.position(point[0]), self._exact)
+        return builder.apply("{0} + product({1}, {2})", self.dtype, start, number, step)
 
 
 def positions(graph: Graph, shape: Sequence[int], dim: int, step: int = 1, dtype: DataType = DataType.Int) -> Val:

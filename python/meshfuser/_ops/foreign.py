@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from meshfuser._base.dtypes import TORCH_DTYPE
 from meshfuser._core import DataType, Expr, Val
-from meshfuser._dtypes import TORCH_DTYPE
-from meshfuser._ops.factors import Factors, match, resized
-from meshfuser._ops.op import Op
+from meshfuser._ir.factors import Factors, match, resized
+from meshfuser._ir.op import Op
 
 Labels = tuple[Hashable | None, ...]
 Shapes = Sequence[Sequence[int]]

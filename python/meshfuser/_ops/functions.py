@@ -8,10 +8,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from meshfuser._base.dtypes import Kind, kind
 from meshfuser._core import DataType, Expr, Val
-from meshfuser._dtypes import Kind, kind
+from meshfuser._ir.op import ADDITIVE
 from meshfuser._ops import promotion as rules
-from meshfuser._ops.op import ADDITIVE
 from meshfuser._ops.pointwise import FUNCTIONS as FUNCTIONS
 from meshfuser._ops.pointwise import Cost, Expression, Pointwise, declare
 

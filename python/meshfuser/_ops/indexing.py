@@ -7,15 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from meshfuser._base.dtypes import DATA_TYPE, Kind, kind
 from meshfuser._core import Cut, DataType, Expr, Val
-from meshfuser._dtypes import DATA_TYPE, Kind, kind
+from meshfuser._ir.factors import DYNAMIC, Factor, Factors, match, own_factors
+from meshfuser._ir.graph import Graph
+from meshfuser._ir.op import Division, Extent, Integers, Op, Ref, Sample, static
+from meshfuser._loops.builder import NestBuilder, Point
 from meshfuser._loops.nest import Index, Node, index_of
-from meshfuser._loops.tracer import Point, Tracer
 from meshfuser._ops.factories import positions
-from meshfuser._ops.factors import DYNAMIC, Factor, Factors, match, own_factors
 from meshfuser._ops.functions import ge, sub, where
-from meshfuser._ops.graph import Graph
-from meshfuser._ops.op import Division, Extent, Integers, Op, Ref, Sample, static
 from meshfuser._ops.pointwise import converted_operand
 from meshfuser._ops.views import Slice, Squeeze
 
@@ -55,15 +55,15 @@ class Lookup(Op):
             table = table.new_zeros(*table.shape[: self.dim], 1, *table.shape[self.dim + 1 :])
         return table, local.clamp(0, max(rows - 1, 0)), (local >= 0) & (local < rows)
 
-    def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
+    def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
         (table, index), factors = expr.inputs, expr.call.factors
         at = dict(zip(factors.results[0], point, strict=True))
         source, chooser = ([at.get(factor, Index()) for factor in axes] for axes in factors.operands)
-        source[self.dim] = index_of(tracer.read(index, chooser)) + -self.first
-        return tracer.choose(
-            tracer.within(source[self.dim], table.shape[self.dim]),
-            lambda: tracer.read(table, source),
-            lambda: tracer.constant(0, table.dtype),
+        source[self.dim] = index_of(builder.read(index, chooser)) + -self.first
+        return builder.choose(
+            builder.within(source[self.dim], table.shape[self.dim]),
+            lambda: builder.read(table, source),
+            lambda: builder.constant(0, table.dtype),
         )
 
 

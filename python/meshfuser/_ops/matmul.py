@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from meshfuser._base.dtypes import Kind, kind
 from meshfuser._core import DataType, Expr, Val
-from meshfuser._dtypes import Kind, kind
+from meshfuser._ir.factors import DYNAMIC, Factors, einsum, match
+from meshfuser._ir.op import ADDITIVE, Op, Sample
 from meshfuser._ops.assembly import one_dtype
-from meshfuser._ops.factors import DYNAMIC, Factors, einsum, match
-from meshfuser._ops.op import ADDITIVE, Op, Sample
 
 
 def _without_stretching(factors: Factors, operands: Sequence[Val], weight: int | None = None) -> Factors:
@@ -28,7 +28,7 @@ def _without_stretching(factors: Factors, operands: Sequence[Val], weight: int |
 
 
 @dataclass(frozen=True)
-class Product(Op):
+class Contraction(Op):
     """Multiplies its first two operands."""
 
     # Within a stream loop it is a plain `aten::mm` into a given output, which users' profiles count.
@@ -55,7 +55,7 @@ class Product(Op):
 
 
 @dataclass(frozen=True)
-class Matmul(Product):
+class Matmul(Contraction):
     def factors(self, *operands: Val) -> Factors:
         a, b = operands
         left, m = ("... m k", "m") if a.ndim != 1 else ("k", "")
@@ -85,7 +85,7 @@ class Matmul(Product):
 
 
 @dataclass(frozen=True)
-class Linear(Product):
+class Linear(Contraction):
     """A weight's extra leading axes, which are meant to be device axes, come first in the result.
 
     The bias is added once, however the product is divided.
@@ -126,7 +126,7 @@ class Linear(Product):
 
 
 @dataclass(frozen=True)
-class GroupedMm(Product):
+class GroupedMm(Contraction):
     """The third operand holds the running ends of the groups. What lies past the last is zero."""
 
     may_refuse = True

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from meshfuser._base.dtypes import DATA_TYPE, Kind, kind, widened
 from meshfuser._core import Cut, DataType, Expr, Val
-from meshfuser._dtypes import DATA_TYPE, Kind, kind, widened
-from meshfuser._ops.factors import DYNAMIC, Factor, Factors, own_factors, resized
+from meshfuser._ir.factors import DYNAMIC, Factor, Factors, own_factors, resized
+from meshfuser._ir.graph import Graph
+from meshfuser._ir.op import Division, Extent, Op, Ref, Sample, static
 from meshfuser._ops.functions import add, maximum, minimum, mul
-from meshfuser._ops.graph import Graph
-from meshfuser._ops.op import Division, Extent, Op, Ref, Sample, static
 from meshfuser._ops.pointwise import converted_operand
 from meshfuser._ops.reductions import Reduction, identity
 from meshfuser._ops.statistics import ArgExtreme, keeping_dims

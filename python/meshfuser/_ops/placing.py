@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from meshfuser._core import DataType, Expr, Fusion, Layout, Replicate, Val
+from meshfuser._ir.factors import Factors, own_factors
+from meshfuser._ir.op import Sample
+from meshfuser._loops.builder import NestBuilder, Point
 from meshfuser._loops.nest import Index
-from meshfuser._loops.tracer import Point, Tracer
 from meshfuser._ops.factories import new_axes
-from meshfuser._ops.factors import Factors, own_factors
-from meshfuser._ops.op import Sample
 from meshfuser._ops.views import Set
 
 
@@ -20,6 +20,8 @@ class Place(Set):
     layout: Layout | None = field(default=None, repr=False)
     is_written: bool = field(default=False, repr=False)  # the user asked for the move
     keeps_partial: bool = field(default=False, repr=False)  # without a layout, it leaves a reduction pending
+
+    is_constraint = True
 
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
@@ -47,15 +49,15 @@ class Relabel(Place):
     def factors(self, *operands: Val) -> Factors:
         return Factors([own_factors(operands[0], whole=range(len(self.shape)))], [new_axes(self.shape, whole=True)])
 
-    def source(self, tracer: Tracer, expr: Expr, point: Point) -> Sequence[Index]:
+    def source(self, builder: NestBuilder, expr: Expr, point: Point) -> Sequence[Index]:
         return point
 
 
 def has_local_work(fusion: Fusion) -> bool:
     """Whether it has tensors whose values, and perhaps shapes and ops, are each rank's own."""
     relabels = (op for expr in fusion.live_exprs() if isinstance(op := expr.call.op, Relabel))
-    return not all(is_whole(layout) for op in relabels for layout in (op.layout, op.becomes))
+    return not all(is_replicated(layout) for op in relabels for layout in (op.layout, op.becomes))
 
 
-def is_whole(layout: Layout | None) -> bool:
+def is_replicated(layout: Layout | None) -> bool:
     return layout is None or all(isinstance(placement, Replicate) for placement in layout.placements)

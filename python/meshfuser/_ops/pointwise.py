@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from meshfuser._base.dtypes import TORCH_DTYPE, Kind, kind, number_dtype
 from meshfuser._core import DataType, Expr, Val
-from meshfuser._dtypes import TORCH_DTYPE, Kind, kind, number_dtype
+from meshfuser._ir.factors import Factors, einsum
+from meshfuser._ir.op import Integers, Op, Sample
+from meshfuser._loops.builder import NestBuilder, Point
 from meshfuser._loops.nest import Node
-from meshfuser._loops.tracer import Point, Tracer
 from meshfuser._ops import promotion as rules
-from meshfuser._ops.factors import Factors, einsum
-from meshfuser._ops.op import Integers, Op, Sample
 
 # C, in terms of csrc/kernels/ops.h. A function chooses it from the type computed in and the operands.
 Expression = str | Callable[[DataType, Sequence[Val]], str] | None
@@ -100,15 +100,15 @@ class Pointwise(Op):
     def fusible(self) -> bool:
         return self.function.expression is not None
 
-    def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
+    def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
         assert self.types is not None and self.function.expression is not None
         operands, expression = expr.inputs, self.function.expression
         nodes = [
-            tracer.read(val, point[len(point) - val.ndim :], dtype)
+            builder.read(val, point[len(point) - val.ndim :], dtype)
             for val, dtype in zip(operands, self._operand_types(len(operands)), strict=True)
         ]
         text = expression if isinstance(expression, str) else expression(self.types[0], operands)
-        return tracer.apply(text, self.types[1], *nodes)
+        return builder.apply(text, self.types[1], *nodes)
 
 
 def converted_operand(x: Any, dtype: DataType, device: torch.device | str = "cpu") -> torch.Tensor:
@@ -146,8 +146,8 @@ class Cast(Op):
         result = converted_operand(operands[0], self.dtype)
         return result.clone() if result is operands[0] else result
 
-    def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
-        return tracer.apply("{0}", self.dtype, tracer.read(expr.inputs[0], point))
+    def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
+        return builder.apply("{0}", self.dtype, builder.read(expr.inputs[0], point))
 
 
 FUNCTIONS: dict[str, Pointwise] = {}

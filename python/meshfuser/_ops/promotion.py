@@ -5,8 +5,8 @@ from functools import reduce
 
 import torch
 
+from meshfuser._base.dtypes import DATA_TYPE, TORCH_DTYPE, Kind, itemsize, kind, widened
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import DATA_TYPE, TORCH_DTYPE, Kind, itemsize, kind, widened
 
 Rule = Callable[[Sequence[Val]], tuple[DataType, DataType]]
 

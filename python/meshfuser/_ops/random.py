@@ -8,16 +8,16 @@ from typing import Any, Self
 
 import torch
 
+from meshfuser._base.dtypes import TORCH_DTYPE, Kind, kind, widened
+from meshfuser._base.strides import dense_strides
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import TORCH_DTYPE, Kind, kind, widened
+from meshfuser._ir.factors import Factors
+from meshfuser._ir.graph import Graph
+from meshfuser._ir.op import Extent, Op, Sample, static
 from meshfuser._ops import promotion as rules
 from meshfuser._ops.factories import Full, all_scalars, new_axes, positions
-from meshfuser._ops.factors import Factors
 from meshfuser._ops.functions import FUNCTIONS, add, eq, mul, sub, where
-from meshfuser._ops.graph import Graph
-from meshfuser._ops.op import Extent, Op, Sample, static
 from meshfuser._ops.pointwise import Cast, Cost, declare
-from meshfuser._strides import dense_strides
 
 _LOW = 0xFFFFFFFF
 

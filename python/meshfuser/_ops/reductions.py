@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from meshfuser._base.dtypes import TORCH_DTYPE, Kind, Number, kind, widened
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import TORCH_DTYPE, Kind, Number, kind, widened
-from meshfuser._ops.factors import Factors, match
-from meshfuser._ops.op import Op, Sample
+from meshfuser._ir.factors import Factors, match
+from meshfuser._ir.op import Op, Sample
 from meshfuser._ops.pointwise import converted_operand
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
+from meshfuser._base.dtypes import TORCH_DTYPE, Kind, kind, widened
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import TORCH_DTYPE, Kind, kind, widened
+from meshfuser._ir.factors import Factors
+from meshfuser._ir.graph import Graph
+from meshfuser._ir.op import Op, Sample
 from meshfuser._ops.assembly import Cat
 from meshfuser._ops.factories import positions
-from meshfuser._ops.factors import Factors
 from meshfuser._ops.functions import FUNCTIONS, add, binade, eq, logical_or, lt, mul, ne, sqrt, sub, truediv, where
-from meshfuser._ops.graph import Graph
 from meshfuser._ops.indexing import Select
-from meshfuser._ops.op import Op, Sample
 from meshfuser._ops.reductions import Reduction, reducing
 from meshfuser._ops.views import Broadcast
 

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from meshfuser._base.strides import Strides, dense_strides
 from meshfuser._core import Cut, DataType, Expr, Val
+from meshfuser._ir.factors import DYNAMIC, Factor, Factors, einsum, own_factors, resized
+from meshfuser._ir.op import Division, Extent, Op, Ref, Sample, static
+from meshfuser._loops.builder import NestBuilder, Point
 from meshfuser._loops.nest import Index, Node, address
-from meshfuser._loops.tracer import Point, Tracer
-from meshfuser._ops.factors import DYNAMIC, Factor, Factors, einsum, own_factors, resized
-from meshfuser._ops.op import Division, Extent, Op, Ref, Sample, static
-from meshfuser._strides import Strides, dense_strides
 
 
 @dataclass(frozen=True)
 class View(Op):
-    def source(self, tracer: Tracer, expr: Expr, point: Point) -> Sequence[Index]:
+    def source(self, builder: NestBuilder, expr: Expr, point: Point) -> Sequence[Index]:
         """The operand's element that is the result's at `point`."""
         factors: Factors = expr.call.factors
         indices = dict(zip(factors.results[0], point, strict=True))
@@ -24,8 +24,8 @@ class View(Op):
     def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
         return True
 
-    def element(self, tracer: Tracer, expr: Expr, point: Point) -> Node:
-        return tracer.read(expr.inputs[0], self.source(tracer, expr, point))
+    def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
+        return builder.read(expr.inputs[0], self.source(builder, expr, point))
 
 
 def viewed(val: Val) -> Val:
@@ -189,7 +189,7 @@ class Reshape(View):
     def reference(self, *operands: Any) -> Any:
         return operands[0].reshape(self.new_shape)
 
-    def source(self, tracer: Tracer, expr: Expr, point: Point) -> Sequence[Index]:
+    def source(self, builder: NestBuilder, expr: Expr, point: Point) -> Sequence[Index]:
         before, after = expr.inputs[0].shape, expr.outputs[0].shape
         source = [Index()] * len(before)
         # Axes are regrouped within the shortest stretches of equal size, which keeps the others affine.
@@ -200,7 +200,7 @@ class Reshape(View):
                 old, new = (old - 1, new) if had < has else (old, new - 1)
             flat = address(point[new:new_end], dense_strides(after[new:new_end]))
             for dim in range(old_end - 1, old, -1):
-                flat, source[dim] = tracer.divmod(flat, before[dim])
+                flat, source[dim] = builder.divmod(flat, before[dim])
             source[old] = flat
             old_end, new_end = old, new
         return source
@@ -254,5 +254,5 @@ class Slice(View):
     def reference(self, *operands: Any) -> Any:
         return operands[0][tuple(map(slice, self.start_indices, self.end_indices))]
 
-    def source(self, tracer: Tracer, expr: Expr, point: Point) -> Sequence[Index]:
+    def source(self, builder: NestBuilder, expr: Expr, point: Point) -> Sequence[Index]:
         return [index + static(start) for index, start in zip(point, self.start_indices, strict=True)]

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from meshfuser._base.dtypes import DATA_TYPE, TORCH_DTYPE, widened
 from meshfuser._core import Cut, DataType, Expr, Val
-from meshfuser._dtypes import DATA_TYPE, TORCH_DTYPE, widened
+from meshfuser._ir.factors import Factor, Factors, match, resized
+from meshfuser._ir.graph import Graph
+from meshfuser._ir.op import ADDITIVE, Division, Integers, Op, Sample
 from meshfuser._ops.assembly import one_dtype
 from meshfuser._ops.factories import is_zeros
-from meshfuser._ops.factors import Factor, Factors, match, resized
 from meshfuser._ops.functions import add
-from meshfuser._ops.graph import Graph
 from meshfuser._ops.indexing import require_indices
-from meshfuser._ops.op import ADDITIVE, Division, Integers, Op, Sample
 from meshfuser._ops.pointwise import Cast
 
 

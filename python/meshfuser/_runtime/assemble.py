@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuser._base.dtypes import TORCH_DTYPE
+from meshfuser._base.strides import Strides, dense_strides, same_strides
 from meshfuser._codegen.expressions import Word
 from meshfuser._codegen.kernel import Generated, Launch
+from meshfuser._comm import world
+from meshfuser._comm.consistency import ConsistencyCheck
+from meshfuser._comm.transport import done
 from meshfuser._core import Expr, Patch, PatchKind, Program, Val
-from meshfuser._dtypes import TORCH_DTYPE
-from meshfuser._loops.tracer import ON_HOST
+from meshfuser._loops.builder import ON_HOST
 from meshfuser._lowering.confirms import Confirm
 from meshfuser._lowering.localize import Exchange, has_effect
 from meshfuser._lowering.steps import Alias, HostProgram, Library, Step
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import View
-from meshfuser._runtime import world
-from meshfuser._runtime.agreement import Agreement
 from meshfuser._runtime.backend import Starter, backend
 from meshfuser._runtime.collectives import exchange, native_sum, shared_seed
 from meshfuser._runtime.memory import allocator
 from meshfuser._runtime.scratch import scratch_offsets
-from meshfuser._runtime.transport import done
 from meshfuser._sharding.overlap import Phase
-from meshfuser._strides import Strides, dense_strides, same_strides
 
 
 def _allocator(val: Val, strides: Strides, device: torch.device) -> Callable[[], Tensor]:
@@ -56,11 +56,11 @@ def _conformer(val: Val, strides: Strides, device: torch.device, copies: bool) -
 
 
 def _library_call(
-    expr: Expr, host: HostProgram, device: torch.device, agreement: Agreement | None
+    expr: Expr, host: HostProgram, device: torch.device, check: ConsistencyCheck | None
 ) -> Callable[..., Any]:
     op, strides = expr.call.op, host.strides
     if isinstance(op, Confirm):
-        return agreement.confirm_values if agreement else done
+        return check.confirm_values if check else done
     function = (
         exchange(op, device) if isinstance(op, Exchange) else shared_seed(op) if isinstance(op, Seed) else op.on(device)
     )
@@ -72,8 +72,8 @@ def _library_call(
         def function(*operands: Any) -> Any:
             return on_device(*(x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for x in operands))
 
-    if op.may_refuse and agreement:
-        function = agreement.guarded(function)
+    if op.may_refuse and check:
+        function = check.guarded(function)
     if isinstance(op, Exchange) and op.phase is Phase.START:
         return function
     conformers = [_conformer(val, strides[val], device, isinstance(op, View)) for val in expr.outputs]
@@ -128,7 +128,7 @@ def assemble(
     loaded: Sequence[Starter],
     device: torch.device,
     preparations: Mapping[int, Callable[[Tensor], Tensor]],
-    agreement: Agreement | None,
+    check: ConsistencyCheck | None,
 ) -> Program:
     """`preparations` are applied to the inputs at those positions first.
 
@@ -169,8 +169,8 @@ def assemble(
     effects = (step for step in host.steps if isinstance(step, Library) and has_effect(step.expr.call.op))
     first_effect = next(effects, None)
     for step in host.steps:
-        if agreement and step is first_effect:
-            call(agreement.settle, [], [])
+        if check and step is first_effect:
+            call(check.settle, [], [])
         match step:
             case _ if step in natives:
                 run_natively(step)
@@ -178,15 +178,15 @@ def assemble(
                 for val in expr.inputs:
                     if val.value is not None:
                         call(partial(lambda value: value, val.value), [], [val])
-                call(_library_call(expr, host, device, agreement), step.reads, step.writes)
+                call(_library_call(expr, host, device, check), step.reads, step.writes)
             case Alias(val, base, strides):
                 call(_view(step) if base else _allocator(val, strides, device), step.reads, step.writes)
         for val in dict.fromkeys(uses[step]):
             if last_use[val] is step:
                 program.add_free(slot[val])
         program.add_mark()
-    if agreement and not first_effect:
-        call(agreement.settle, [], [])
+    if check and not first_effect:
+        call(check.settle, [], [])
     for pair in host.write_backs:
         call(_write_back, pair, [])
     return program

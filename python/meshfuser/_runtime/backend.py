@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from meshfuser import _torch
+from meshfuser._base import _torch
+from meshfuser._base.libraries import address
 from meshfuser._codegen import cxx, nvrtc
 from meshfuser._codegen.cpu import GRAIN, Cpu
 from meshfuser._codegen.cuda import Cuda
@@ -49,7 +50,7 @@ class CpuBackend:
     def load(self, launches: Sequence[Launch]) -> list[Starter]:
         addresses = cxx.load(self.target, launches)
         # Kernels share torch's threads. A second pool would fight the first for the rank's cores.
-        parallel_for = cxx.address(torch._C.__file__, "torch_parallel_for")
+        parallel_for = address(torch._C.__file__, "torch_parallel_for")
         return [
             HostFunction(addresses[launch.name], parallel_for, launch.tasks, -(-GRAIN * launch.tasks // launch.points))
             for launch in launches

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser._dtypes import TORCH_DTYPE
+from meshfuser._base.dtypes import TORCH_DTYPE
+from meshfuser._comm import world
+from meshfuser._comm.transport import NativeCall, Wait, done
+from meshfuser._comm.watch import Waiting
 from meshfuser._lowering.localize import Exchange
 from meshfuser._ops.random import Seed
 from meshfuser._ops.reductions import REDUCE
-from meshfuser._runtime import world
 from meshfuser._runtime.memory import allocator
 from meshfuser._runtime.packing import Pieces
-from meshfuser._runtime.transport import NativeCall, Wait, done
-from meshfuser._runtime.watch import Waiting
 from meshfuser._sharding.overlap import Phase
 
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, UntypedStorage
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 from meshfuser._runtime.pool import MAX_BYTES, POOL
 
 POOLED_BYTES = 1 << 20  # the C library keeps smaller blocks for reuse itself

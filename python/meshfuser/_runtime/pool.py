@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from torch import UntypedStorage
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 
 MAX_BYTES = 512 << 20
 IDLE_SECONDS = 2.0  # a block that was not given out for one or two of these periods is forgotten

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from meshfuser._base.dtypes import itemsize
 from meshfuser._core import Val
-from meshfuser._dtypes import itemsize
 
 MAX_BYTES = 128 << 10  # beside the work on a larger value, making a tensor takes no time
 ALIGNMENT = 64

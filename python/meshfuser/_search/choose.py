@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from meshfuser._base.dtypes import Number
 from meshfuser._core import Cut, DeviceMesh, Expr, Fusion, Layout, Val
-from meshfuser._dtypes import Number
+from meshfuser._ir.definition import Definition
 from meshfuser._ops.views import Reshape
 from meshfuser._search.costs import Machine, size
 from meshfuser._search.groups import Group, grown
 from meshfuser._sharding.bind import bind
-from meshfuser._sharding.definition import Definition
 
 # With no limit given, it shards until a rank holds this much more than an equal share of the inputs.
 SLACK = 0.15
@@ -120,7 +120,7 @@ class _Search:
         for val, cut in group.cuts.items():
             self.shares[val], self.layouts[val] = self._share(val, axis, cut), self.layouts[val].placing(axis, cut)
 
-    def share_out(self, axis: int, goal: float, limit: float, takes_groups: bool) -> None:
+    def shard_along(self, axis: int, goal: float, limit: float, takes_groups: bool) -> None:
         """Takes the groups that save time and gather nothing, then the best others while a rank holds over `goal`."""
         busy: set[Expr | Val] = set()
         pins = {val: cut for val, layout in self.pinned.items() if isinstance(cut := layout.at(axis), Cut)}
@@ -163,7 +163,9 @@ def choose_layouts(
         for axis in axes:
             # The outer axes can still divide what this one leaves.
             room = math.inf if limit is None else limit * math.prod(shape[:axis])
-            search.share_out(axis, min(room, total * (1 + SLACK) / math.prod(shape[axis:])), room, axis in axes[:count])
+            search.shard_along(
+                axis, min(room, total * (1 + SLACK) / math.prod(shape[axis:])), room, axis in axes[:count]
+            )
         if limit is None or search.held() <= limit:
             return [search.pinned.get(val) or search.layout_of(val) for val in fusion.inputs]
     raise RuntimeError(

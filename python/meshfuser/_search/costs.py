@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from meshfuser._base.dtypes import itemsize
 from meshfuser._core import Expr, Val
-from meshfuser._dtypes import itemsize
 from meshfuser._ops.attention import Attention
 from meshfuser._ops.indexing import Lookup
-from meshfuser._ops.matmul import Product
+from meshfuser._ops.matmul import Contraction
 from meshfuser._ops.views import View
 
 RANKS_PER_HOST = 8
@@ -28,7 +28,7 @@ class Machine:
         op, vals = expr.call.op, expr.inputs + expr.outputs
         if isinstance(op, View):
             return 0
-        if isinstance(op, Product | Attention):
+        if isinstance(op, Contraction | Attention):
             factors = {factor for axes in expr.call.factors.operands for factor in axes}
             operations = 2 * math.prod(factor.extent for factor in factors) * min(map(share, vals))
             if isinstance(op, Attention):  # two products, each of which lacks one of the two head sizes

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from meshfuser._core import Cut, Expr, Val
-from meshfuser._ops.op import Division
+from meshfuser._ir.op import Division
 from meshfuser._ops.views import Slice
 
 

@@ -3,18 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from meshfuser._base.dtypes import Number
 from meshfuser._core import Expr, Fusion, Layout, Val, Window
-from meshfuser._dtypes import Number
-from meshfuser._ops.factors import Factor, Factors
+from meshfuser._ir.definition import Definition
+from meshfuser._ir.factors import Factor, Factors
+from meshfuser._ir.graph import Graph, in_domain
+from meshfuser._ir.op import Division, Op, Ref, divide_factor, operands_of, whole_number
 from meshfuser._ops.functions import add
-from meshfuser._ops.graph import Graph, in_domain
-from meshfuser._ops.op import Division, Op, Ref, divide_factor, operands_of, whole_number
 from meshfuser._ops.placing import Place
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Drawing, Seed
 from meshfuser._ops.views import Set
-from meshfuser._sharding.definition import Definition
-from meshfuser._sharding.reshard import pending, resolved
+from meshfuser._sharding.reshard import partial_axes, resolved
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Bound:
 
 def wants_partial(expr: Expr) -> bool:
     op = expr.call.op
-    return isinstance(op, Place) and (op.keeps_partial or (op.layout is not None and bool(pending(op.layout))))
+    return isinstance(op, Place) and (op.keeps_partial or (op.layout is not None and bool(partial_axes(op.layout))))
 
 
 class _Expanding(Graph):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from meshfuser._core import Cut, Expr, Fusion, Layout, Val, Window
-from meshfuser._ops.factors import Factor
+from meshfuser._ir.factors import Factor
+from meshfuser._ir.op import Application
 from meshfuser._ops.functions import add
-from meshfuser._ops.op import Call
 from meshfuser._ops.ordering import COMBINE, Scan
 from meshfuser._ops.placing import Place
 from meshfuser._ops.reductions import Reduction
@@ -16,7 +16,7 @@ from meshfuser._sharding.dtensor_forms import nearest_form
 from meshfuser._sharding.emitter import Emitter
 from meshfuser._sharding.partials import carry_partials
 from meshfuser._sharding.propagate import cuts, divisions
-from meshfuser._sharding.reshard import Join, pending
+from meshfuser._sharding.reshard import Join, partial_axes
 from meshfuser._sharding.streams import Chunking, chunked_ops
 from meshfuser._sharding.work import Work, adds_bias_later, choose_work, layout_of
 
@@ -63,7 +63,7 @@ class _Decomposer:
 
     def operand(self, val: Val, layout: Layout) -> Val:
         window = layout.window
-        if pending(layout):
+        if partial_axes(layout):
             return self.graph.moved(self.unreduced(val), layout)
         expr = val.definition
         if self.bound.is_from_torch and expr and isinstance(expr.call.op, Permute) and layout != val.layout:
@@ -112,7 +112,7 @@ class _Decomposer:
             self.raw[val], result = raw, raw
             for axis in (axis for axis, division in work.divisions.items() if division.carries):
                 result = self._with_earlier_totals(op, operands[0], raw, axis)
-            complete = result if not pending(raw.layout) and val not in self.bound.fixed else None
+            complete = result if not partial_axes(raw.layout) and val not in self.bound.fixed else None
             moved = graph.moved(result, val.layout.within(raw.layout.window))
             result = graph.cast(moved, val.dtype)
             if val in self.bound.fixed:
@@ -159,7 +159,7 @@ class _Decomposer:
         flags = [flag or dim == op.dim for dim, flag in enumerate(x.broadcast)]
         offset = graph.tensor(x.dtype, map(Factor, shape, flags))
         offset.layout = one_each
-        graph.fusion.add_expr(Call(Set(copies=False), Set().factors(mine)), [mine], [offset])
+        graph.fusion.add_expr(Application(Set(copies=False), Set().factors(mine)), [mine], [offset])
         return graph.combined(COMBINE[op.operator], scanned, offset)
 
     # Order
@@ -223,7 +223,7 @@ class _Decomposer:
                 continue
             own = nearest_form(val.shape, val.layout) if for_dtensors else val.layout
             layout = self.raw[alias].layout if alias else own
-            if pending(layout):
+            if partial_axes(layout):
                 raise RuntimeError(f"{val} cannot be written into {alias}, which is Partial. Redistribute that first")
             if not alias and val in written and self._may_return(written[val], val, for_dtensors):
                 graph.fusion.add_output(written[val])

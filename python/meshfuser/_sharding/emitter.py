@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from meshfuser._core import DataType, Layout, Replicate, Val
-from meshfuser._ops.graph import Graph
-from meshfuser._ops.op import Call, Op
+from meshfuser._ir.graph import Graph
+from meshfuser._ir.op import Application, Op
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.views import Expand, Set
 from meshfuser._sharding.propagate import cuts
@@ -29,7 +29,7 @@ class Emitter(Graph):
     ) -> Val:
         """The result is like the first operand, except as given."""
         result = self.like(like or operands[0], shape=shape, dtype=dtype, layout=layout, name=self.new_name())
-        self.fusion.add_expr(Call(op.bound(*operands), op.factors(*operands), self.origin), operands, [result])
+        self.fusion.add_expr(Application(op.bound(*operands), op.factors(*operands), self.origin), operands, [result])
         return result
 
     def cast(self, val: Val, dtype: DataType) -> Val:

@@ -7,7 +7,7 @@ and MPI does not match a blocking collective with a non-blocking one.
 from enum import Enum, auto
 
 from meshfuser._core import Expr, Fusion, Val
-from meshfuser._ops.matmul import Product
+from meshfuser._ops.matmul import Contraction
 from meshfuser._ops.views import View
 from meshfuser._sharding.reshard import Reshard
 
@@ -43,23 +43,23 @@ def overlapped(sharded: Fusion) -> list[tuple[Expr, Phase]]:
     flying: dict[Val, tuple[Expr, int, int]] = {}  # with its place in `order`, and the count of products by then
     postponed: list[Expr] = []  # cheap work on a result in flight waits until the next product is done
     awaited: set[Val] = set()
-    products = 0
+    matmuls = 0
 
     def land(val: Val) -> None:
-        expr, start, products_then = flying.pop(val)
-        if products > products_then:
+        expr, start, matmuls_then = flying.pop(val)
+        if matmuls > matmuls_then:
             order.append((expr, Phase.FINISH))
         else:
             order[start] = expr, Phase.WHOLE
 
     def emit(expr: Expr) -> None:
         # One that has had a product to hide behind makes way for the next, so that its buffers do not pile up.
-        stale = [val for val, (_, _, then) in flying.items() if then < products] if sends(expr) else []
+        stale = [val for val, (_, _, then) in flying.items() if then < matmuls] if sends(expr) else []
         for val in [*expr.inputs, *stale]:
             if val in flying:
                 land(val)
         if sends(expr):
-            flying[expr.outputs[0]] = expr, len(order), products
+            flying[expr.outputs[0]] = expr, len(order), matmuls
         order.append((expr, Phase.START if sends(expr) else Phase.WHOLE))
 
     def catch_up() -> None:
@@ -69,16 +69,16 @@ def overlapped(sharded: Fusion) -> list[tuple[Expr, Phase]]:
         awaited.clear()
 
     for expr in _hoisted(sharded.live_exprs()):
-        is_product, inputs = isinstance(expr.call.op, Product), expr.inputs
-        if not (is_product or sends(expr)) and any(val in flying or val in awaited for val in inputs):
+        is_matmul, inputs = isinstance(expr.call.op, Contraction), expr.inputs
+        if not (is_matmul or sends(expr)) and any(val in flying or val in awaited for val in inputs):
             postponed.append(expr)
             awaited.update(expr.outputs)
             continue
         if awaited.intersection(inputs):
             catch_up()
         emit(expr)
-        if is_product:
-            products += 1
+        if is_matmul:
+            matmuls += 1
             catch_up()
     catch_up()
     for val in list(flying):

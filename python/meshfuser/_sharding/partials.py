@@ -3,15 +3,15 @@
 import math
 from collections import defaultdict
 
+from meshfuser._base.dtypes import Kind, itemsize, kind, widened
 from meshfuser._core import Expr, Layout, Replicate, Val
-from meshfuser._dtypes import Kind, itemsize, kind, widened
-from meshfuser._ops.op import ADDITIVE, Division
+from meshfuser._ir.op import ADDITIVE, Division
 from meshfuser._ops.placing import Place
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.reductions import Reduction
 from meshfuser._sharding.bind import Bound, wants_partial
 from meshfuser._sharding.propagate import cuts
-from meshfuser._sharding.reshard import pending
+from meshfuser._sharding.reshard import partial_axes
 from meshfuser._sharding.work import Work, adds_bias_later
 
 
@@ -36,7 +36,7 @@ def _carrying(expr: Expr, work: Work, partial: dict[Val, Layout], insists: bool)
     )
     if not exact or any(partial[val].mesh != work.mesh for val in carried):
         return None
-    axes = {axis: p for val in carried for axis, p in pending(partial[val]).items()}
+    axes = {axis: p for val in carried for axis, p in partial_axes(partial[val]).items()}
     others = Work(work.mesh, {axis: d for axis, d in work.divisions.items() if axis not in axes})
     operators = {p.op for p in axes.values()}
     if (len(operators) > 1 and not operators.issubset(ADDITIVE)) or (others.reduces and operators != {"sum"}):
@@ -44,9 +44,9 @@ def _carrying(expr: Expr, work: Work, partial: dict[Val, Layout], insists: bool)
     through = {}
     for axis, p in axes.items():
         held = [partial.get(val, val.layout) for val in operands]
-        if any(axis in cuts(layout) or pending(layout).get(axis, p) != p for layout in held):
+        if any(axis in cuts(layout) or partial_axes(layout).get(axis, p) != p for layout in held):
             return None
-        flags = [axis in pending(layout) for layout in held]
+        flags = [axis in partial_axes(layout) for layout in held]
         if insists and not op.passes_partial(p.op, flags):
             flags = [not val.is_scalar for val in operands]
         if not op.passes_partial(p.op, flags):
@@ -74,7 +74,9 @@ def carry_partials(bound: Bound, works: dict[Expr, Work], excluded: set[Expr]) -
     resolved = {*bound.fusion.outputs, *(val for val in bound.fixed if val.definition and val not in bound.arrivals)}
     insists = bound.keeps_partials
     while True:
-        partial = {val: layout for val, layout in bound.arrivals.items() if pending(layout) and val not in resolved}
+        partial = {
+            val: layout for val, layout in bound.arrivals.items() if partial_axes(layout) and val not in resolved
+        }
         carrying: dict[Expr, Work] = {}
         for expr, work in works.items():
             if expr in excluded:

@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable, Mapping
 
 from meshfuser._core import Cut, DeviceMesh, Expr, Layout, Replicate, Val
-from meshfuser._ops.matmul import Product
-from meshfuser._ops.op import Division, Placement
+from meshfuser._ir.op import Division, Placement
+from meshfuser._ops.matmul import Contraction
 from meshfuser._sharding.bind import Bound
 
 
@@ -61,7 +61,7 @@ def _offer(bound: Bound, target: Val, reference: Val, offered: Mapping[int, Plac
 
 def _followed(bound: Bound, expr: Expr, port: int, reference: Val) -> dict[int, Division]:
     options = divisions(expr, port, reference)
-    if not (bound.is_from_torch and isinstance(expr.call.op, Product) and port < 2):
+    if not (bound.is_from_torch and isinstance(expr.call.op, Contraction) and port < 2):
         return options
     others = divisions(expr, 1 - port, expr.inputs[1 - port])
     return {axis: d for axis, d in options.items() if not d.reduces or others.get(axis, d).reduces}

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
+from meshfuser._base.dtypes import itemsize, widened
 from meshfuser._core import Cut, Expr, Layout, Partial, Replicate, Val, mesh_axis_name
-from meshfuser._dtypes import itemsize, widened
-from meshfuser._ops.factors import Factors, einsum
-from meshfuser._ops.op import Op, Placement
+from meshfuser._ir.factors import Factors, einsum
+from meshfuser._ir.op import Op, Placement
 
 # In the order in which they run: what shrinks the data goes first, and what grows it last.
 _KINDS = {
@@ -67,7 +67,7 @@ def size_in_bytes(expr: Expr) -> int:
     return max(map(math.prod, shards)) * itemsize(widened(vals[0].dtype) if expr.call.op.reduces else vals[0].dtype)
 
 
-def pending(layout: Layout) -> dict[int, Partial]:
+def partial_axes(layout: Layout) -> dict[int, Partial]:
     """By mesh axis, counted from the end."""
     placements = layout.placements
     return {axis: p for axis, p in enumerate(placements, -len(placements)) if isinstance(p, Partial)}
@@ -110,8 +110,10 @@ def plan_reshard(shape: Sequence[int], source: Layout, target: Layout) -> list[t
 
     `source` has either `target`'s window or none.
     """
-    held = pending(source) if source.mesh == target.mesh else {}
-    if new := tuple(axis for axis, p in pending(target).items() if held.get(axis) != p and target.mesh.shape[axis] > 1):
+    held = partial_axes(source) if source.mesh == target.mesh else {}
+    if new := tuple(
+        axis for axis, p in partial_axes(target).items() if held.get(axis) != p and target.mesh.shape[axis] > 1
+    ):
         whole = reduce(lambda layout, axis: layout.placing(axis, Replicate()), new, target)
         return [*plan_reshard(shape, source, whole), (Reshard("to_partial", new), target)]
     window = target.window

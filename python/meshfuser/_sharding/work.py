@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from meshfuser._core import DeviceMesh, Expr, Layout, Replicate
-from meshfuser._ops.op import Division, Placement
+from meshfuser._ir.op import Division, Placement
 from meshfuser._sharding.bind import Bound
 from meshfuser._sharding.propagate import agree_on, cuts, divisions, references
 

@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+from meshfuser._base.dtypes import itemsize
 from meshfuser._codegen import cxx, nvrtc
 from meshfuser._codegen.cache import binaries
 from meshfuser._codegen.cuda import Cuda
 from meshfuser._codegen.kernel import translation_unit
 from meshfuser._codegen.tiling import C_TYPE
 from meshfuser._core import PatchKind
-from meshfuser._dtypes import itemsize
 
 HERE = Path(__file__).parent
 COMPILE = ["g++", "-std=c++17", "-O1", "-fPIC", "-w", "-fwrapv", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]

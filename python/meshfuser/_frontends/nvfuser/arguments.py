@@ -5,8 +5,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+from meshfuser._base.dtypes import TORCH_DTYPE
 from meshfuser._core import DataType
-from meshfuser._dtypes import TORCH_DTYPE
 
 T = TypeVar("T")
 MAX_ENTRIES = 1 << 16  # as many as a mesh has ranks

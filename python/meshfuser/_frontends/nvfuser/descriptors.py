@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from meshfuser._base.strides import memory_order
 from meshfuser._frontends.nvfuser import arguments
-from meshfuser._strides import memory_order
 
 
 def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[bool | None]:

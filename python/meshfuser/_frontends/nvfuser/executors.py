@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import torch
 
-from meshfuser._executable import Executable
+from meshfuser._compiler.executable import Executable
 from meshfuser._frontends.nvfuser.mesh import CommunicatorBackend, Sharding
 from meshfuser._frontends.nvfuser.script import function_source
 from meshfuser._frontends.nvfuser.values import Val, handle
-from meshfuser._sharding.definition import Definition
+from meshfuser._ir.definition import Definition
 
 
 class Fusion:
@@ -75,7 +75,7 @@ class FusionExecutorCache:
         plan = self._executable.last_plan
         if plan is None:
             raise RuntimeError("output shardings are known only after an execution")
-        return [Sharding(val.layout) for val in plan._returned()] if self._executable.definition.meshes() else []
+        return [Sharding(val.layout) for val in plan.returned()] if self._executable.definition.meshes() else []
 
 
 class KernelExecutor:

@@ -10,10 +10,14 @@ from typing import Any, Self
 
 import torch
 
-from meshfuser import _dtensors, ops, schedule
+from meshfuser import ops, schedule
+from meshfuser._base.dtypes import DATA_TYPE, Number
+from meshfuser._comm import failures, world
+from meshfuser._compiler import dtensors
+from meshfuser._compiler.executable import PLAIN, Executable
+from meshfuser._compiler.inputs import CallOptions, check_inputs
+from meshfuser._compiler.profile import FusionProfile
 from meshfuser._core import DataType
-from meshfuser._dtypes import DATA_TYPE, Number
-from meshfuser._executable import PLAIN, Executable
 from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.caches import FusionCache
 from meshfuser._frontends.nvfuser.descriptors import compute_tensor_descriptor
@@ -24,14 +28,11 @@ from meshfuser._frontends.nvfuser.profiler import PythonProfiler
 from meshfuser._frontends.nvfuser.script import describe_input, function_source, repro_script
 from meshfuser._frontends.nvfuser.validation import compare, with_noise
 from meshfuser._frontends.nvfuser.values import Scalar, TensorView, Val, Vector, opened, tensor, usable
-from meshfuser._inputs import Context, check_inputs
-from meshfuser._ops.factors import DYNAMIC, Factor
-from meshfuser._plan import Plan
-from meshfuser._profile import FusionProfile
-from meshfuser._runtime import failures, world
+from meshfuser._ir.definition import Definition
+from meshfuser._ir.factors import DYNAMIC, Factor
+from meshfuser._reports.plan import Plan
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
-from meshfuser._sharding.definition import Definition
 
 GlobalShapes = Sequence[Sequence[int] | None] | None
 Device = int | str | torch.device | None
@@ -58,13 +59,13 @@ def _device(device: Device) -> torch.device | None:
     return None if device is None else torch.device(device)
 
 
-def _context(global_shapes: GlobalShapes, device: Device = None) -> Context:
+def _context(global_shapes: GlobalShapes, device: Device = None) -> CallOptions:
     if global_shapes is None and device is None:
         return PLAIN
     if global_shapes is None:
-        return Context(device=_device(device))
+        return CallOptions(device=_device(device))
     shapes = (None if shape is None else tuple(arguments.integers(shape, "a shape")) for shape in global_shapes)
-    return Context(tuple(shapes), _device(device))
+    return CallOptions(tuple(shapes), _device(device))
 
 
 class FusionDefinition:
@@ -260,7 +261,7 @@ class FusionDefinition:
         state = self.__state
 
         def ranks() -> Iterable[int]:
-            named = state.definition.ranks() | _dtensors.ranks_among(inputs)
+            named = state.definition.ranks() | dtensors.ranks_among(inputs)
             is_unfinished = hasattr(self, "multidevice_schedule") and not state.is_scheduled
             return world.world().everyone if is_unfinished and not named else named
 
@@ -291,23 +292,23 @@ class FusionDefinition:
         with self._failing_together(inputs):
             if not isinstance(inputs, list | tuple):
                 raise TypeError(f"execute takes a list of inputs, but got a {type(inputs).__name__}")
-            state, executable, context = self.__state, self._executable_in_use(), _context(global_shapes, device)
+            state, executable, options = self.__state, self._executable_in_use(), _context(global_shapes, device)
             if save_repro_inputs:
                 state.repro_inputs = list(map(describe_input, inputs))
             if print_repro:
                 print(self.repro_script_for(inputs))
         if profile:
             with PythonProfiler() as profiler:
-                outputs = executable.run(inputs, context)
+                outputs = executable.run(inputs, options)
             state.profile = profiler.profile
         else:
-            outputs = executable.run(inputs, context)
-        state.debug_output = str(executable.last_plan) if capture_debug_output else None
+            outputs = executable.run(inputs, options)
+        state.debug_output = str(Plan(executable.last_plan)) if capture_debug_output and executable.last_plan else None
         return outputs
 
     def plan(self, inputs: Sequence[Any], target: Device = None, *, global_shapes: GlobalShapes = None) -> Plan:
         """What `execute(inputs)` would do. It compiles and runs nothing, and sends no data."""
-        return self.__ready().plan(arguments.sequence(inputs, "inputs"), _context(global_shapes), _device(target))
+        return Plan(self.__ready().plan(arguments.sequence(inputs, "inputs"), _context(global_shapes), _device(target)))
 
     def suggest_shardings(
         self, inputs: Sequence[Any], mesh: DeviceMesh, *, memory_limit: float | None = None
@@ -346,18 +347,18 @@ class FusionDefinition:
 
         originals = copied(flat)
 
-        def run_again(program: Executable, context: Context) -> list[torch.Tensor]:
+        def run_again(program: Executable, options: CallOptions) -> list[torch.Tensor]:
             """On the inputs as they were given, and with the same draw from the generator."""
             with torch.random.fork_rng(devices=[]):
                 torch.set_rng_state(state)
-                return program.run(copied(originals), context)
+                return program.run(copied(originals), options)
 
         if references is None:
             references = run_again(executable, op_by_op)
         outputs = run()
         noisy_run = partial(run_again, noisy, replace(op_by_op, wrapper=with_noise))
-        is_alone = len(definition.ranks() | _dtensors.ranks_among(inputs)) < 2
-        compare(self.plan(inputs), outputs, references, noisy_run, is_alone)
+        is_alone = len(definition.ranks() | dtensors.ranks_among(inputs)) < 2
+        compare(executable.plan(inputs, PLAIN), outputs, references, noisy_run, is_alone)
         return outputs
 
     def validate(
@@ -427,11 +428,11 @@ def clone(src_fd: FusionDefinition, dst_fd: FusionDefinition) -> None:
 def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> list[torch.Tensor]:
     """DTensors in and out. One that does not lie as its input is annotated is resharded first."""
     with fd._failing_together(in_dtensors):
-        dtensors = [x for x in in_dtensors if _dtensors.is_dtensor(x)]
-        names = {x.device_mesh.mesh_dim_names for x in dtensors}
+        given = [x for x in in_dtensors if dtensors.is_dtensor(x)]
+        names = {x.device_mesh.mesh_dim_names for x in given}
         if len(names) != 1:
             raise RuntimeError(f"needs DTensors whose meshes have the same axis names, but got {names or 'no DTensor'}")
         executable = fd._executable_in_use()
-    outputs, plan = executable.run_with_plan(in_dtensors, Context(for_dtensors=True))
-    pairs = zip(outputs, plan._returned(), strict=True)
-    return [_dtensors.wrap(local, val.shape, val.layout, dtensors[0]) for local, val in pairs]
+    outputs, plan = executable.run_with_plan(in_dtensors, CallOptions(for_dtensors=True))
+    pairs = zip(outputs, plan.returned(), strict=True)
+    return [dtensors.wrap(local, val.shape, val.layout, given[0]) for local, val in pairs]

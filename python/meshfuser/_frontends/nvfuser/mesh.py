@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 
 from meshfuser import _core
+from meshfuser._comm import world
 from meshfuser._frontends.nvfuser import arguments
-from meshfuser._runtime import world
 
 
 class CommunicatorBackend(Enum):

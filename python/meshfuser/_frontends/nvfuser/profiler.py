@@ -4,17 +4,17 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
 
-from meshfuser import _profile
-from meshfuser._profile import FusionProfile
+from meshfuser._compiler import profile
+from meshfuser._compiler.profile import FusionProfile
 
 
 def get_fusion_profile() -> FusionProfile:
     """Of this thread's last profiled execution."""
-    return _profile.state.last
+    return profile.state.last
 
 
 def reset_profiler() -> None:
-    _profile.state.last = FusionProfile()
+    profile.state.last = FusionProfile()
 
 
 class PythonProfiler:
@@ -26,7 +26,7 @@ class PythonProfiler:
 
     def __enter__(self) -> Self:
         reset_profiler()
-        self._stack.enter_context(_profile.profiling())
+        self._stack.enter_context(profile.profiling())
         return self
 
     def __exit__(self, *exception: object) -> None:

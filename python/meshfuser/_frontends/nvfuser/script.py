@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from meshfuser._base.dtypes import number_dtype
 from meshfuser._core import DataType, Expr, Val
-from meshfuser._dtypes import number_dtype
+from meshfuser._ir.definition import Definition
+from meshfuser._ir.graph import Graph
+from meshfuser._ir.op import Ref, operands_of
 from meshfuser._ops import assembly, attention, factories, matmul, random, reductions, views
-from meshfuser._ops.graph import Graph
-from meshfuser._ops.op import Ref, operands_of
-from meshfuser._sharding.definition import Definition
 
 
 def _number(value: Any) -> str:

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuser._base.dtypes import TORCH_DTYPE, Kind, kind
+from meshfuser._compiler.pipeline import Lowered
 from meshfuser._core import Expr, Val
-from meshfuser._dtypes import TORCH_DTYPE, Kind, kind
 from meshfuser._ops.attention import Attention, AttentionBackward
-from meshfuser._ops.matmul import Product
+from meshfuser._ops.matmul import Contraction
 from meshfuser._ops.ordering import Scan
 from meshfuser._ops.pointwise import Cast, Pointwise
 from meshfuser._ops.reductions import Reduction
-from meshfuser._plan import Plan
 
 NOISY_RUNS = 8
 DEVIATIONS = 3  # the noise is itself about three times a typical rounding error
@@ -44,7 +44,7 @@ def _wide(x: Tensor) -> Tensor:
 def with_noise(expr: Expr, function: Callable[..., Any]) -> Callable[..., Any]:
     """Disturbs the results of an op that rounds, and the terms of one that sums."""
     op = expr.call.op
-    sums = isinstance(op, Product | Attention | AttentionBackward) or (
+    sums = isinstance(op, Contraction | Attention | AttentionBackward) or (
         isinstance(op, Reduction | Scan) and op.operator in ("sum", "prod")
     )
     if not (sums or isinstance(op, Pointwise | Cast)) or not (step := _step(expr.outputs[0])):
@@ -67,10 +67,10 @@ def with_noise(expr: Expr, function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _own_rounding(plan: Plan) -> dict[Val, float]:
+def _own_rounding(plan: Lowered) -> dict[Val, float]:
     """A relative tolerance for each value. It grows with the longest sum, and the coarsest type, on the way there."""
     terms, steps, tolerances = dict[Val, int](), dict[Val, float](), dict[Val, float]()
-    for expr in plan._sharded.live_exprs():
+    for expr in plan.sharded.live_exprs():
         for val in expr.outputs:
             terms[val] = max([_terms(expr), *(terms.get(x, 1) for x in expr.inputs)])
             steps[val] = max([_step(val), *(steps.get(x, 0) for x in expr.inputs)])
@@ -107,7 +107,7 @@ def _mismatch(output: Tensor, expected: Tensor, tolerance: float, spread: Tensor
 
 
 def compare(
-    plan: Plan,
+    plan: Lowered,
     outputs: Sequence[Tensor],
     references: Sequence[Tensor],
     noisy_run: Callable[[], list[Tensor]],
@@ -120,9 +120,9 @@ def compare(
     if len(outputs) != len(references):
         raise RuntimeError(f"the fusion has {len(outputs)} outputs, but there are {len(references)} references")
     tolerances = _own_rounding(plan)
-    for position, (val, output, reference) in enumerate(zip(plan._returned(), outputs, references, strict=True)):
+    for position, (val, output, reference) in enumerate(zip(plan.returned(), outputs, references, strict=True)):
         # A result that was written into an input is returned as that input.
-        written = [x for x, alias in zip(plan._sharded.outputs, plan._sharded.aliases, strict=True) if alias is val]
+        written = [x for x, alias in zip(plan.sharded.outputs, plan.sharded.aliases, strict=True) if alias is val]
         tolerance = tolerances.get(written[0] if written else val, 0)
         expected = torch.as_tensor(reference).to(output.device, output.dtype)
         mismatch = _mismatch(output, expected, tolerance, 0)

@@ -10,20 +10,20 @@ from typing import Any, Self
 import torch
 
 from meshfuser import _core
-from meshfuser._callers import callers_line
+from meshfuser._base.callers import callers_line
+from meshfuser._base.dtypes import Kind, Number, kind
+from meshfuser._comm import world
 from meshfuser._core import DataType, IterType, Layout, ParallelType
-from meshfuser._dtypes import Kind, Number, kind
 from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.mesh import DeviceMesh, shard
 from meshfuser._frontends.nvfuser.tuning import MemoryType
+from meshfuser._ir.definition import Definition
+from meshfuser._ir.extents import Size
+from meshfuser._ir.factors import DYNAMIC
+from meshfuser._ir.op import Extent, Op, Ref, whole_number
 from meshfuser._ops.assembly import Pad
-from meshfuser._ops.factors import DYNAMIC
 from meshfuser._ops.functions import FUNCTIONS
-from meshfuser._ops.op import Extent, Op, Ref, whole_number
-from meshfuser._ops.shapes import Size
 from meshfuser._ops.views import Permute, Reshape, Slice
-from meshfuser._runtime import world
-from meshfuser._sharding.definition import Definition
 
 
 class _Open(threading.local):

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from meshfuser import _torch
-from meshfuser._explicit import ForwardThread, Rules
-from meshfuser._runtime.failures import FailingTogether
+from meshfuser._base import _torch
+from meshfuser._comm.failures import FailingTogether
+from meshfuser._compiler.explicit import ForwardThread, Rules
 
 if TYPE_CHECKING:
-    from meshfuser._frontends.pytorch.calls import Call
+    from meshfuser._frontends.pytorch.calls import CompiledCall
 
 
 def _is_observed(x: Tensor | None) -> bool:
@@ -53,7 +53,7 @@ class Differentiated(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: "Call", arguments: tuple[list[Tensor], Rules | None], *inputs: Tensor
+        ctx: Any, call: "CompiledCall", arguments: tuple[list[Tensor], Rules | None], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         results, others = call.forward(*arguments)
         ctx.call, ctx.thread, anchor = call, ForwardThread(), torch.empty(0, device="cpu")

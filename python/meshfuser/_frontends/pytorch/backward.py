@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aten import data_type
 from meshfuser._frontends.pytorch.recorder import Recorder
@@ -17,9 +17,9 @@ from meshfuser._frontends.pytorch.recording import recording
 from meshfuser._frontends.pytorch.results import Handover, Result
 from meshfuser._frontends.pytorch.saving import is_free, worth_saving
 from meshfuser._frontends.pytorch.state.watch import Watch
-from meshfuser._frontends.pytorch.subgraphs import between, extract, in_shared_order
 from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable
-from meshfuser._sharding.definition import Definition
+from meshfuser._ir.definition import Definition
+from meshfuser._ir.subgraphs import between, extract, in_shared_order
 from meshfuser._sharding.reshard import resolved
 
 Present = tuple[bool, ...]  # which outputs have a gradient

@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from meshfuser._base.dtypes import Number, widened
 from meshfuser._core import DataType, Layout, Val
-from meshfuser._dtypes import Number, widened
+from meshfuser._ir.definition import Definition
+from meshfuser._ir.factors import Factor
+from meshfuser._ir.op import Op
 from meshfuser._ops.factories import Full, positions
-from meshfuser._ops.factors import Factor
 from meshfuser._ops.functions import FUNCTIONS
-from meshfuser._ops.op import Op
 from meshfuser._ops.placing import Place
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Drawing
 from meshfuser._ops.views import Broadcast, Expand, Permute, Reshape, Slice
-from meshfuser._sharding.definition import Definition
 
 
 class Builder(Definition):

@@ -12,10 +12,15 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.distributed.tensor import DTensor, Replicate
 
-from meshfuser import _dtensors, _profile, _torch
+from meshfuser._base import _torch
+from meshfuser._comm.consistency import caller
+from meshfuser._compiler import dtensors, profile
+from meshfuser._compiler.executable import Executable
+from meshfuser._compiler.explicit import ForwardThread, Rules
+from meshfuser._compiler.inputs import CallOptions
+from meshfuser._compiler.pipeline import Lowered
+from meshfuser._compiler.runnable import Runnable
 from meshfuser._core import Layout, Shortcut, Signer, Val
-from meshfuser._executable import Executable
-from meshfuser._explicit import ForwardThread, Rules
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.autograd import Differentiated
 from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
@@ -25,12 +30,8 @@ from meshfuser._frontends.pytorch.state.holders import MISSING, Getter
 from meshfuser._frontends.pytorch.structures import rebuild
 from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._frontends.pytorch.values import OwnDTensor
-from meshfuser._inputs import Context
-from meshfuser._ops.placing import has_local_work, is_whole
-from meshfuser._plan import Plan
-from meshfuser._runnable import Runnable
-from meshfuser._runtime.agreement import caller
-from meshfuser._sharding.definition import Definition
+from meshfuser._ir.definition import Definition
+from meshfuser._ops.placing import has_local_work, is_replicated
 
 # Gives the shards of tensors and all that a trace and its program assume of them, or None if one is no tensor.
 _signer = Signer(Tensor, (DTensor, OwnDTensor), *_torch.DTENSOR_ATTRIBUTES)
@@ -41,7 +42,7 @@ def _modes() -> list[Getter]:
     """Gives getters of what would make a call of this thread go another way. A shortcut needs all to give nothing."""
     return [
         partial(vars(dtensor_methods.active).get, "methods"),
-        partial(vars(_profile.state).get, "depth", 0),
+        partial(vars(profile.state).get, "depth", 0),
         _torch.explicit_context_getter(),
         _torch.is_any_autocast_enabled,
     ]
@@ -59,8 +60,8 @@ def with_known_placements(x: Tensor, rules: Rules | None) -> Tensor:
     """DTensor itself resolves what only it understands, such as the pending norm that its own ops leave."""
     if isinstance(x, DTensor):
         try:
-            _dtensors.layout_of("an argument", x)
-        except _dtensors.ForeignPlacement:
+            dtensors.layout_of("an argument", x)
+        except dtensors.ForeignPlacement:
             if rules:
                 raise
             return x.redistribute(placements=[Replicate()] * x.device_mesh.ndim)
@@ -68,7 +69,7 @@ def with_known_placements(x: Tensor, rules: Rules | None) -> Tensor:
 
 
 def _wrappers(
-    trace: Trace, plan: Plan, device: torch.device, results: Sequence[Result]
+    trace: Trace, plan: Lowered, device: torch.device, results: Sequence[Result]
 ) -> list[Callable[[Tensor], Tensor]]:
     def wrapper(result: Result, val: Val) -> Callable[[Tensor], Tensor]:
         if result.own_spec:
@@ -76,11 +77,11 @@ def _wrappers(
         if result.is_dtensor:
             layout = val.layout if val.layout.mesh else Layout(next(iter(trace.meshes)))
             return _torch.dtensor_maker(
-                trace.meshes[layout.mesh], _dtensors.placements_of(val.shape, layout), result.meta
+                trace.meshes[layout.mesh], dtensors.placements_of(val.shape, layout), result.meta
             )
         return (lambda x: x) if result.device == device else (lambda x: x.to(result.device))
 
-    return list(map(wrapper, results, plan._returned()))
+    return list(map(wrapper, results, plan.returned()))
 
 
 def _bytes_spanned(x: Tensor) -> int:
@@ -88,7 +89,7 @@ def _bytes_spanned(x: Tensor) -> int:
     return reach * x.itemsize if x.numel() else 0
 
 
-class Call:
+class CompiledCall:
     def __init__(self, trace: Trace, is_explicit: bool, sizes_vary: bool, is_model: bool) -> None:
         self.trace, self._sizes_vary = trace, sizes_vary
         real = [x.traced for x in trace.inputs if not x.is_literal]
@@ -116,10 +117,10 @@ class Call:
         self._spans: list[int] = []
         self.is_in_doubt = False  # it serves only the call that it was made for
 
-    def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> Context:
+    def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> CallOptions:
         shapes = tuple(tuple(val.shape) for val in definition.fusion.inputs)
         arrivals = tuple((i, layout) for i, layout in enumerate(layouts) if layout is not None and layout.mesh)
-        return Context(shapes, self._device, arrivals, is_explicit=is_explicit, sizes_vary=self._sizes_vary)
+        return CallOptions(shapes, self._device, arrivals, is_explicit=is_explicit, sizes_vary=self._sizes_vary)
 
     def captured_shards(self) -> list[Tensor]:
         return unwrapped(self.captured)[0]
@@ -143,7 +144,7 @@ class Call:
             if real is not None and x.layout is None and real.is_leaf and real.shape != x.traced.shape:
                 _torch.forget_accumulator(real)
 
-    def plan(self, shards: list[Tensor]) -> Plan:
+    def plan(self, shards: list[Tensor]) -> Lowered:
         return Executable(self.trace.definition).plan(shards, self._context)
 
     def compile(self, shards: list[Tensor]) -> None:
@@ -242,14 +243,14 @@ class Call:
             if any(x is not y for x, y in zip(known, tangents, strict=True)):
                 return self.backward(saved, written, known, thread)
             definition, results = trace.backward.definition(present)
-            kept: list[Any] = [val.layout for val in self._runnable.plan._returned()[len(trace.results) :]]
+            kept: list[Any] = [val.layout for val in self._runnable.plan.returned()[len(trace.results) :]]
             if has_local_work(trace.definition.fusion):  # those that pass for replicated may be each rank's own
-                kept = [None if is_whole(layout) else layout for layout in kept]
+                kept = [None if is_replicated(layout) else layout for layout in kept]
             layouts = self.to_save([x.layout for x in trace.inputs], kept)  # type: ignore[misc]
             layouts += [trace.inputs[position].layout for position in written]
-            layouts += [_dtensors.layout_of("a gradient", x) if _dtensors.is_dtensor(x) else None for x in given]
-            context = self._context_for(definition, layouts, rules is not None)
-            runnable = Executable(definition).compile(shards, context)
+            layouts += [dtensors.layout_of("a gradient", x) if dtensors.is_dtensor(x) else None for x in given]
+            options = self._context_for(definition, layouts, rules is not None)
+            runnable = Executable(definition).compile(shards, options)
             wrappers = _wrappers(trace, runnable.plan, self._device, list(results.values()))
             self._backwards[key] = runnable, dict(zip(results, wrappers, strict=True))
         runnable, by_position = self._backwards[key]

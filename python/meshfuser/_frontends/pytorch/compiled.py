@@ -16,18 +16,19 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, Placement
 
-from meshfuser import _dtensors, _torch
-from meshfuser._core import ballots_cast
-from meshfuser._explicit import Rules, current_rules
+from meshfuser._base import _torch
+from meshfuser._comm import failures
+from meshfuser._compiler import dtensors
+from meshfuser._compiler.explicit import Rules, current_rules
+from meshfuser._core import checks_started
 from meshfuser._frontends.pytorch import dtensor_methods
-from meshfuser._frontends.pytorch.calls import Call, unwrapped, with_known_placements
+from meshfuser._frontends.pytorch.calls import CompiledCall, unwrapped, with_known_placements
 from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
 from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.state.writes import Write
 from meshfuser._frontends.pytorch.structures import Structure, flatten, rebuild
 from meshfuser._frontends.pytorch.trace import IdentityMatters, Outputs, Trace
-from meshfuser._plan import Plan
-from meshfuser._runtime import failures
+from meshfuser._reports.plan import Plan
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.dtensor_forms import nearest_form
@@ -77,14 +78,14 @@ class Compiled:
         self.__wrapped__ = function
         self._outdated = "", 0  # what has made the latest traces necessary, and how many in a row
         self._identified: dict[Hashable, list[int]] = {}  # by key, the positions of arguments whose identity matters
-        self._calls: dict[Hashable, list[Call]] = {}
-        self._latest: tuple[object, list[Call]] = None, []
+        self._calls: dict[Hashable, list[CompiledCall]] = {}
+        self._latest: tuple[object, list[CompiledCall]] = None, []
         self._shortcut: Callable[[tuple[Any, ...]], Tensor | None] | None = None  # to the latest call
         self._shapes: dict[Hashable, set[Hashable]] = {}
 
     def prepare(
         self, args: Sequence[Any], kwargs: dict[str, Any], kept: Collection[int] = ()
-    ) -> tuple[Call, list[Tensor], list[Tensor], Rules | None]:
+    ) -> tuple[CompiledCall, list[Tensor], list[Tensor], Rules | None]:
         """Traces, if no earlier trace fits. Then come the call's own arguments.
 
         The tensors whose ids are `kept` count as constants, so the function gets those very objects.
@@ -135,7 +136,9 @@ class Compiled:
                 stacklevel=1,
             )
 
-    def _trace(self, structure: Structure, tensors: list[Tensor], names: dict[int, str], rules: Rules | None) -> Call:
+    def _trace(
+        self, structure: Structure, tensors: list[Tensor], names: dict[int, str], rules: Rules | None
+    ) -> CompiledCall:
         for calls in self._calls.values():
             for call in calls:
                 call.release_resized()
@@ -144,14 +147,16 @@ class Compiled:
         starts_to_vary = len(seen) == 1 and tuple(x.shape for x in tensors) not in seen
         if len(seen) < 2:
             seen.add(tuple(x.shape for x in tensors))
-        return Call(trace, is_explicit=rules is not None, sizes_vary=starts_to_vary, is_model=self._outputs.gathers)
+        return CompiledCall(
+            trace, is_explicit=rules is not None, sizes_vary=starts_to_vary, is_model=self._outputs.gathers
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (shortcut := self._shortcut) and not kwargs and (result := shortcut(args)) is not None:
             return result
         if dtensor_methods.active.methods:  # within another trace, it is part of that one
             return self._function(*args, **kwargs)
-        checks = ballots_cast()
+        checks = checks_started()
         try:
             return self._call(args, kwargs)
         except Exception as error:
@@ -165,7 +170,7 @@ class Compiled:
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        call: Call,
+        call: CompiledCall,
         tensors: list[Tensor],
         shards: list[Tensor],
         rules: Rules | None,
@@ -179,23 +184,23 @@ class Compiled:
         """Those that a call concerns, as far as can be told without a trace."""
         groups = [call.group for calls in list(self._calls.values()) for call in calls if call.group is not None]
         if groups:  # earlier calls have shown which of the DTensors within reach it uses
-            return _dtensors.ranks_among(list(reachable(arguments))).union(*groups)
+            return dtensors.ranks_among(list(reachable(arguments))).union(*groups)
         found = list(reachable([self._function, *(self._watched or ()), *arguments]))
-        meshes = (_dtensors.mesh_of(x) for x in found if isinstance(x, DeviceMesh))
-        return _dtensors.ranks_among(found) or {rank for mesh in meshes for rank in mesh.ranks}
+        meshes = (dtensors.mesh_of(x) for x in found if isinstance(x, DeviceMesh))
+        return dtensors.ranks_among(found) or {rank for mesh in meshes for rank in mesh.ranks}
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call's forward would do. It compiles and runs nothing."""
         call, _, shards, _ = self.prepare(args, kwargs)
-        return call.plan(shards)
+        return Plan(call.plan(shards))
 
     def suggest_placements(self, mesh: Any, *args: Any, memory_limit: float | None = None, **kwargs: Any) -> list[Any]:
         """For each tensor among the arguments, in order, the placements on `mesh` that are expected to be fastest."""
         call, tensors, *_ = self.prepare(args, kwargs)
         shapes = [x.val.shape for x in call.trace.inputs]
-        request = Request(_dtensors.mesh_of(mesh), MACHINES[mesh.device_type], range(len(tensors)), {}, memory_limit)
+        request = Request(dtensors.mesh_of(mesh), MACHINES[mesh.device_type], range(len(tensors)), {}, memory_limit)
         layouts = choose_layouts(call.trace.definition, shapes, request)[: len(tensors)]
-        return [_dtensors.placements_of(n, nearest_form(n, x)) for n, x in zip(shapes, layouts, strict=False)]
+        return [dtensors.placements_of(n, nearest_form(n, x)) for n, x in zip(shapes, layouts, strict=False)]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a decorator of a method."""

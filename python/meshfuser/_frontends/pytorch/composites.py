@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 from meshfuser._frontends.pytorch.recorder import Recorder
 from meshfuser._frontends.pytorch.state import observer
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in

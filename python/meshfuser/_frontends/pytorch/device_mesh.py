@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
 
-from meshfuser._runtime.job import World
-from meshfuser._runtime.stores import patience
-from meshfuser._runtime.world import world
+from meshfuser._comm.job import World
+from meshfuser._comm.stores import patience
+from meshfuser._comm.world import world
 
 
 def _start_default_group(job: World, device: str) -> None:

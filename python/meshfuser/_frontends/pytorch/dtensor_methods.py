@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from meshfuser import _dtensors, _torch
+from meshfuser._base import _torch
+from meshfuser._base.strides import dense_strides, memory_order
+from meshfuser._compiler import dtensors
 from meshfuser._core import Cut, Layout, Val
 from meshfuser._frontends.pytorch.recorder import Recorder
-from meshfuser._frontends.pytorch.subgraphs import between, extract
 from meshfuser._frontends.pytorch.values import Memory, Traced, TracedDTensor, Untraceable
+from meshfuser._ir.subgraphs import between, extract
 from meshfuser._ops.placing import Place, Relabel
 from meshfuser._sharding.bind import bind
 from meshfuser._sharding.decompose import layouts_by_name
 from meshfuser._sharding.dtensor_forms import nearest_form
 from meshfuser._sharding.propagate import propagate
 from meshfuser._sharding.reshard import resolved
-from meshfuser._strides import dense_strides, memory_order
 
 
 class _Step(torch.autograd.Function):
@@ -63,7 +64,7 @@ class Methods:
 
     def _layout_for(self, title: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Layout:
         self._recorder.note_origin(title)
-        return _dtensors.layout_for(self._recorder.b.origin, shape, self._recorder.use_mesh(mesh), placements)
+        return dtensors.layout_for(self._recorder.b.origin, shape, self._recorder.use_mesh(mesh), placements)
 
     def _applied(self, op: Place, mesh: Any) -> Callable[[Tensor], Tensor]:
         """`mesh` is None for a result that is no DTensor."""
@@ -88,7 +89,7 @@ class Methods:
         )
 
     def placements(self, x: Tensor) -> tuple[Any, ...]:
-        return _dtensors.placements_of(x.shape, self._layout_of(x))
+        return dtensors.placements_of(x.shape, self._layout_of(x))
 
     def redistribute(
         self,

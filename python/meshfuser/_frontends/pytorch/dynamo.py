@@ -9,12 +9,12 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from meshfuser import _dtensors
+from meshfuser._comm.failures import FailingTogether
+from meshfuser._compiler import dtensors
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import KEEP_PARTIAL, Outputs
 from meshfuser._frontends.pytorch.values import Untraceable
-from meshfuser._runtime.failures import FailingTogether
 
 
 def _example(node: Any) -> Any:
@@ -29,7 +29,7 @@ class _Replay(Interpreter):
         if any(method in name for method in ("to_local", "redistribute", "full_tensor")):
             x, example = self.env[node.all_input_nodes[0]], _example(node.all_input_nodes[0])
             assert dtensor_methods.active.methods is not None
-            with suppress(*[_dtensors.ForeignPlacement] * ("to_local" not in name)):
+            with suppress(*[dtensors.ForeignPlacement] * ("to_local" not in name)):
                 dtensor_methods.active.methods.assume(x, example.placements)
         if name == "item" and isinstance(number := self.env[node.all_input_nodes[0]], float):
             return number
@@ -65,7 +65,7 @@ def backend(graph: GraphModule, example_inputs: Sequence[Any], **options: Any) -
                 try:
                     numbers = [x.item() if box else x for x, box in zip(args, boxed, strict=True)]
                     call, *arguments = compiled.prepare(numbers, {})
-                except (Untraceable, _dtensors.ForeignPlacement, NotImplementedError) as error:
+                except (Untraceable, dtensors.ForeignPlacement, NotImplementedError) as error:
                     reason, is_traceable = str(error).splitlines()[0], False
                     warnings.warn(f"meshfuser runs a graph as it was traced: {reason}", stacklevel=1)
                 else:

@@ -7,20 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _dtensors, _torch
-from meshfuser._callers import callers_line
+from meshfuser._base import _torch
+from meshfuser._base._torch import OpOverload
+from meshfuser._base.callers import callers_line
+from meshfuser._compiler import dtensors
+from meshfuser._compiler.executable import Executable
+from meshfuser._compiler.inputs import CallOptions
 from meshfuser._core import Layout, Val
-from meshfuser._executable import Executable
 from meshfuser._frontends.pytorch import aliasing
 from meshfuser._frontends.pytorch.aten import DECOMPOSITIONS, RULES, Context, data_type, foreign
 from meshfuser._frontends.pytorch.builder import Builder
 from meshfuser._frontends.pytorch.state import observer
 from meshfuser._frontends.pytorch.state.holders import MISSING
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
-from meshfuser._frontends.pytorch.subgraphs import between, extract
 from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable, mesh_of, refuse_values
-from meshfuser._inputs import Context as CallContext
-from meshfuser._torch import OpOverload
+from meshfuser._ir.subgraphs import between, extract
 
 aten = torch.ops.aten
 _COMPUTE_IN_TYPE_OF_OUT = "sum", "nansum", "prod", "mean", "cumsum", "cumprod"
@@ -31,7 +32,7 @@ class Input:
     traced: Traced
     val: Val  # what it holds at first
     layout: Layout | None  # None for a plain tensor
-    own_spec: _dtensors.OwnSpec | None
+    own_spec: dtensors.OwnSpec | None
     captured: Tensor | None = None  # the real one, unless it is an argument
     is_literal: bool = False  # `torch.tensor` made it within the function
 
@@ -84,7 +85,7 @@ class Recorder(_torch.TorchDispatchMode):
     # Tensors
 
     def use_mesh(self, mesh: Any) -> Any:
-        ours = _dtensors.mesh_of(mesh)
+        ours = dtensors.mesh_of(mesh)
         self.meshes.setdefault(ours, mesh)
         if len(self.meshes) > 1 and any(map(_torch.is_submesh, self.meshes.values())):
             raise Untraceable(
@@ -102,10 +103,10 @@ class Recorder(_torch.TorchDispatchMode):
         val, mesh, layout = self.b.input(data_type(x.dtype), x.shape, name), mesh_of(x), None
         if mesh is not None:
             self.use_mesh(mesh)
-            layout = self.layouts[val] = _dtensors.layout_of(name, x)
+            layout = self.layouts[val] = dtensors.layout_of(name, x)
         meta = meta_like(x)
         traced = Traced.of(meta, _real(x.device), Memory(val, meta), val, mesh)
-        self.inputs.append(Input(traced, val, layout, _dtensors.own_spec(x), **details))
+        self.inputs.append(Input(traced, val, layout, dtensors.own_spec(x), **details))
         return traced
 
     def traced(self, x: Tensor, is_literal: bool = False) -> Traced:
@@ -145,7 +146,7 @@ class Recorder(_torch.TorchDispatchMode):
         if not known.keys() >= set(starts) or (draws and not may_draw):
             return None
         with _torch.without_modes():
-            return Executable(extract(starts, [val])).run([known[x] for x in starts], CallContext(fuses=False))[0]
+            return Executable(extract(starts, [val])).run([known[x] for x in starts], CallOptions(fuses=False))[0]
 
     def _literals(self) -> dict[Val, Any]:
         return {given.val: given.captured for given in self.inputs if given.is_literal}

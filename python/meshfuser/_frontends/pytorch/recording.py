@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.composites import Composites
 from meshfuser._frontends.pytorch.recorder import Recorder

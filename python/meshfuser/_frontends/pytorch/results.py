@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _torch
+from meshfuser._base import _torch
+from meshfuser._base.strides import dense_strides, memory_order, same_strides
+from meshfuser._compiler.dtensors import OwnSpec
 from meshfuser._core import Val
-from meshfuser._dtensors import OwnSpec
 from meshfuser._frontends.pytorch.builder import Builder
 from meshfuser._frontends.pytorch.values import Memory, Traced
 from meshfuser._ops.placing import Place
 from meshfuser._ops.views import Reshape, viewed
-from meshfuser._strides import dense_strides, memory_order, same_strides
 
 
 @dataclass(frozen=True)

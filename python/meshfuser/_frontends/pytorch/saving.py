@@ -8,9 +8,9 @@ pass a saved value. The cheapest such set is a minimum cut of the graph.
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from meshfuser._base.dtypes import itemsize
 from meshfuser._core import Expr, Val
-from meshfuser._dtypes import itemsize
-from meshfuser._frontends.pytorch.subgraphs import between
+from meshfuser._ir.subgraphs import between
 from meshfuser._ops.factories import Factory
 from meshfuser._ops.functions import cost, eq, ne
 from meshfuser._ops.placing import Place, Relabel

@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 
 _BY_REPR = (bool, int, float, complex, slice, numpy.generic)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
 
@@ -24,13 +24,13 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Node:
+class Container:
     key: tuple[type, object]
     children: tuple["Structure", ...]
     build: Callable[[list[Any]], Any] = field(compare=False)
 
 
-Structure = Node | Constant | None  # None stands for a tensor
+Structure = Container | Constant | None  # None stands for a tensor
 
 
 def _constant(x: Any) -> Constant:
@@ -85,7 +85,7 @@ def flatten(
     if (parts := _parts(x, opens(x))) is None:
         return _constant(x)
     children, key, build = parts
-    return Node((type(x), key), tuple(flatten(child, tensors, keeps, opens) for child in children), build)
+    return Container((type(x), key), tuple(flatten(child, tensors, keeps, opens) for child in children), build)
 
 
 def rebuild(structure: Structure, tensors: Iterator[Any]) -> Any:
@@ -97,14 +97,14 @@ def rebuild(structure: Structure, tensors: Iterator[Any]) -> Any:
 
 
 def constants(structure: Structure) -> list[Any]:
-    if isinstance(structure, Node):
+    if isinstance(structure, Container):
         return [value for child in structure.children for value in constants(child)]
     return [] if structure is None else [structure.value]
 
 
 def classes(structure: Structure) -> list[type]:
     """Lists the types of the containers."""
-    if not isinstance(structure, Node):
+    if not isinstance(structure, Container):
         return []
     return [structure.key[0], *(kind for child in structure.children for kind in classes(child))]
 

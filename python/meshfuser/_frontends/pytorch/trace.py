@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _dtensors, _torch
+from meshfuser._base import _torch
+from meshfuser._compiler import dtensors
 from meshfuser._core import DeviceMesh, Val
 from meshfuser._frontends.pytorch.backward import Backward
 from meshfuser._frontends.pytorch.recorder import Input, Recorder
@@ -17,11 +18,11 @@ from meshfuser._frontends.pytorch.state.guards import Guards
 from meshfuser._frontends.pytorch.state.reach import holds_traced
 from meshfuser._frontends.pytorch.state.watch import Watch
 from meshfuser._frontends.pytorch.structures import Structure, classes, constants, flatten, rebuild
-from meshfuser._frontends.pytorch.subgraphs import between, extract
 from meshfuser._frontends.pytorch.values import Traced, Untraceable, WritesBack, refuse_values
+from meshfuser._ir.definition import Definition
+from meshfuser._ir.subgraphs import between, extract
 from meshfuser._ops.placing import Place
 from meshfuser._ops.views import viewed
-from meshfuser._sharding.definition import Definition
 
 KEEP_PARTIAL = "keep partial"  # in place of an output's placements: as it lies, even with a reduction pending
 _STORED = "stored"  # likewise, for a tensor that the function stores in Python state: a DTensor only as in eager mode
@@ -201,7 +202,7 @@ class Trace:
         if _is_free(target):
             return {"keeps_partial": target is KEEP_PARTIAL}
         mesh = recorder.replicated().mesh if x.mesh is None else recorder.use_mesh(x.mesh)
-        return {"layout": _dtensors.layout_for(f"output {position}", x.shape, mesh, target), "is_written": True}
+        return {"layout": dtensors.layout_for(f"output {position}", x.shape, mesh, target), "is_written": True}
 
     def _definition(self, chosen: list[tuple[Tensor, Any]], checks: list[Val]) -> Definition:
         recorder, b, saved = self._recorder, self._recorder.b, self.backward.saved

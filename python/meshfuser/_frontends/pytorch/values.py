@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfuser import _torch
-from meshfuser._callers import callers_line
+from meshfuser._base import _torch
+from meshfuser._base.callers import callers_line
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.state.usage import is_infrastructure
 from meshfuser._frontends.pytorch.structures import mapped

@@ -8,11 +8,11 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
+from meshfuser._comm.failures import FailingTogether
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._frontends.thunder import internals
-from meshfuser._runtime.failures import FailingTogether
 
 # These read values on the host, talk to other ranks, or keep state of Thunder's own.
 _LEFT_ALONE = ("item", "distributed", "dtensor", "rng_state", "philox", "nonzero", "argwhere", "unique")

@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshfuser import _dtensors, _torch
+from meshfuser._base import _torch
+from meshfuser._comm import failures
+from meshfuser._comm.transport import gather_text
+from meshfuser._comm.watch import Waiting
+from meshfuser._comm.world import world
+from meshfuser._compiler import dtensors
 from meshfuser._models import hugging_face
 from meshfuser._models.checkpoints import sources, staging
 from meshfuser._models.checkpoints.files import MODEL, OPTIMIZER, FileNames
@@ -18,10 +23,6 @@ from meshfuser._models.checkpoints.optimizers import StoredOptimizer
 from meshfuser._models.checkpoints.saving import Saving
 from meshfuser._models.checkpoints.sources import PathLike
 from meshfuser._models.spec import model_mesh
-from meshfuser._runtime import failures
-from meshfuser._runtime.transport import gather_text
-from meshfuser._runtime.watch import Waiting
-from meshfuser._runtime.world import world
 
 FILE_BYTES = 2 << 30  # the writing rank holds one file's tensors at a time
 _OPTIONS = {"is_main_process", "state_dict", "token"}  # a token matters only to an upload
@@ -47,9 +48,9 @@ def _unwrapped(model: nn.Module, optimizer: Any) -> nn.Module:
 
 def _ranks(model: nn.Module) -> list[int]:
     """Gives the ranks that hold a model together. One that lies on no mesh is this rank's own."""
-    ranks = _dtensors.ranks_among([*model.parameters(), *model.buffers()])
+    ranks = dtensors.ranks_among([*model.parameters(), *model.buffers()])
     if (mesh := model_mesh(model)) is not None:
-        ranks.update(_dtensors.mesh_of(mesh).ranks)
+        ranks.update(dtensors.mesh_of(mesh).ranks)
     return sorted(ranks) or [world().rank]
 
 

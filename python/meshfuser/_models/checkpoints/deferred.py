@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _dtensors
+from meshfuser._comm.world import world
+from meshfuser._compiler import dtensors
 from meshfuser._models.spec import shard_of, spec_of
-from meshfuser._runtime.world import world
 
 Runs = list[tuple[int, int]]  # ascending ranges of indices along one axis
 Region = list[Runs]
@@ -68,8 +68,8 @@ class Deferred:
             return
         if spec := spec_of(target):
             region = spec.region
-        elif _dtensors.is_dtensor(target):
-            region = _dtensors.layout_of("a DTensor to load", target).region(self.shape, world().rank)
+        elif dtensors.is_dtensor(target):
+            region = dtensors.layout_of("a DTensor to load", target).region(self.shape, world().rank)
         else:
             region = _everything(self.shape)
         self.copy(region, local)

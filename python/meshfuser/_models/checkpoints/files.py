@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 from meshfuser._models.checkpoints.deferred import Deferred, Region, copy_region
 
 FORMAT = 2

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshfuser import _dtensors
+from meshfuser._compiler import dtensors
 from meshfuser._models import hugging_face
 from meshfuser._models.checkpoints import nested, sources
 from meshfuser._models.checkpoints.deferred import Deferred
@@ -171,10 +171,10 @@ class Checkpoint:
                 f"the model's {name} has the shape {list(x.shape)}, but {self._source} has the shape "
                 f"{list(value.shape)}. Use that model's config"
             )
-        if _dtensors.is_dtensor(x):
+        if dtensors.is_dtensor(x):
             if any(placement.is_partial() for placement in x.placements):
                 raise RuntimeError(f"the model's {name} is Partial. Redistribute it to Shard or Replicate")
-            _dtensors.layout_of(f"the model's {name}", x)  # it raises if no layout says what the placements do
+            dtensors.layout_of(f"the model's {name}", x)  # it raises if no layout says what the placements do
 
     def _account_for_the_rest(self, model: nn.Module, tensors: Mapping[str, Tensor], unused: Mapping[str, str]) -> None:
         """Refuses if the model lacks a value that it needs, and notes the stored tensors that it has no use for."""

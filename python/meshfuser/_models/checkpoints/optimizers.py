@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from meshfuser import _dtensors
+from meshfuser._compiler import dtensors
 from meshfuser._models.checkpoints import nested
 from meshfuser._models.checkpoints.deferred import Deferred
 from meshfuser._models.checkpoints.files import FileSet
@@ -63,7 +63,7 @@ def _read_state(stored: Deferred, parameter: Any, is_step: bool) -> Tensor:
         stored.read_into(value)
         return value
     value = stored.read().to(parameter.device)
-    if value.ndim and _dtensors.is_dtensor(parameter) and not spec_of(parameter):
+    if value.ndim and dtensors.is_dtensor(parameter) and not spec_of(parameter):
         from torch.distributed.tensor import DTensor
 
         return DTensor.from_local(value, parameter.device_mesh)  # torch's DTensors do not mix with plain tensors

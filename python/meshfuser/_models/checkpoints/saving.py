@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshfuser import _dtensors
+from meshfuser._comm import failures
+from meshfuser._comm.consistency import Disagreement
+from meshfuser._comm.world import world
+from meshfuser._compiler import dtensors
 from meshfuser._models import hugging_face
 from meshfuser._models.checkpoints import files, nested, optimizers
 from meshfuser._models.checkpoints.files import OPTIMIZER, FileNames
 from meshfuser._models.checkpoints.staging import SetWriter, staged
 from meshfuser._models.hugging_face import Conversion
 from meshfuser._models.spec import shard_of
-from meshfuser._runtime import failures
-from meshfuser._runtime.agreement import Disagreement
-from meshfuser._runtime.world import world
 
 
 def _whole(x: Any) -> Tensor:
-    return x.detach().full_tensor() if _dtensors.is_dtensor(x) else x.detach()
+    return x.detach().full_tensor() if dtensors.is_dtensor(x) else x.detach()
 
 
 def _facts(tensors: Mapping[str, Any]) -> list[str]:
@@ -30,11 +30,11 @@ def _facts(tensors: Mapping[str, Any]) -> list[str]:
     for name, x in tensors.items():
         if x.is_meta:
             raise RuntimeError(f"{name} is on the meta device, so it has no values")
-        if _dtensors.is_dtensor(x) and x.device_mesh.get_coordinate() is None:
+        if dtensors.is_dtensor(x) and x.device_mesh.get_coordinate() is None:
             raise RuntimeError(
                 f"{name} lies on a mesh without rank {world().rank}. Call save on that mesh's ranks only"
             )
-    return [f"saves {name}, a {'DTensor' if _dtensors.is_dtensor(x) else 'tensor'}" for name, x in tensors.items()]
+    return [f"saves {name}, a {'DTensor' if dtensors.is_dtensor(x) else 'tensor'}" for name, x in tensors.items()]
 
 
 def _stored_tensors(model: nn.Module, given: Mapping[str, Any] | None, is_for_resuming: bool) -> dict[str, Tensor]:
@@ -143,7 +143,7 @@ class Saving:
             needed = {
                 name: x
                 for name, x in state.items()
-                if _dtensors.is_dtensor(x) and (name.startswith(prefixes) or model.peft_config.keys() & name.split("."))
+                if dtensors.is_dtensor(x) and (name.startswith(prefixes) or model.peft_config.keys() & name.split("."))
             }
             agreed += ["saves an adapter", *_facts(needed)]
         return state | {name: _whole(x).cpu() for name, x in needed.items()}

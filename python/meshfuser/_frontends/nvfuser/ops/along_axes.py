@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from meshfuser._base.dtypes import Kind, kind
 from meshfuser._core import DataType
-from meshfuser._dtypes import Kind, kind
 from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.ops.elementwise import cast
 from meshfuser._frontends.nvfuser.ops.reshaping import broadcast, reshape, squeeze

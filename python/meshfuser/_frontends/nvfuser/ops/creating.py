@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from meshfuser._base.dtypes import Kind, kind
 from meshfuser._core import DataType
-from meshfuser._dtypes import Kind, kind
 from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.ops.reshaping import Shape
 from meshfuser._frontends.nvfuser.values import TensorView, apply, definition_of, extent, extents, tensor

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from meshfuser._dtypes import Number
+from meshfuser._base.dtypes import Number
 from meshfuser._frontends.nvfuser.values import Scalar, TensorView, apply, apply_many, setting, tensor
 from meshfuser._ops import attention
 from meshfuser._ops import matmul as products

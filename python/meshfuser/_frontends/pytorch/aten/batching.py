@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import Tensor
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 from meshfuser._ops.foreign import Labels
 
 Arguments = Mapping[str, Any]  # by the names in the op's schema

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _torch
-from meshfuser._dtypes import DATA_TYPE, converted
+from meshfuser._base import _torch
+from meshfuser._base.dtypes import DATA_TYPE, converted
 from meshfuser._frontends.pytorch.aten.batching import solves_for_vectors
 from meshfuser._frontends.pytorch.aten.lists import LIST_DECOMPOSITIONS
 from meshfuser._frontends.pytorch.structures import mapped

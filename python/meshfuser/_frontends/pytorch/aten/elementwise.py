@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from meshfuser._base.dtypes import TORCH_DTYPE, Kind, converted, itemsize, kind, widened
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import TORCH_DTYPE, Kind, converted, itemsize, kind, widened
 from meshfuser._frontends.pytorch.aten.making import full
 from meshfuser._frontends.pytorch.aten.table import Context, rule
 from meshfuser._ops.functions import FUNCTIONS

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.batching import Batching, batching
 from meshfuser._frontends.pytorch.aten.lists import FUSED_OPTIMIZERS

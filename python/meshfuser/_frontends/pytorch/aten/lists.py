@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser import _torch
+from meshfuser._base import _torch
 
 aten = torch.ops.aten
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from meshfuser._base.dtypes import Kind, kind
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import Kind, kind
 from meshfuser._frontends.pytorch.aten.table import Context, rule
 from meshfuser._ops.factories import Iota
 from meshfuser._ops.random import Normal, Uniform

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from meshfuser._base.dtypes import Kind, kind, widened
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import Kind, kind, widened
 from meshfuser._frontends.pytorch.aten.table import Context, rule
 from meshfuser._ops.ordering import Scan
 from meshfuser._ops.reductions import Reduction

@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from meshfuser import _torch
+from meshfuser._base import _torch
+from meshfuser._base.dtypes import DATA_TYPE, TORCH_DTYPE, Number
 from meshfuser._core import DataType, Val
-from meshfuser._dtypes import DATA_TYPE, TORCH_DTYPE, Number
 from meshfuser._frontends.pytorch.builder import Builder
 from meshfuser._frontends.pytorch.structures import tensors_in
 from meshfuser._frontends.pytorch.values import Memory, Untraceable, refuse_values
+from meshfuser._ir.op import Op
 from meshfuser._ops.checks import Require
-from meshfuser._ops.op import Op
 
 # A rule takes a Context and then the op's arguments, with values for tensors. It gives a value for each tensor among
 # the results, in any dtype that rounds to the right one; or NotImplemented, which makes the op a library call.

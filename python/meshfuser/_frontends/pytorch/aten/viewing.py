@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+from meshfuser._base.strides import dense_strides, memory_order, same_strides
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aliasing import with_slice
 from meshfuser._frontends.pytorch.aten.table import Context, rule
@@ -12,7 +13,6 @@ from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._ops.assembly import Cat, Pad
 from meshfuser._ops.indexing import IndexSelect
 from meshfuser._ops.views import Squeeze
-from meshfuser._strides import dense_strides, memory_order, same_strides
 
 
 @rule("alias detach")

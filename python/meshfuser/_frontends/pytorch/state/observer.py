@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser._callers import callers_line
+from meshfuser._base.callers import callers_line
 from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.state.usage import is_infrastructure, is_ours, usage_of
 from meshfuser._frontends.pytorch.state.walk import Walk

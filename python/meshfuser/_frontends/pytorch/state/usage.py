@@ -12,14 +12,14 @@ from types import CodeType
 import numpy
 import torch
 
-from meshfuser import _callers
+from meshfuser._base import callers
 
 
 def _folder(path: str) -> str:
     return os.path.join(os.path.dirname(path), "")
 
 
-_TORCH, _OURS = _folder(torch.__file__), _folder(_callers.__file__)
+_TORCH, _OURS = _folder(torch.__file__), callers.PACKAGE
 _STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
 _MODEL_CODE = tuple(os.path.join(_TORCH, name, "") for name in ("nn", "optim"))
 _BY_STRING = {"getattr", "hasattr", "setattr", "delattr"}

@@ -1,0 +1,19 @@
+"""Where the user's code is."""
+
+import contextlib
+import os
+import sys
+from types import FrameType
+
+import torch
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
+
+
+def callers_line(frame: FrameType | None = None) -> str:
+    """The innermost line that is neither ours nor torch's, as "model.py:12"."""
+    frame = frame or sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -1,0 +1,1 @@
+"""The `meshfuser` command, and the plugin for pytest."""

@@ -1,0 +1,1 @@
+"""Ranks and the connections between them. Nothing here needs the compiler."""

@@ -1,0 +1,117 @@
+"""The stores at which torch.distributed's transports meet. Those that we serve for one host listen on loopback only."""
+
+import os
+import socket
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from meshfuser._base import _torch
+from meshfuser._comm import watch
+from meshfuser._comm.transport import Transport, gather_text
+
+LOOPBACK = "127.0.0.1"
+FOREVER = timedelta(days=20)  # about the most that a count of milliseconds in 32 bits allows
+
+
+def patience() -> timedelta:
+    """For torch's own timeouts, which come after ours because they say less."""
+    return min(timedelta(seconds=watch.timeout() + 10), FOREVER)
+
+
+def network() -> str:
+    """The same in processes that can reach each other over loopback. Containers may share a host's name."""
+    with suppress(OSError):
+        return (
+            Path("/proc/sys/kernel/random/boot_id").read_text()
+            + os.readlink("/proc/self/ns/net")
+            + socket.gethostname()
+        )
+    return socket.gethostname()
+
+
+def _is_loopback(address: str) -> bool:
+    return address in ("localhost", LOOPBACK)
+
+
+def _served(address: str, port: int, size: int) -> dist.TCPStore:
+    """Torch would listen on every interface. A user's process group that names the same port shares the server."""
+    if _is_loopback(address) or not socket.has_dualstack_ipv6():
+        listener = socket.create_server((LOOPBACK if _is_loopback(address) else "", port))
+    else:
+        listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return dist.TCPStore(
+        LOOPBACK,
+        listener.getsockname()[1],
+        size,
+        is_master=True,
+        timeout=patience(),
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def _master(name: str) -> str:
+    return os.environ.get(f"NVFUSER_MASTER_{name}") or os.environ.get(f"MASTER_{name}", "")
+
+
+def launchers_store(rank: int, size: int) -> dist.Store:
+    """The store of a job that torchrun started, or that has its environment variables."""
+    address, port = _master("ADDR"), _master("PORT")
+    store: dist.Store | None = None
+    if "TORCHELASTIC_RUN_ID" in os.environ or not (address and port):
+        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=patience()))
+    elif rank == 0:
+        with suppress(*[OSError] * dist.is_initialized()):  # the user's process group may be serving that port
+            store = _served(address, int(port), size)
+    store = store or dist.TCPStore(address, int(port), size, timeout=patience())
+    # A restarted job finds its predecessor's keys in the store.
+    return dist.PrefixStore(f"meshfuser/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+
+
+def users_group() -> tuple[int, int, dist.Store] | None:
+    """The rank, size and store of a job that the script put together itself, as with torch.multiprocessing."""
+    if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake":
+        return None
+    return dist.get_rank(), dist.get_world_size(), dist.PrefixStore("meshfuser", _torch.default_store())
+
+
+def _own_address() -> str:
+    """That of the interface which leads to the master, if one is named. Connecting a UDP socket sends nothing."""
+    if master := _master("ADDR"):
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((master, 1))
+            if not (address := probe.getsockname()[0]).startswith("127."):
+                return address
+    return socket.gethostname()
+
+
+def shared_store(host: Transport, position: int, size: int) -> tuple[dist.Store, bool]:
+    """A new store for the ranks that `host` connects, and whether they share a loopback. The first one serves it."""
+    is_one_host = len(set(gather_text(host, size, network()))) == 1
+    if position:
+        address, port = gather_text(host, size, "")[0].split()
+        return dist.TCPStore(address, int(port), size, timeout=patience()), is_one_host
+    address = LOOPBACK if is_one_host else _own_address()
+    store = _served(LOOPBACK if is_one_host else "", 0, size)
+    gather_text(host, size, f"{address} {store.port}")
+    return store, is_one_host
+
+
+class Roll:
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self._store, self._rank, self._size = dist.PrefixStore("roll", store), rank, size
+
+    def say(self, text: str) -> None:
+        self._store.set(str(self._rank), text)
+        self._store.set("called", "")
+
+    def heard(self) -> dict[int, str]:
+        others = [rank for rank in range(self._size) if rank != self._rank] if self._store.check(["called"]) else []
+        return {rank: self._store.get(str(rank)).decode() for rank in others if self._store.check([str(rank)])}
+
+    def end_job(self) -> None:
+        """The launcher does, once this rank has gone."""

@@ -1,0 +1,193 @@
+"""Ends the job when this rank has waited too long for others, and says for what and for whom.
+
+A collective cannot be called off, so a rank that is stuck in one cannot raise. Threads beside it do the talking.
+"""
+
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Protocol
+
+from meshfuser._base.callers import callers_line
+from meshfuser._core import is_interrupted, mark_wait, marked_wait, notice_interrupts
+
+DEFAULT_TIMEOUT = 600.0
+_NO_LIMIT = 1e8
+TICK = 0.25
+ROLL_CALL_SECONDS = 1.5
+INTERRUPT_SECONDS = 3.0  # for a collective to finish after Ctrl-C, so that the script may catch that
+_stderr = 2
+
+
+def timeout() -> float:
+    """In seconds."""
+    text = os.environ.get("MESHFUSER_TIMEOUT") or str(DEFAULT_TIMEOUT)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return min(float(text) or _NO_LIMIT, _NO_LIMIT)
+    raise RuntimeError(f"MESHFUSER_TIMEOUT is {text!r}. Set it to a number of seconds, or to 0 for no limit")
+
+
+def ranks_text(ranks: Iterable[int]) -> str:
+    """As in "rank 1" or "ranks 0, 1, 4-7"."""
+    ordered, parts = sorted(ranks), []
+    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        parts += run if len(run) < 3 else [f"{run[0]}-{run[-1]}"]
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(parts)}"
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Around anything that blocks until other ranks have done their part."""
+
+    what: str
+    group: tuple[int, ...]
+    limit: float | None = None  # in seconds, in place of the usual one
+
+    def __str__(self) -> str:
+        return f"{self.what} among {ranks_text(self.group)}"
+
+    def __enter__(self) -> None:
+        mark_wait(self)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        end_wait(error)
+
+
+def end_wait(error: BaseException | None) -> None:
+    """A transport's own error does not say what was waited for."""
+    waiting, _ = marked_wait()
+    mark_wait(None)
+    if waiting and isinstance(error, RuntimeError):
+        raise RuntimeError(f"{waiting} broke off, perhaps because one of them has ended: {error}") from None
+
+
+def _waiting_line() -> str:
+    """That of the thread that is in our code."""
+    frames, package = sys._current_frames(), str(Path(__file__).parents[1])
+    ours = (x for x in frames.values() if x.f_code.co_filename.startswith(package) and x.f_globals is not globals())
+    return callers_line(next(ours, frames.get(threading.main_thread().ident or 0)))
+
+
+class Roll(Protocol):
+    """A way to reach all ranks that does not depend on the collective that is stuck."""
+
+    def say(self, text: str) -> None: ...
+
+    def heard(self) -> Mapping[int, str]:
+        """By rank, what others have said. It need not repeat itself."""
+
+    def end_job(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Process:
+    """One on this host. Its start time tells it from another that has the same number."""
+
+    pid: int
+    started: str
+
+    @staticmethod
+    def _status(pid: int) -> list[str]:
+        with suppress(OSError):
+            return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+        return []
+
+    @classmethod
+    def this(cls) -> "Process":
+        return cls(os.getpid(), "".join(cls._status(os.getpid())[19:20]))
+
+    def state(self) -> str:
+        status = self._status(self.pid)
+        if status[19:20] != [self.started] or status[0] in "ZX":
+            return "has died"
+        return "is stopped" if status[0] in "Tt" else ""
+
+
+class Watch:
+    def __init__(self, rank: int, roll: Roll | None, neighbours: Mapping[int, Process]) -> None:
+        self._rank, self._roll, self._timeout = rank, roll, timeout()
+        # Those in another container cannot be seen.
+        self._neighbours = {rank: process for rank, process in neighbours.items() if process.state() != "has died"}
+        self._stuck_in = ""
+        self._heard: dict[int, str] = {}
+        self._is_over = False
+
+    def start(self) -> None:
+        # The roll has a thread of its own, because it may block on the very link that is cut.
+        for task in [self._count, *[self._answer] * (self._roll is not None)]:
+            threading.Thread(target=task, name="meshfuser watch", daemon=True).start()
+
+    def _count(self) -> None:
+        seen, waited, deaf_for = None, 0.0, 0.0
+        while True:
+            notice_interrupts()  # anew, since a script that restores Python's handler removes ours
+            time.sleep(TICK)  # counting ticks leaves out the time for which a whole job was suspended
+            waiting, number = marked_wait()
+            seen, waited = number, waited + TICK if number == seen else 0
+            # A script with a handler of its own decides for itself what Ctrl-C means.
+            is_deaf = waited and is_interrupted() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            deaf_for = deaf_for + TICK if is_deaf else 0
+            with suppress(RuntimeError):  # a script may change it, as for a long evaluation on one rank
+                self._timeout = timeout()
+            if not waiting or waited < min(1, self._timeout):
+                self._stuck_in = ""
+                continue
+            self._stuck_in = waiting.what if waiting.limit else f"{waiting}, at {_waiting_line()}"
+            has_lost_one = any(self._state(rank) == "has died" for rank in waiting.group)
+            if deaf_for >= INTERRUPT_SECONDS:
+                self._end(waiting, waited, "Ending the job, since Ctrl-C cannot interrupt this wait.")
+            if self._heard or has_lost_one or waited >= (waiting.limit or self._timeout):
+                limit = f"MESHFUSER_TIMEOUT sets how long a rank may wait, now {self._timeout:g} s."
+                self._end(waiting, waited, f"Ending the job. {limit}")
+
+    def _answer(self) -> None:
+        """Only ranks that are stuck listen and answer. Those that do not are the ones that the others wait for."""
+        assert self._roll is not None
+        has_spoken = False
+        with suppress(Exception):  # then the report does without the others' answers
+            while True:
+                time.sleep(TICK / 2)
+                if self._stuck_in:
+                    self._heard |= self._roll.heard()
+                if self._is_over and not has_spoken:
+                    self._roll.say(self._stuck_in)
+                    has_spoken = True
+
+    def _state(self, rank: int) -> str:
+        return self._neighbours[rank].state() if rank in self._neighbours else ""
+
+    def _end(self, waiting: Waiting, waited: float, verdict: str) -> None:
+        self._is_over = True
+        time.sleep(ROLL_CALL_SECONDS)
+        heard, whereabouts = dict(self._heard), dict[str, list[int]]()
+        for rank in sorted({*waiting.group, *heard} - {self._rank}):
+            silent = self._state(rank) or "does not answer: it is at other work, stopped, dead or cut off"
+            whereabouts.setdefault(f"waits in {heard[rank]}" if rank in heard else silent, []).append(rank)
+        missing = [rank for rank in waiting.group if rank != self._rank and rank not in heard]
+        for_whom = f" for {ranks_text(missing)}" if missing and (self._roll or len(missing) == 1) else ""
+        lines = [f"\nmeshfuser: rank {self._rank} has waited {waited:g} s{for_whom} in {self._stuck_in}."]
+        lines += [f"  {ranks_text(ranks)} {where}" for where, ranks in whereabouts.items()]
+        lines += [verdict, ""]
+        with suppress(OSError, ValueError):
+            os.write(_stderr, "\n".join(lines).encode(errors="replace"))
+            sys.stdout.flush()
+        if self._roll:
+            threading.Thread(target=self._roll.end_job, daemon=True).start()
+        time.sleep(1)
+        os._exit(1)
+
+
+def report_to(descriptor: int) -> None:
+    """For a host such as pytest, which diverts the standard error to a file that nobody would read after the end."""
+    global _stderr
+    _stderr = descriptor

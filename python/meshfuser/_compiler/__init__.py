@@ -1,0 +1,1 @@
+"""Takes a definition and the inputs of a call to a running program, and caches what it makes."""

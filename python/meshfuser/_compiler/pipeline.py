@@ -1,0 +1,108 @@
+"""The one road through the compiler, and the plan that it ends in."""
+
+import gc
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from meshfuser._base.dtypes import Number
+from meshfuser._base.strides import Strides
+from meshfuser._codegen.kernel import Generated, Launch, generate
+from meshfuser._codegen.routines import routine
+from meshfuser._codegen.spares import FEW_AND_MANY_ROWS, spare_launches
+from meshfuser._codegen.tiling import Buffers, Target
+from meshfuser._core import Fusion, Layout, Val
+from meshfuser._ir.definition import Definition
+from meshfuser._lowering.localize import localize
+from meshfuser._lowering.matmuls import Chooser
+from meshfuser._lowering.segment import segment
+from meshfuser._lowering.steps import CallWrapper, Fused, HostProgram, Library, Step
+from meshfuser._runtime.backend import backend
+from meshfuser._sharding.bind import bind
+from meshfuser._sharding.decompose import decompose
+from meshfuser._sharding.implicit import ImplicitMove, implicit_moves
+from meshfuser._sharding.propagate import propagate
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """All that a plan depends on besides the definition. What comes before `rank` is the same on every rank."""
+
+    shapes: Sequence[Sequence[int]]  # global
+    arrivals: Mapping[int, Layout]  # by position, the layouts of DTensors
+    for_dtensors: bool  # outputs must lie as a DTensor can
+    fuses: bool
+    is_explicit: bool
+    sizes_vary: bool
+    model_arguments: int | None  # for a model, all of whose plain inputs are replicated: how many are its arguments
+    scalars: Mapping[int, Number]  # by position, those that decide a shape
+    ranks: Collection[int]  # all that take part
+    rank: int
+    device: torch.device
+    strides: Sequence[Strides]
+    misaligned: Sequence[int]  # the positions of inputs that do not start at a multiple of 16 bytes
+    wrapper: CallWrapper | None = None
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """What the passes have made of a definition, for one rank."""
+
+    sharded: Fusion
+    annotated: Sequence[Val]  # the values of `sharded` that lie as the user said
+    rank: int
+    host: HostProgram
+    generated: Mapping[Step, Generated]
+    target: Target
+    spares: Sequence[Launch]
+
+    @cached_property
+    def implicit_moves(self) -> list[ImplicitMove]:
+        return implicit_moves(self.sharded, self.annotated)
+
+    def returned(self) -> list[Val]:
+        pairs = zip(self.sharded.outputs, self.sharded.aliases, strict=True)
+        return [val for val, alias in pairs if not alias]
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The passes make many objects and few cycles. Python's full collections would grow faster than the graph."""
+    if was_enabled := gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
+def lower(definition: Definition, arguments: Arguments) -> Lowered:
+    """Generates source, but compiles and runs nothing."""
+    device = backend(arguments.device)
+    bound = propagate(bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals, arguments.is_explicit))
+    sharded, annotated = decompose(bound, arguments.for_dtensors)
+    local, target = localize(sharded, arguments.rank, arguments.strides, len(arguments.ranks) > 1), device.target
+    kernel_dtypes = device.kernel_dtypes if arguments.fuses else ()
+
+    def lowered(is_ours: Chooser) -> tuple[HostProgram, Buffers]:
+        host = segment(local, arguments.strides, kernel_dtypes, is_ours)
+        return host, Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
+
+    host, buffers = lowered(target.multiplies)
+    host.wrapper = arguments.wrapper
+    generated: dict[Step, Generated] = {}
+    for step in host.steps:
+        if isinstance(step, Fused):
+            generated[step] = generate(step.nest, target, buffers)
+        elif isinstance(step, Library) and kernel_dtypes and (kernel := routine(step.expr, host.strides, target)):
+            generated[step] = kernel
+    # Other sizes may move a product between the library and a kernel, and with it what is fused.
+    choosers = [lambda p, rows=rows: target.multiplies(replace(p, rows=rows)) for rows in FEW_AND_MANY_ROWS]
+    others = map(lowered, choosers if arguments.sizes_vary else ())
+    spares = spare_launches(((s.nest, b) for other, b in others for s in other.steps if isinstance(s, Fused)), target)
+    return Lowered(sharded, annotated, arguments.rank, host, generated, target, spares)

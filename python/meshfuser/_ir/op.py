@@ -1,0 +1,211 @@
+"""What every op declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+
+from meshfuser._base.dtypes import TORCH_DTYPE, Number, widened
+from meshfuser._base.strides import Strides
+from meshfuser._core import Cut, DataType, Expr, Partial, Replicate, Val
+from meshfuser._ir.factors import DYNAMIC, Factor, Factors
+from meshfuser._loops.builder import NestBuilder, Point
+from meshfuser._loops.nest import Node
+
+if TYPE_CHECKING:
+    from meshfuser._ir.graph import Graph
+
+Placement = Replicate | Partial | Cut
+
+
+@dataclass(frozen=True)
+class Ref:
+    """In an op's attributes, a scalar of the definition. Binding puts its value there."""
+
+    id: int
+    is_extent: bool = False  # it must be a whole number, even if the scalar is a float
+
+
+Extent = int | Ref
+ADDITIVE = ("sum", "avg")  # the pending reductions that commute with a linear map
+
+
+def whole_number(scalar: Val) -> int:
+    """Gives a constant as an extent or an index. A float may be off by its rounding, as 49 * (1 / 49) is."""
+    value = scalar.value
+    if not isinstance(value, float):
+        return int(value)  # type: ignore[arg-type]
+    rounding = 8 * torch.finfo(TORCH_DTYPE[widened(scalar.dtype)]).eps * max(abs(value), 1)
+    if not abs(value) < 2**63 or abs(value - round(value)) > min(rounding, 0.125):
+        raise RuntimeError(
+            f"an extent or an index must be a whole number of 64 bits, but is {value:.15g}. "
+            "Round it with ops.floor, or divide integers with ops.div"
+        )
+    return round(value)
+
+
+def static(extent: Extent) -> int:
+    return DYNAMIC if isinstance(extent, Ref) else extent
+
+
+@dataclass(frozen=True)
+class Division:
+    """One way to divide an op along a mesh axis: how its operands must lie, and how its results then do."""
+
+    operands: tuple[Placement, ...]
+    results: tuple[Placement, ...]
+    carries: bool = False  # each piece's result needs the totals of the pieces before it
+
+    @property
+    def reduces(self) -> bool:
+        return any(isinstance(placement, Partial) for placement in self.results)
+
+
+@dataclass(frozen=True)
+class Integers:
+    """In a sample, a tensor of integers below `limit`, or of bools."""
+
+    shape: tuple[int, ...]
+    limit: int
+    dtype: DataType = DataType.Int
+
+
+# An op and its operands. A shape stands for a random tensor of the dtype under test.
+Sample = tuple["Op", Sequence[tuple[int, ...] | Integers | torch.Tensor | Number]]
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op, with its attributes as fields. It needs `factors` and `reference`; the rest has defaults."""
+
+    may_refuse: ClassVar[bool] = False  # it raises for some values, so perhaps on one rank alone
+    is_constraint: ClassVar[bool] = False  # it says how its result lies
+
+    @property
+    def name(self) -> str:
+        return "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__).lstrip("_")
+
+    def factors(self, *operands: Val) -> Factors:
+        """Also checks the operands. Extents may still be DYNAMIC."""
+        raise NotImplementedError
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return [operands[0].dtype]
+
+    def gives_scalar(self, *operands: Val) -> bool:
+        return False
+
+    def reference(self, *operands: Any) -> Any:
+        """The results in PyTorch. Scalars are Python numbers."""
+        raise NotImplementedError
+
+    def on(self, device: torch.device) -> Callable[..., Any]:
+        """`reference`, for an op that has to be told the device because no operand is a tensor."""
+        return self.reference
+
+    def bound(self, *operands: Val) -> Op:
+        """The op once sizes are bound, with whatever `reference` and `element` need worked out."""
+        return self
+
+    def expand(self, graph: Graph, *operands: Val) -> Sequence[Val] | None:
+        """The results in terms of other ops, once sizes are bound; None for a primitive."""
+        return None
+
+    @classmethod
+    def samples(cls, dtype: DataType) -> Iterable[Sample]:
+        """What the generic tests compare with `reference`, on every target and under every layout."""
+        return ()
+
+    # Sharding
+
+    def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
+        """Whether the op may work on the pieces of a pending reduction, when those operands have one."""
+        return False
+
+    def addend(self, count: int) -> int | None:
+        """Which of `count` operands is added to the result once, however its reduction is divided."""
+        return None
+
+    def precedence(self, count: int) -> Sequence[int] | None:
+        """The order in which the operands' shardings are followed; None for the most parallel first."""
+        return None
+
+    def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
+        """The division under which an operand or, counting on from those, a result has `cut`."""
+        factors: Factors = expr.call.factors
+        return divide_factor(factors, factors.axes(port)[cut.dim], cut)
+
+    def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
+        """The op as `rank` applies it. `shapes` are those of its local results."""
+        return self
+
+    # Kernels
+
+    def memory_orders(self, expr: Expr, strides: Mapping[Val, Strides]) -> Sequence[Sequence[int] | None]:
+        """For each result, its axes from outermost in memory to innermost; None for row-major."""
+        return [None] * len(expr.outputs)
+
+    @property
+    def fusible(self) -> bool:
+        return type(self).element is not Op.element
+
+    def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
+        """The result's element at `point`. An op without this is a library call."""
+        raise NotImplementedError
+
+    # Attributes
+
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.repr}
+
+    def refs(self) -> list[Ref]:
+        values = self.attributes().values()
+        return [x for value in values for x in (value if isinstance(value, tuple) else [value]) if isinstance(x, Ref)]
+
+    def resolved(self, value_of: Callable[[Ref], Number]) -> Self:
+        def resolve(x: Any) -> Any:
+            return value_of(x) if isinstance(x, Ref) else x
+
+        if not self.refs():
+            return self
+        attributes = self.attributes().items()
+        return replace(
+            self, **{k: tuple(map(resolve, x)) if isinstance(x, tuple) else resolve(x) for k, x in attributes}
+        )
+
+
+def divide_factor(factors: Factors, factor: Factor | None, cut: Cut) -> Division | None:
+    if factor is None or factor.whole:
+        return None
+    count = len(factors.operands)
+    ports = [factors.axes(port) for port in range(count + len(factors.results))]
+    placements: list[Placement] = [cut.on(axes.index(factor)) if factor in axes else Replicate() for axes in ports]
+    if factor.reduced:
+        placements[count:] = [Partial(factor.reduced, cut.cause)] * len(factors.results)
+    return Division(tuple(placements[:count]), tuple(placements[count:]))
+
+
+@dataclass(frozen=True)
+class Application:
+    """What an Expr carries. It must not refer to a Val, or the graph could never be freed."""
+
+    op: Op
+    factors: Factors
+    origin: str = ""  # the op and the line that the user wrote, as "linear at model.py:12"
+
+    def describe(self, inputs: Sequence[Val]) -> str:
+        operands = [val.name if val.value is None else repr(val.value) for val in inputs]
+        attributes = [
+            f"{name}={list(value) if isinstance(value, tuple) else getattr(value, 'name', value)}"
+            for name, value in self.op.attributes().items()
+            if value is not None
+        ]
+        return f"{self.op.name}({', '.join(operands + attributes)})"
+
+
+def operands_of(expr: Expr) -> list[Val]:
+    """In a definition, an Expr's inputs end with the scalars that its attributes refer to."""
+    return expr.inputs[: len(expr.call.factors.operands)]

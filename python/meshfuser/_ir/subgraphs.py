@@ -1,0 +1,77 @@
+"""Takes one definition out of a larger one."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from meshfuser._core import Expr, Val
+from meshfuser._ir.definition import Definition
+
+
+def between(ends: Iterable[Val], is_start: Callable[[Val], bool]) -> tuple[list[Val], list[Expr]]:
+    """The starts, or inputs, that `ends` are computed from, and the ops in between, both in order of definition."""
+    stack, seen, exprs, starts = list(ends), set(), set(), []
+    while stack:
+        val = stack.pop()
+        if val.is_scalar or val in seen:
+            continue
+        seen.add(val)
+        if val.definition is None or is_start(val):
+            starts.append(val)
+            continue
+        exprs.add(val.definition)
+        stack += val.definition.inputs
+    return sorted(starts, key=lambda val: val.id), sorted(exprs, key=lambda expr: expr.outputs[0].id)
+
+
+def in_shared_order(ends: Sequence[Val], starts: Collection[Val], anchors: Collection[Val]) -> list[Expr]:
+    """Orders the ops between `starts` and `ends` so that ranks agree, even if their Python went through a set.
+
+    A model may make its masks and tables with `for kind in set(kinds)`, and each process hashes strings its own way.
+    So an op keeps its place only if it is one of the `anchors` or follows from one, or places a value. Any other
+    goes just before its first user, deepest operand first, which depends on the graph alone.
+    """
+    exprs, anchored, depth = between(ends, starts.__contains__)[1], set(anchors), dict[Val, int]()
+    kept = []
+    for expr in exprs:
+        depth.update(dict.fromkeys(expr.outputs, 1 + max((depth.get(val, 0) for val in expr.inputs), default=0)))
+        if expr.call.op.is_constraint or not anchored.isdisjoint([*expr.inputs, *expr.outputs]):
+            anchored.update(expr.outputs)
+            kept.append(expr.outputs[0])
+    order: dict[Expr, None] = {}
+    stack = [(val, False) for val in reversed([*kept, *ends])]
+    while stack:
+        val, is_ready = stack.pop()
+        if val in starts or val not in depth or val.definition is None or val.definition in order:
+            continue
+        if is_ready:
+            order[val.definition] = None
+        else:
+            operands = sorted(reversed(val.definition.inputs), key=lambda operand: depth.get(operand, 0))
+            stack += [(val, True), *((operand, False) for operand in operands)]
+    return list(order)
+
+
+def extract(
+    inputs: Sequence[Val],
+    outputs: Sequence[Val],
+    written: Sequence[tuple[Val, Val]] = (),
+    anchors: Collection[Val] | None = None,
+) -> Definition:
+    """Makes a definition whose values keep their names. `written` pairs an input with what overwrites it.
+
+    With `anchors`, its ops are `in_shared_order`.
+    """
+    definition = Definition()
+    definition.is_from_torch = True
+    twins = {val: definition.add_input(definition.like(val)) for val in inputs}
+    given, ends = set(inputs), [*outputs, *(val for _, val in written)]
+    for expr in between(ends, given.__contains__)[1] if anchors is None else in_shared_order(ends, given, anchors):
+        operands = [definition.like(val) if val.is_scalar else twins[val] for val in expr.inputs]
+        definition.origin = expr.call.origin
+        for val, twin in zip(expr.outputs, definition.apply_many(expr.call.op, *operands), strict=True):
+            twin.name, twin.layout = val.name, val.layout
+            twins.setdefault(val, twin)
+    for val in outputs:
+        definition.fusion.add_output(twins[val])
+    for target, val in written:
+        definition.fusion.add_output(twins[val], twins[target])
+    return definition

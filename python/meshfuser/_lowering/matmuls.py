@@ -1,0 +1,49 @@
+"""Makes a loop nest of a matrix product, where the target does better than the library."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+from meshfuser._base.strides import Strides, dense_strides
+from meshfuser._core import DataType, Expr, Val
+from meshfuser._loops.builder import NestBuilder, Point, Stored, build_nest
+from meshfuser._loops.matmuls import MatmulProblem, Matrix
+from meshfuser._loops.nest import Index, Nest, Node, Store, address, coalesced
+from meshfuser._ops.matmul import Linear, Matmul
+
+Chooser = Callable[[MatmulProblem], bool]
+
+
+def _matrix(val: Val, memory: Stored) -> Matrix | None:
+    """With all axes but the last as its rows, if one stride steps through them."""
+    (*extents, _), (*strides, last) = val.shape, memory.strides[val]
+    leading = [(extent, stride) for extent, stride in zip(extents, strides, strict=True) if extent > 1]
+    if any(outer != extent * inner for (_, outer), (extent, inner) in itertools.pairwise(leading)):
+        return None
+    base, offset = memory.views.get(val, (val, 0))
+    return Matrix(base, offset, (leading[-1][1] if leading else 0, last))
+
+
+def matmul_nest(expr: Expr, memory: Stored, strides: Strides, is_ours: Chooser) -> Nest | None:
+    op, (x, weight, *bias), (val,) = expr.call.op, expr.inputs, expr.outputs
+    if not isinstance(op, Linear | Matmul) or op.is_chunk or weight.ndim != 2 or any(val.broadcast[-1:]):
+        return None
+    left, right = _matrix(x, memory), _matrix(weight, memory)
+    is_expanded = any(flag and extent > 1 for flag, extent in zip(val.broadcast, val.shape, strict=True))
+    if left is None or right is None or 1 not in right.strides or is_expanded or min(x.shape[-1], val.shape[-1]) < 2:
+        return None
+    if isinstance(op, Linear):
+        right = Matrix(right.val, right.offset, (right.strides[1], right.strides[0]))
+    problem = MatmulProblem(left, right, math.prod(x.shape[:-1]), val.shape[-1], x.shape[-1])
+    if not is_ours(problem):
+        return None
+
+    def element(builder: NestBuilder, point: Point) -> Node:
+        node = builder.matmul(problem, address(point[:-1], dense_strides(val.shape[:-1])), point[-1])
+        for addend in bias:
+            node = builder.apply("{0} + {1}", DataType.Float, node, builder.read(addend, point[-1:], DataType.Float))
+        return builder.cast(node, val.dtype)
+
+    dims, node = build_nest(val.shape, memory, element)
+    store = Store(val, address([Index.over(axes) for axes in dims], strides), node)
+    return coalesced(Nest(tuple(axis for axes in dims for axis in axes), (), (store,)))

@@ -1,0 +1,1 @@
+"""What users see of a plan: its text, its page and its collectives."""
