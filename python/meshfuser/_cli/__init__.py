@@ -1,1 +1,1 @@
-"""The `meshfuser` command, and the plugin for pytest."""
+"""Holds the `meshfuser` command and the plugin for pytest."""

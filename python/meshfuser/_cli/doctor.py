@@ -1,4 +1,4 @@
-"""`meshfuser doctor`: what this machine has, what meshfuser will use, and what is missing."""
+"""Reports, for `meshfuser doctor`, what this machine has, what meshfuser will use, and what is missing."""
 
 import platform
 import subprocess

@@ -20,13 +20,13 @@ exit $status
 
 
 def find_mpirun() -> str | None:
-    """The one beside this Python comes first, since mpi4py prefers the library that came with it."""
+    """Finds mpirun. The one beside this Python comes first, since mpi4py prefers the library that came with it."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     return shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
 
 
 def launch(ranks: int, python_arguments: Sequence[str], aborts_on_exit: bool = True) -> NoReturn:
-    """Becomes mpirun, so that its signals and exit status are the job's own."""
+    """Replaces this process with mpirun, so that its signals and exit status are the job's own."""
     mpirun = find_mpirun()
     if mpirun is None:
         sys.exit("meshfuser: found no mpirun. Load your cluster's MPI, or run `pip install mpich`.")

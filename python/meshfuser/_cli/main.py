@@ -1,4 +1,4 @@
-"""The `meshfuser` command."""
+"""Parses the arguments of the `meshfuser` command, and runs it."""
 
 import argparse
 import math

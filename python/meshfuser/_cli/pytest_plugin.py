@@ -59,7 +59,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
 
 
 class MultideviceTest:
-    """What a test needs to know about its rank."""
+    """Holds what a test needs to know about its rank."""
 
     def __init__(self) -> None:
         self.communicator = Communicator.instance()
@@ -67,7 +67,7 @@ class MultideviceTest:
         self.local_size, self.local_rank = self.communicator.local_size(), self.communicator.local_rank()
 
     def shard_tensor(self, t: torch.Tensor, dim: int | TensorView, mesh: DeviceMesh | None = None) -> torch.Tensor:
-        """This rank's block of axis `dim`, by default among all ranks; or its part of an annotated tensor."""
+        """Gives this rank's shard along axis `dim`, by default among all ranks, or as a TensorView `dim` is sharded."""
         if isinstance(dim, TensorView):
             return shard_tensor(t, dim)
         return (mesh or DeviceMesh(range(self.size))).shard_tensor(t, dim, self.rank)
@@ -75,7 +75,7 @@ class MultideviceTest:
 
 @pytest.fixture
 def multidevice_test(request: pytest.FixtureRequest) -> Iterator[MultideviceTest]:
-    """`size`, `rank` and `shard_tensor`, with the same random seed on every rank."""
+    """Gives a test `size`, `rank` and `shard_tensor`, and sets the same random seed on every rank."""
     fixture = MultideviceTest()
     torch.manual_seed(0)
     yield fixture

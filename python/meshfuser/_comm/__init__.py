@@ -1,1 +1,1 @@
-"""Ranks and the connections between them. Nothing here needs the compiler."""
+"""Connects the ranks of a job. Nothing here needs the compiler."""

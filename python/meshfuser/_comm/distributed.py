@@ -1,4 +1,4 @@
-"""The torch.distributed transports: NCCL and gloo. They are built directly, so the default group stays the user's."""
+"""Implements the NCCL and gloo transports. They are built directly, so torch's default group stays the user's."""
 
 import os
 from typing import Any
@@ -13,12 +13,15 @@ from meshfuser._comm.transport import Counts, Group, Repeatable, Wait, reduce_sc
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """Neither library knows every dtype."""
+    """Views a tensor as bytes, since neither NCCL nor gloo knows every dtype."""
     return tensor.view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
 
 
 class Distributed:
-    """NCCL works on a side stream of its own, so what is launched before the wait overlaps with it."""
+    """Runs collectives on a torch.distributed backend.
+
+    NCCL works on a side stream of its own, so what is launched before the wait overlaps with it.
+    """
 
     def __init__(self, backend: Any, store: dist.Store) -> None:
         self._backend = backend
@@ -48,14 +51,14 @@ class Distributed:
     ) -> Wait:
         sizes = [[count * source.itemsize for count in counts] for counts in (received, sent)]
         work = self._backend.alltoall_base(_bytes(result), _bytes(source), *sizes)
-        return lambda: (work.wait(), source)  # which may be a temporary of ours
+        return lambda: (work.wait(), source)  # keeps `source` alive, since it may be a temporary of ours
 
     def close(self) -> None:
         self._backend.shutdown()
 
 
 def gloo(store: dist.Store, rank: int, group: Group, purpose: str) -> Distributed:
-    """It has no time limit of its own, since the watch keeps one."""
+    """Connects a group over gloo. The transport has no time limit of its own, since the watch enforces one."""
     store, position = dist.PrefixStore(f"{purpose} {group}", store), group.index(rank)
     store.set(f"network of {rank}", network())
     store.wait([f"network of {peer}" for peer in group], FOREVER)

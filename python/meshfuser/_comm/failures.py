@@ -9,7 +9,7 @@ from meshfuser._core import checks_started
 
 
 def share_failure(error: Exception, checks_before: int, ranks: Callable[[], Iterable[int]]) -> None:
-    """Tells a call's other ranks of its failure here, unless it has been through a check since `checks_before`."""
+    """Tells a call's other ranks that it failed here, unless a consistency check has started since `checks_before`."""
     if checks_started() != checks_before or len(named := set(ranks())) < 2:
         return
     job = world.world()
@@ -20,7 +20,10 @@ def share_failure(error: Exception, checks_before: int, ranks: Callable[[], Iter
 
 
 class FailingTogether:
-    """Around all that leads up to a check. Where a fraction of a microsecond counts, callers spell this out."""
+    """Wraps the code that leads up to a consistency check, and tells the other ranks if that code raises.
+
+    Where a fraction of a microsecond counts, callers use `share_failure` directly.
+    """
 
     def __init__(self, ranks: Callable[[], Iterable[int]]) -> None:
         self._ranks = ranks
@@ -35,7 +38,7 @@ class FailingTogether:
 
 @contextmanager
 def together(ranks: Iterable[int]) -> Iterator[list[str]]:
-    """A block that succeeds on all of `ranks` or raises on all. They must also add the same sentences to the list."""
+    """Makes a block succeed on all of `ranks` or raise on all. Each must add the same sentences to the yielded list."""
     job, sentences = world.world(), list[str]()
     try:
         yield sentences

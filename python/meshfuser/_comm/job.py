@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and its connections to them."""
+"""Holds this process's place among the ranks, and its connections to them."""
 
 import atexit
 import os
@@ -32,12 +32,12 @@ class World:
         return tuple(range(self.size))
 
     def group(self, ranks: Iterable[int]) -> Group:
-        """Those that exist, if this rank is one of several among them. Otherwise it has nobody to agree with."""
+        """Gives those of `ranks` that exist, if this rank is one of several among them, and otherwise no ranks."""
         group = tuple(sorted({rank for rank in ranks if rank < self.size}))
         return group if len(group) > 1 and self.rank in group else ()
 
     def transport(self, group: Group, device: torch.device = CPU) -> Transport:
-        """The first call for a group and a device waits for the group's other ranks."""
+        """Gives the transport for a group and a device. The first such call waits for the group's other ranks."""
         if (group, device) not in self._transports:
             assert self.connect is not None
             with Waiting("making connections", group) if device == CPU else nullcontext():
@@ -46,7 +46,7 @@ class World:
         return self._transports[group, device]
 
     def check(self, group: Group) -> ConsistencyCheck:
-        """Likewise."""
+        """Gives a group's consistency check. The first call for a group waits for its other ranks."""
         if group not in self._checks:
             assert self.connect is not None
             with Waiting(CHECK, group):
@@ -54,14 +54,17 @@ class World:
         return self._checks[group]
 
     def has_a_gpu_each(self, group: Group, device: torch.device) -> bool:
-        """Whether NCCL can connect them."""
+        """Tells whether NCCL can connect a group: it must be available, and each rank must have a GPU of its own."""
         host, card = self.transport(group), str(torch.cuda.get_device_properties(device).uuid)
         with Waiting("making connections", group):
             cards = gather_text(host, len(group), card)
         return len(set(cards)) == len(group) and torch.distributed.is_nccl_available()
 
     def store(self, group: Group) -> tuple[torch.distributed.Store, bool]:
-        """A new one for a group, and whether that is the whole job on one host. NCCL's sockets then stay there."""
+        """Makes a store for a group, and tells whether the group is local, which keeps NCCL's sockets on loopback.
+
+        A group is local if it is on one host, and either it is the entire job or the entire job is on that host.
+        """
         host = self.transport(group)
         with Waiting("making connections", group):
             store, is_one_host = stores.shared_store(host, group.index(self.rank), len(group))
@@ -77,7 +80,7 @@ class World:
         return direct
 
     def take_turn(self, group: Group) -> None:
-        """If this thread may not talk to other ranks, they learn that in place of its next check."""
+        """Takes this thread's turn to talk to other ranks. A refusal is sent in place of the next consistency check."""
         if refusal := self.turns.acquire():
             try:
                 if self.check(group).checks:
@@ -95,7 +98,7 @@ class World:
             self.turns.release()
 
     def confirm(self, ranks: Iterable[int], *sentences: str, waiting: Waiting | None = None) -> None:
-        """Returns once all of `ranks` have said the same. Otherwise it raises on each."""
+        """Returns once all of `ranks` have given the same sentences. If those differ, it raises on every rank."""
         if group := self.group(ranks):
             with self.turn(group) as check:
                 check.confirm(Fingerprint.of(*sentences), waiting)
@@ -108,7 +111,7 @@ class World:
         self.confirm(self.everyone, "is at a barrier", waiting=Waiting("a barrier", self.everyone))
 
     def meet(self, where: str, limit: float | None) -> None:
-        """A barrier that outlasts disagreements. Each call that another rank still makes raises there."""
+        """Waits until all ranks have reached `where`. A rank that makes another call meanwhile gets an error there."""
         while True:
             with suppress(Disagreement):
                 waiting = Waiting(where, self.everyone, limit)

@@ -1,4 +1,4 @@
-"""The MPI transport. Importing this module starts MPI."""
+"""Implements the MPI transport. Importing this module starts MPI."""
 
 import atexit
 import ctypes
@@ -52,7 +52,7 @@ def _message(tensor: Tensor, counts: Sequence[int] | None = None) -> Any:
 
 
 def _pieces(tensor: Tensor, counts: Counts) -> list[tuple[int, Any]]:
-    """Each rank's part of a tensor, as that rank and a message. An empty part has none."""
+    """Splits each rank's part of a tensor into (rank, message) pairs. An empty part has no message."""
     ends = itertools.accumulate((count * tensor.itemsize for count in counts), initial=tensor.data_ptr())
     return [
         (rank, MPI.buffer.fromaddress(start, min(PIECE_BYTES, end - start)))
@@ -62,7 +62,7 @@ def _pieces(tensor: Tensor, counts: Counts) -> list[tuple[int, Any]]:
 
 
 def _mailbox(communicator: MPI.Intracomm) -> Mailbox:
-    """All ranks must be on one host. Its memory lasts until MPI ends."""
+    """Makes a shared-memory mailbox for ranks that are all on one host. Its memory lasts until MPI ends."""
     rank, size = communicator.rank, communicator.size
     memory, _ = MPI.Win.Allocate_shared(0 if rank else Mailbox.bytes_for(size), comm=communicator).Shared_query(0)
     mailbox = Mailbox(memory.address, rank, size, communicator.Iprobe)
@@ -78,13 +78,13 @@ class Mpi:
         self._mailbox = _mailbox(self._communicator) if is_on_one_host and self.size > 1 else None
 
     def among(self, neighbours: Collection[int], group: Group, purpose: str) -> "Mpi":
-        """Only the ranks of `group` take part in making it. `neighbours` are the ranks on this host."""
+        """Makes a transport for `group`, whose ranks alone must call this. `neighbours` are the ranks on this host."""
         tag = int.from_bytes(f"{purpose} {group}".encode()) % 32749  # so that the making of another does not match
         communicator = self._communicator.Create_group(self._communicator.group.Incl(group), tag)
         return Mpi(communicator, all(rank in neighbours for rank in group))
 
     def on_this_host(self, value: T) -> tuple[int, list[T]]:
-        """This rank's number among those on its host, and each one's `value`."""
+        """Gives this rank's number among those on its host, and the `value` of each of them."""
         host = self._communicator.Split_type(MPI.COMM_TYPE_SHARED)
         found = host.Get_rank(), host.allgather(value)
         host.Free()
@@ -102,7 +102,10 @@ class Mpi:
         return partial(MPI.Request.Waitall, requests)
 
     def _summing_mailbox(self, count: int, dtype: torch.dtype) -> Mailbox | None:
-        """There each rank reads all the others' terms. For more than two ranks and many terms, MPI moves less."""
+        """Gives the mailbox if it suits this sum.
+
+        In a mailbox each rank reads all the others' terms. For more than two ranks and many terms, MPI moves less.
+        """
         is_quicker = self.size == 2 or self.size * count * dtype.itemsize <= 4 * Mailbox.letter_bytes
         return self._mailbox if is_quicker and dtype is torch.float32 else None
 
@@ -186,7 +189,7 @@ def _abort() -> None:
 
 
 def abort_on_uncaught_exception() -> None:
-    """Otherwise this rank would wait in MPI_Finalize for ranks that are waiting for it."""
+    """Makes an uncaught exception end the job, or this rank would wait in MPI_Finalize for ranks that wait for it."""
     report = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
@@ -202,7 +205,10 @@ def abort_on_uncaught_exception() -> None:
 
 
 def at_clean_exit(function: Callable[[], None]) -> None:
-    """Not if MPI is over, in a forked child, or when mpi4py's runner is about to end the job for a failure."""
+    """Registers a function to run when this process exits.
+
+    It is skipped if MPI is over, in a forked child, and when mpi4py's runner is about to end the job for a failure.
+    """
     pid, statuses, set_abort_status = os.getpid(), [], mpi4py.run.set_abort_status
 
     def note(status: Any) -> None:

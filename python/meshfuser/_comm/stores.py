@@ -1,4 +1,4 @@
-"""The stores at which torch.distributed's transports meet. Those that we serve for one host listen on loopback only."""
+"""Makes the stores at which torch.distributed's transports meet. Those for one host listen on loopback only."""
 
 import os
 import socket
@@ -17,12 +17,12 @@ FOREVER = timedelta(days=20)  # about the most that a count of milliseconds in 3
 
 
 def patience() -> timedelta:
-    """For torch's own timeouts, which come after ours because they say less."""
+    """Gives the limit for torch's own timeouts. They expire after ours, because their reports say less."""
     return min(timedelta(seconds=watch.timeout() + 10), FOREVER)
 
 
 def network() -> str:
-    """The same in processes that can reach each other over loopback. Containers may share a host's name."""
+    """Gives an id shared by processes that can reach each other over loopback. Containers may share a host's name."""
     with suppress(OSError):
         return (
             Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -37,7 +37,10 @@ def _is_loopback(address: str) -> bool:
 
 
 def _served(address: str, port: int, size: int) -> dist.TCPStore:
-    """Torch would listen on every interface. A user's process group that names the same port shares the server."""
+    """Serves a store on our own socket, since torch would listen on every interface.
+
+    A user's process group that names the same port shares the server.
+    """
     if _is_loopback(address) or not socket.has_dualstack_ipv6():
         listener = socket.create_server((LOOPBACK if _is_loopback(address) else "", port))
     else:
@@ -59,7 +62,7 @@ def _master(name: str) -> str:
 
 
 def launchers_store(rank: int, size: int) -> dist.Store:
-    """The store of a job that torchrun started, or that has its environment variables."""
+    """Gives the store of a job that torchrun started, or that has torchrun's environment variables."""
     address, port = _master("ADDR"), _master("PORT")
     store: dist.Store | None = None
     if "TORCHELASTIC_RUN_ID" in os.environ or not (address and port):
@@ -73,14 +76,17 @@ def launchers_store(rank: int, size: int) -> dist.Store:
 
 
 def users_group() -> tuple[int, int, dist.Store] | None:
-    """The rank, size and store of a job that the script put together itself, as with torch.multiprocessing."""
+    """Gives the rank, size and store of a job that the script put together itself, as with torch.multiprocessing."""
     if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake":
         return None
     return dist.get_rank(), dist.get_world_size(), dist.PrefixStore("meshfuser", _torch.default_store())
 
 
 def _own_address() -> str:
-    """That of the interface which leads to the master, if one is named. Connecting a UDP socket sends nothing."""
+    """Gives the address of the interface that leads to the master, or else this host's name.
+
+    Connecting a UDP socket sends nothing.
+    """
     if master := _master("ADDR"):
         with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((master, 1))
@@ -90,7 +96,10 @@ def _own_address() -> str:
 
 
 def shared_store(host: Transport, position: int, size: int) -> tuple[dist.Store, bool]:
-    """A new store for the ranks that `host` connects, and whether they share a loopback. The first one serves it."""
+    """Makes a store for the ranks that `host` connects, and tells whether they share a loopback.
+
+    The first of them serves it.
+    """
     is_one_host = len(set(gather_text(host, size, network()))) == 1
     if position:
         address, port = gather_text(host, size, "")[0].split()
@@ -114,4 +123,4 @@ class Roll:
         return {rank: self._store.get(str(rank)).decode() for rank in others if self._store.check([str(rank)])}
 
     def end_job(self) -> None:
-        """The launcher does, once this rank has gone."""
+        """Does nothing, since the launcher ends the job once this rank has exited."""

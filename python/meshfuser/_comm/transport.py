@@ -1,4 +1,4 @@
-"""The one interface behind which data moves between ranks."""
+"""Defines the one interface behind which data moves between ranks."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ Wait = Callable[[], object]
 
 
 def done() -> None:
-    """The Wait of a collective that has already finished."""
+    """Serves as the Wait of a collective that has already finished."""
 
 
 # Starts a collective, any number of times. The second gives False until that has finished, or else waits for it.
@@ -44,14 +44,14 @@ class Transport(Protocol):
     def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait: ...
 
     def native_all_reduce(self, count: int, dtype: torch.dtype) -> NativeCall | None:
-        """The same as a call of a C function, if there is one. It must match `all_reduce` on another rank."""
+        """Gives the all-reduce as a C function call, if there is one. It must match another rank's `all_reduce`."""
 
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait: ...
 
     def all_gather(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait: ...
 
     def gatherer(self, source: Tensor, result: Tensor) -> Repeatable:
-        """A small all-gather of equal parts."""
+        """Prepares a small all-gather of equal parts, which can be started any number of times."""
 
     def all_to_all(
         self, source: Tensor, result: Tensor, sent: Counts, received: Counts, *, later: bool = False
@@ -80,7 +80,7 @@ def reduce_scatter_by_exchange(transport: Transport, source: Tensor, result: Ten
 
 
 def gather_text(transport: Transport, size: int, text: str) -> list[str]:
-    """A text from each of the `size` ranks that a CPU transport connects."""
+    """Gathers a text from each of the `size` ranks that a CPU transport connects."""
     mine = torch.frombuffer(bytearray(text.encode(errors="replace") + b"\0"), dtype=torch.uint8)
     lengths = torch.empty(size, dtype=torch.int64, device="cpu")
     transport.all_gather(lengths.new_tensor([len(mine)]), lengths, [1] * size)()

@@ -28,7 +28,7 @@ _stderr = 2
 
 
 def timeout() -> float:
-    """In seconds."""
+    """Gives the number of seconds for which a rank may wait for others."""
     text = os.environ.get("MESHFUSER_TIMEOUT") or str(DEFAULT_TIMEOUT)
     with suppress(ValueError):
         if float(text) >= 0:
@@ -37,7 +37,7 @@ def timeout() -> float:
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
-    """As in "rank 1" or "ranks 0, 1, 4-7"."""
+    """Formats ranks for a message, as in "rank 1" or "ranks 0, 1, 4-7"."""
     ordered, parts = sorted(ranks), []
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [str(rank) for _, rank in pairs]
@@ -47,7 +47,7 @@ def ranks_text(ranks: Iterable[int]) -> str:
 
 @dataclass(frozen=True)
 class Waiting:
-    """Around anything that blocks until other ranks have done their part."""
+    """Marks a block that waits for other ranks, so that the watch can time it and name it."""
 
     what: str
     group: tuple[int, ...]
@@ -64,7 +64,7 @@ class Waiting:
 
 
 def end_wait(error: BaseException | None) -> None:
-    """A transport's own error does not say what was waited for."""
+    """Clears the marked wait. If a transport raised, this adds what was waited for, which its own error omits."""
     waiting, _ = marked_wait()
     mark_wait(None)
     if waiting and isinstance(error, RuntimeError):
@@ -72,26 +72,26 @@ def end_wait(error: BaseException | None) -> None:
 
 
 def _waiting_line() -> str:
-    """That of the thread that is in our code."""
+    """Gives the user's line in the thread that is inside meshfuser, or else in the main thread."""
     frames, package = sys._current_frames(), str(Path(__file__).parents[1])
     ours = (x for x in frames.values() if x.f_code.co_filename.startswith(package) and x.f_globals is not globals())
     return callers_line(next(ours, frames.get(threading.main_thread().ident or 0)))
 
 
 class Roll(Protocol):
-    """A way to reach all ranks that does not depend on the collective that is stuck."""
+    """Reaches all ranks by a route that does not depend on the collective that is stuck."""
 
     def say(self, text: str) -> None: ...
 
     def heard(self) -> Mapping[int, str]:
-        """By rank, what others have said. It need not repeat itself."""
+        """Gives what the other ranks have said, by rank. It may leave out what an earlier call gave."""
 
     def end_job(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Process:
-    """One on this host. Its start time tells it from another that has the same number."""
+    """Identifies a process on this host. Its start time tells it from another that has the same pid."""
 
     pid: int
     started: str
@@ -151,7 +151,7 @@ class Watch:
                 self._end(waiting, waited, f"Ending the job. {limit}")
 
     def _answer(self) -> None:
-        """Only ranks that are stuck listen and answer. Those that do not are the ones that the others wait for."""
+        """Listens and answers in the roll call, but only while this rank is stuck. The ranks waited for stay silent."""
         assert self._roll is not None
         has_spoken = False
         with suppress(Exception):  # then the report does without the others' answers
@@ -188,6 +188,9 @@ class Watch:
 
 
 def report_to(descriptor: int) -> None:
-    """For a host such as pytest, which diverts the standard error to a file that nobody would read after the end."""
+    """Sends the report to another file descriptor.
+
+    pytest, for one, diverts the standard error to a file that nobody would read once the job has been ended.
+    """
     global _stderr
     _stderr = descriptor

@@ -26,7 +26,7 @@ def _number(*names: str) -> int | None:
 
 @contextmanager
 def _time_limit_for_all_ranks_to_start() -> Iterator[None]:
-    """MPI starts with Python's lock held, so no thread of ours could keep it."""
+    """Ends the process if the block takes too long. MPI holds the GIL as it starts, so no Python thread could."""
     faulthandler.dump_traceback_later(stores.patience().total_seconds(), exit=True, file=2)
     try:
         yield
@@ -35,7 +35,7 @@ def _time_limit_for_all_ranks_to_start() -> Iterator[None]:
 
 
 def _wait_for_all_ranks_to_start_mpi(launched: int | None) -> World:
-    """If one never does, this name is in the report."""
+    """Starts MPI and joins the job. If a rank never starts, this function's name shows in the others' tracebacks."""
     try:
         from meshfuser._comm import mpi
     except (ImportError, RuntimeError) as error:
@@ -101,6 +101,6 @@ def _joined() -> World:
 
 
 def world() -> World:
-    """The first call waits for the other ranks. A process with no launcher is a world of one."""
+    """Gives this process's job. The first call waits for the other ranks. With no launcher, the job has one rank."""
     with _JOINING:
         return _joined()

@@ -49,11 +49,11 @@ def _is_pointwise_on_lists(op: _torch.OpOverload) -> bool:
 
 
 class _Misfit(Exception):
-    """An operand does not lie as the others do."""
+    """Signals that an operand is not sharded as the others are."""
 
 
 def _shard(x: Any, spec: Spec | None, is_written: bool) -> Any:
-    """Gives the part of an operand that goes with this rank's part of a tensor that lies as `spec` says."""
+    """Gives the part of an operand that goes with this rank's part of a tensor that is sharded as `spec` says."""
     if spec is None or not isinstance(x, Tensor):
         return x
     if (own := spec_of(x)) is not None:
@@ -81,7 +81,7 @@ def _is_tensor_list(x: Any) -> bool:
 
 
 def run(op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Gives NotImplemented for an op that needs more than the shards."""
+    """Runs an op on this rank's shards, or gives NotImplemented if the op needs more than those."""
     operands = dict(enumerate(args)) | kwargs
     written = [key for pair in written_arguments(op) for key in pair if key in operands]
     is_on_lists = _is_pointwise_on_lists(op)

@@ -1,4 +1,4 @@
-"""The private names of transformers that meshfuser uses. It is an extra, and slow to import, so imports come late."""
+"""Holds the uses of transformers' private names. It is an extra, and slow to import, so imports come late."""
 
 import copy
 import re
@@ -35,7 +35,7 @@ def config_commit(model: Any) -> str | None:
 
 @dataclass
 class Conversion:
-    """One step between a checkpoint's tensors and a model's, such as a new name or the stacking of a layer's experts.
+    """Converts between a checkpoint's tensors and a model's in one step, such as a renaming or stacking experts.
 
     `name` is that of its first result. `sources` has, for each tensor that it takes, the pattern that matched it.
     """

@@ -32,7 +32,7 @@ class _Regular(NamedTuple):
 
 
 def with_constants(named: dict[str, Any]) -> dict[str, Any]:
-    """Replaces those of a model's arguments that say nothing but their shape."""
+    """Replaces a mask of ones, and positions that count up from zero, by constants among a model's arguments."""
     found = dict(named)
     for name in (*_MASKS, "position_ids"):
         x = named.get(name)
@@ -49,7 +49,7 @@ def with_tensors(named: dict[str, Any]) -> dict[str, Any]:
 
 @cache
 def allow_skipping() -> None:
-    """Replaces the test that transformers' masks go by. Outside our traces it answers as before."""
+    """Replaces the `is_tracing` that transformers' masks consult. Outside our traces it answers as before."""
     original = masking_utils.is_tracing
 
     def is_tracing(x: Any = None) -> bool:

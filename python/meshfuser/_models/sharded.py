@@ -1,4 +1,4 @@
-"""A tensor that lies in any layout, such as 9 heads on 2 ranks, and that every op treats as the whole tensor."""
+"""Defines a tensor that may have any layout, such as 9 heads on 2 ranks, and that ops treat as the full tensor."""
 
 import threading
 import warnings
@@ -36,7 +36,7 @@ _model_code = _ModelCode()
 
 @contextmanager
 def running_a_model() -> Iterator[None]:
-    """Goes around a model's own code.
+    """Marks a block as a model's own code.
 
     There the transpose of a matrix stays sharded, so that `F.linear` does not gather its weight. And a parameter is no
     DTensor to `isinstance`, or code that was written for another way of sharding would work on its local part.
@@ -70,7 +70,7 @@ def _norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | Non
 
 
 def _run_compiled(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Gives NotImplemented for an op that cannot be traced, such as one whose shape depends on values."""
+    """Compiles and runs an op. It gives NotImplemented if tracing fails, as when a shape depends on values."""
     compiled = _compiled(op)
     with FailingTogether(lambda: compiled.ranks(args, kwargs)):
         try:
@@ -98,7 +98,7 @@ def _run_on_whole_copies(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any
 
 
 class Sharded(OwnDTensor):
-    """Pointwise ops keep it sharded. A view writes back to it. Any other op gives whole, plain tensors.
+    """Holds a sharded tensor. Pointwise ops keep it sharded, views write back, and other ops give replicated tensors.
 
     It is no subclass of DTensor, whose objects are laid out differently, so that a parameter can become one in place.
     """
@@ -213,7 +213,7 @@ class Sharded(OwnDTensor):
 
 
 class _ShardedDTensor(Sharded, DTensor):
-    """The class that a Sharded claims to have, which makes it a DTensor to `isinstance`."""
+    """Serves as the `__class__` that a Sharded reports, which makes it a DTensor to `isinstance`."""
 
 
 def _set_plain_data(parameter: Tensor, value: Any) -> None:
@@ -227,5 +227,5 @@ _torch.allow_foreach(Sharded)
 
 
 def as_sharded(x: Tensor, spec: Spec) -> Tensor:
-    """Keeps this rank's part of a whole tensor. One that is sharded already stays as it is."""
+    """Keeps this rank's part of a replicated tensor. A tensor that is sharded already stays as it is."""
     return x if spec_of(x) else spec.wrap(spec.part_of(x).to(spec.mesh.device_type))

@@ -1,4 +1,4 @@
-"""Which part of a sharded tensor each rank holds."""
+"""Describes which part of a sharded tensor each rank holds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -28,7 +28,10 @@ class Spec(dtensors.OwnSpec):
 
     @cached_property
     def placements(self) -> tuple[Any, ...]:
-        """Some layouts, such as 9 heads on 2 ranks, have no DTensor placement. Then these give only the cut axes."""
+        """Gives the layout as DTensor placements.
+
+        Some layouts, such as 9 heads on 2 ranks, have no DTensor placement. Then these give only the sharded axes.
+        """
         if split_factors(self.shape, self.layout) is not None:
             return dtensors.placements_of(self.shape, self.layout)
         return tuple(Shard(p.dim) if isinstance(p, Cut) else Replicate() for p in self.layout.placements)
@@ -46,7 +49,7 @@ class Spec(dtensors.OwnSpec):
         return Pieces([self.region], self.shape, whole.device).pack(whole).view(self.local_shape)
 
     def spread(self, local: Tensor) -> Tensor:
-        """Gives a whole tensor in which only this rank's part has values."""
+        """Gives a tensor of the global shape in which only this rank's part has values."""
         return Pieces([self.region], self.shape, local.device).unpack(local.flatten().clone())
 
     def wrap(self, local: Tensor) -> Tensor:
@@ -55,13 +58,13 @@ class Spec(dtensors.OwnSpec):
         return x
 
     def transposed(self, strides: Sequence[int]) -> Self:
-        """Gives that of the transpose of a matrix which has these strides."""
+        """Gives the spec of the transpose of a matrix that has these strides."""
         placements = [p.on(1 - p.dim) if isinstance(p, Cut) else p for p in self.layout.placements]
         layout = Layout(self.layout.mesh, placements)
         return replace(self, layout=layout, shape=self.shape[::-1], strides=tuple(strides[::-1]))
 
     def resized(self, shape: Sequence[int]) -> Self:
-        """Gives that of a tensor of another shape. It is cut along the same axes, where it has them."""
+        """Gives the spec of a tensor of another shape. It is sharded along the same axes, where it has them."""
         if tuple(shape) == self.shape:
             return self
         cuts = [p for p in self.layout.placements if isinstance(p, Cut)]

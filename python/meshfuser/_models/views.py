@@ -1,4 +1,4 @@
-"""Views of a sharded tensor. Each is a view of a whole copy, which follows the original and passes writes on to it."""
+"""Makes views of a sharded tensor. Each views a replicated copy, which follows the original and writes back to it."""
 
 import weakref
 from typing import Any
@@ -14,7 +14,10 @@ from meshfuser._models.spec import shard_of, spec_of
 
 
 class _WholeCopy:
-    """All ranks gather it when they make a view, and again when they read one after the original has been written."""
+    """Holds a replicated copy of a sharded tensor.
+
+    All ranks gather it when they make a view, and again when they read one after the original has been written.
+    """
 
     def __init__(self, sharded: Any) -> None:
         self._spec: Any = spec_of(sharded)
@@ -52,7 +55,7 @@ class View(WritesBack):
         return view
 
     def wait(self) -> Tensor:
-        """Gives its current values. Compiled calls know this method from the results of torch's collectives."""
+        """Gives the view's current values. Compiled calls know this method from the results of torch's collectives."""
         self._copy.refresh()
         return self._plain
 
@@ -78,7 +81,7 @@ class View(WritesBack):
         return self.wait().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """The array is read-only, since nothing would pass a write on."""
+        """Gives the values as a read-only array, since nothing would pass a write on to the sharded tensor."""
         array = self.wait().numpy(force=force)
         array.flags.writeable = False
         return array

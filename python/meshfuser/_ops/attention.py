@@ -1,4 +1,4 @@
-"""Scaled dot-product attention. Batch and head axes shard with no communication."""
+"""Defines scaled dot-product attention. Batch and head axes shard with no communication."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -51,7 +51,7 @@ def _order_like(val: Val, strides: Mapping[Val, Strides]) -> list[int] | None:
 
 @dataclass(frozen=True)
 class _Attending(Op):
-    """Where a fused kernel of torch's does not apply, it is computed from the whole matrix of scores.
+    """Holds what attention and its backward share. Where no fused torch kernel applies, they form all the scores.
 
     With dropout, the last operand says which scores are kept: torch's own mask would depend on the sharding.
     """
@@ -94,7 +94,7 @@ def _four_axes(x: Tensor, trailing: int = 3) -> Tensor:
 
 @dataclass(frozen=True)
 class Attention(_Attending):
-    """Query, key, value and perhaps a bias give the output and the log of the sum of exponentiated scores."""
+    """Takes query, key, value and perhaps a bias, and gives the output and the logsumexp of the scores."""
 
     def factors(self, *operands: Val) -> Factors:
         return _factors(
@@ -126,7 +126,10 @@ class Attention(_Attending):
 
 @dataclass(frozen=True)
 class AttentionBackward(_Attending):
-    """The output's gradient, then query, key, value, output, logsumexp and perhaps a bias, give three gradients."""
+    """Gives the gradients of query, key and value.
+
+    The operands are the output's gradient, then query, key, value, output, logsumexp and perhaps a bias.
+    """
 
     def factors(self, *operands: Val) -> Factors:
         roles = ["output", "query", "key", "value", "output", "logsumexp", "scores", "scores"]
@@ -171,7 +174,7 @@ class AttentionBackward(_Attending):
 
 @dataclass(frozen=True)
 class _Sdpfa(Op):
-    """nvFuser's form. Its three scalars are part of a plan's key, even when they are inputs."""
+    """Holds the three scalars of nvFuser's attention ops. They are part of a plan's key, even when they are inputs."""
 
     dropout_p: float | Ref | None
     is_causal: bool | Ref | None
@@ -191,9 +194,10 @@ class _Sdpfa(Op):
 
 @dataclass(frozen=True)
 class SdpfaFwd(_Sdpfa, Drawing):
-    """After query, key and value come the operands named in `extras`. The last two results are the random state.
+    """Computes nvFuser's `sdpfa_fwd` from query, key, value and then the operands named in `extras`.
 
-    In the direct API that is [seed, stream] and an unused number; in the class API, the seed and the stream.
+    The last two results are the random state. In the direct API that is [seed, stream] and an unused number; in the
+    class API, the seed and the stream.
     """
 
     extras: tuple[str, ...] = field(default=(), repr=False)
@@ -259,7 +263,7 @@ class SdpfaFwd(_Sdpfa, Drawing):
 
 @dataclass(frozen=True)
 class SdpfaBwd(_Sdpfa):
-    """After AttentionBackward's six operands may come the forward's random state."""
+    """Computes nvFuser's `sdpfa_bwd` from AttentionBackward's six operands and perhaps the forward's random state."""
 
     def factors(self, *operands: Val) -> Factors:
         factors = AttentionBackward(0, False, 1).factors(*operands[:6])

@@ -1,4 +1,4 @@
-"""Ops that raise for the values that eager PyTorch refuses."""
+"""Defines the ops that raise for the values that eager PyTorch refuses."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +13,12 @@ from meshfuser._ir.op import Op, Sample
 
 
 class OutOfRange(IndexError, RuntimeError):
-    """Eager raises an IndexError for some ops' indices, and a RuntimeError for others'."""
+    """Reports a bad index as both error types, since eager raises IndexError for some ops, RuntimeError for others."""
 
 
 @dataclass(frozen=True)
 class InRange(Op):
-    """Its indices, once they are known to be below `extent`. If it `wraps`, negative ones count from the end."""
+    """Gives its indices back, and raises if one is outside `extent`. If it `wraps`, negatives count from the end."""
 
     extent: int
     wraps: bool

@@ -1,4 +1,4 @@
-"""Attention over a cache that is only partly filled."""
+"""Defines attention over a cache that is only partly filled."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,11 @@ from meshfuser._ir.op import Op, Sample
 
 @dataclass(frozen=True)
 class CachedAttention(Op):
-    """Queries in groups that share a key head, keys, values, a bias, and how many keys it leaves unmasked."""
+    """Computes attention over the filled rows of a cache.
+
+    The operands are the queries, in groups that share a key head; the keys; the values; a bias; and the number of
+    leading keys to read, after which the bias masks every key.
+    """
 
     scale: float
 

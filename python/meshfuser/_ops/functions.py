@@ -1,4 +1,4 @@
-"""The table of pointwise ops."""
+"""Declares the table of pointwise ops."""
 
 import math
 import operator
@@ -48,7 +48,7 @@ def _power(dtype: DataType, operands: Sequence[Val]) -> str:
 
 
 def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Integer division as the kernels do it: by zero it gives zero, and the least integer by -1 wraps."""
+    """Makes a reference that divides integers as the kernels do: by zero gives zero, the least integer by -1 wraps."""
 
     def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         if a.is_floating_point() or a.is_complex():

@@ -1,4 +1,4 @@
-"""The dtype rules of pointwise ops. Each gives the type to compute in, and the type of the result."""
+"""Defines the dtype rules of pointwise ops. Each gives the type to compute in, and the type of the result."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -21,7 +21,7 @@ def _joined(a: DataType, b: DataType) -> DataType:
 
 
 def common(operands: Sequence[Val]) -> DataType:
-    """PyTorch's promotion: tensors with axes, then those without, then scalars, each only if of a higher kind."""
+    """Promotes as PyTorch does: tensors with axes, then those without, then scalars, each only if of a higher kind."""
     groups = [
         [val.dtype for val in operands if val.ndim],
         [val.dtype for val in operands if not val.ndim and not val.is_scalar],
@@ -50,7 +50,7 @@ def _real(dtype: DataType) -> DataType:
 
 
 def promote(operands: Sequence[Val]) -> tuple[DataType, DataType]:
-    """As in nvFuser, a small float becomes Float."""
+    """Promotes to the operands' common type. As in nvFuser, a small float becomes Float."""
     dtype = widened(common(operands))
     return _arithmetic(dtype), dtype
 

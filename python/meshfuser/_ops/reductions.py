@@ -1,4 +1,4 @@
-"""Reductions."""
+"""Defines the sum, prod, max and min reductions."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +15,7 @@ from meshfuser._ops.pointwise import converted_operand
 
 
 def identity(operator: str, dtype: DataType) -> Number:
-    """What an empty shard contributes."""
+    """Gives the identity of a reduction, which is what an empty shard contributes."""
     if operator in ("sum", "prod"):
         return int(operator == "prod")
     if kind(dtype) is Kind.FLOAT:
@@ -47,7 +47,7 @@ def reducing(x: Val, dims: Sequence[int], operator: str, results: int = 1) -> Fa
 
 @dataclass(frozen=True)
 class Reduction(Op):
-    """The operand is first converted to `dtype`."""
+    """Converts its operand to `dtype`, and then reduces it along `dims`."""
 
     operator: str = field(repr=False)
     dims: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Ops that write or add rows at given indices."""
+"""Defines the ops that write or add rows at given indices."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ def _around(dim: int, count: int, middle: Sequence[Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class IndexCopy(Op):
-    """Its first operand, with the rows that the second names along `dim` replaced by those of the third."""
+    """Gives the first operand, with the rows that the second names along `dim` replaced by those of the third."""
 
     dim: int
     in_place: bool = field(default=False, repr=False)
@@ -50,7 +50,7 @@ class IndexCopy(Op):
 
 @dataclass(frozen=True)
 class IndexAdd(Op):
-    """The inverse of IndexSelect: row i along `dim` is the sum of the first operand's rows whose index is i."""
+    """Reverses IndexSelect: row i along `dim` is the sum of the first operand's rows whose index is i."""
 
     dim: int
     rows: int
@@ -92,7 +92,7 @@ class IndexAdd(Op):
 
 @dataclass(frozen=True)
 class IndexPutAccumulate(Op):
-    """Its first operand, with each row of the third added to the row that the second names along `dim`."""
+    """Gives the first operand, with each row of the third added to the row that the second names along `dim`."""
 
     dim: int
 

@@ -1,4 +1,4 @@
-"""Orders the sharded program so that collectives run while matrix products do.
+"""Orders the sharded program so that collectives run while matmuls do.
 
 This is decided on the graph that all ranks share, because they must start their collectives in one order,
 and MPI does not match a blocking collective with a non-blocking one.
@@ -23,7 +23,21 @@ def sends(expr: Expr) -> bool:
 
 
 def _hoisted(exprs: list[Expr]) -> list[Expr]:
-    """Moves each collective up to its operand, but not past the last one to fetch data: one at most is prefetched."""
+    """Moves each collective earlier, so that there is work to overlap it with.
+
+    A collective that sits just before its consumer overlaps with nothing. But if all of them started as soon as their
+    operands were ready, every gathered weight would be in memory at once. So a collective moves up to its operand,
+    with the views and reshards that lead to it, but not past the original place of the previous fetch. A fetch is a
+    collective that does not reduce. At most one is thus prefetched:
+
+        before                  after
+        w1 = all_gather(s1)     w1 = all_gather(s1)
+        h1 = linear(x, w1)      w2 = all_gather(s2)
+        w2 = all_gather(s2)     h1 = linear(x, w1)
+        h2 = linear(h1, w2)     w3 = all_gather(s3)
+        w3 = all_gather(s3)     h2 = linear(h1, w2)
+        h3 = linear(h2, w3)     h3 = linear(h2, w3)
+    """
     place: dict[Expr, float] = {expr: position for position, expr in enumerate(exprs)}
     previous = -1
     for position, expr in enumerate(exprs):
@@ -39,9 +53,22 @@ def _hoisted(exprs: list[Expr]) -> list[Expr]:
 
 
 def overlapped(sharded: Fusion) -> list[tuple[Expr, Phase]]:
+    """Gives the ops in the order in which they run, with collectives split around the matmuls that can hide them.
+
+    A blocking collective leaves the rank idle. So each one starts early, and finishes when its result is needed, or
+    when another starts after a matmul has run. Cheap ops on a result in flight wait until after the next matmul. A
+    collective with no matmul between its start and its finish stays one blocking step, `Phase.WHOLE`, like other ops.
+
+        before                 after
+        a = all_reduce(p)      START  a = all_reduce(p)
+        b = relu(a)            WHOLE  c = linear(x, w)
+        c = linear(x, w)       FINISH a
+        d = add(b, c)          WHOLE  b = relu(a)
+                               WHOLE  d = add(b, c)
+    """
     order: list[tuple[Expr, Phase]] = []
-    flying: dict[Val, tuple[Expr, int, int]] = {}  # with its place in `order`, and the count of products by then
-    postponed: list[Expr] = []  # cheap work on a result in flight waits until the next product is done
+    flying: dict[Val, tuple[Expr, int, int]] = {}  # with its place in `order`, and the count of matmuls by then
+    postponed: list[Expr] = []  # cheap work on a result in flight waits until the next matmul is done
     awaited: set[Val] = set()
     matmuls = 0
 
@@ -53,7 +80,7 @@ def overlapped(sharded: Fusion) -> list[tuple[Expr, Phase]]:
             order[start] = expr, Phase.WHOLE
 
     def emit(expr: Expr) -> None:
-        # One that has had a product to hide behind makes way for the next, so that its buffers do not pile up.
+        # A collective that has had a matmul to hide behind makes way for the next, so that buffers do not pile up.
         stale = [val for val, (_, _, then) in flying.items() if then < matmuls] if sends(expr) else []
         for val in [*expr.inputs, *stale]:
             if val in flying:

@@ -1,4 +1,4 @@
-"""Lets a pending reduction pass through linear ops, where that saves a collective or makes one smaller."""
+"""Lets a partial value pass through linear ops, where that saves a collective or makes one smaller."""
 
 import math
 from collections import defaultdict
@@ -16,16 +16,19 @@ from meshfuser._sharding.work import Work, adds_bias_later
 
 
 def _keeps_pieces_exact(before: Val, after: Val) -> bool:
-    """Rounding, truncating or wrapping each piece is not doing so to their total."""
+    """Tells whether the pieces of a partial value can go from one dtype to the other and keep their total.
+
+    Rounding, truncating or wrapping each piece is not the same as doing so to their total.
+    """
     if before.dtype is after.dtype:
         return kind(before.dtype) is not Kind.BOOL
     return kind(before.dtype) is kind(after.dtype) is Kind.FLOAT and itemsize(after.dtype) > itemsize(before.dtype)
 
 
 def _carrying(expr: Expr, work: Work, partial: dict[Val, Layout], insists: bool) -> Work | None:
-    """`work`, changed so that the operands in `partial` stay as they are.
+    """Changes `work` so that the operands in `partial` stay partial, or gives None if the op does not allow that.
 
-    If it `insists`, the pieces are rounded as the op's result is, and a whole addend goes to one of them.
+    If it `insists`, the pieces are rounded as the op's result is, and a replicated addend goes to one of them.
     """
     operands, op = expr.inputs, expr.call.op
     carried = [val for val in operands if val in partial]
@@ -56,16 +59,29 @@ def _carrying(expr: Expr, work: Work, partial: dict[Val, Layout], insists: bool)
 
 
 def _gains(expr: Expr, partial: dict[Val, Layout]) -> int:
-    """Positive if the op merges reductions or shrinks one, and negative if it enlarges one."""
+    """Scores reducing after an op: positive if that merges reductions or shrinks one, negative if it enlarges one."""
     operands = {val for val in expr.inputs if val in partial}
     saved = sum(math.prod(val.shape) for val in operands) - math.prod(expr.outputs[0].shape)
     return saved or len(operands) - 1  # a `cat` sends as much, in fewer collectives
 
 
 def carry_partials(bound: Bound, works: dict[Expr, Work], excluded: set[Expr]) -> tuple[dict[Expr, Work], set[Val]]:
-    """The changed works, and the values that stay pending.
+    """Decides which values stay partial. It gives the works, changed to suit, and the set of those values.
 
-    One does only if all its consumers take it so and lead to one reduction. In explicit mode, each does.
+    A matmul that is sharded along its contraction leaves each rank with one term of a sum. Reducing that at once is
+    always right, but a linear op can work on the terms, and reducing after it may take fewer or smaller collectives:
+
+        reduced at once                      carried
+        a = all_reduce(linear(x1, w1))       a = linear(x1, w1)
+        b = all_reduce(linear(x2, w2))       b = linear(x2, w2)
+        y = add(a, b)                        y = all_reduce(add(a, b))
+
+    A value stays partial only if all its consumers take it so, and lead to one reduction that gains by it. If `relu(a)`
+    were needed too, `a` would be reduced at once, and then so would `b`. Hence the loop: a forward pass carries all
+    that it can, a backward pass marks the values that must be reduced after all, and both repeat until none is added.
+
+    With `bound.keeps_partials`, an op carries a value even if that enlarges the reduction, and the consumers may lead
+    to several. In explicit mode there is no backward pass, so every value that can stay partial does.
     """
     consumers: dict[Val, list[Expr]] = defaultdict(list)
     for expr in works:

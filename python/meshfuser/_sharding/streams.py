@@ -9,7 +9,7 @@ from meshfuser._sharding.propagate import cuts
 
 @dataclass(frozen=True)
 class Chunking:
-    """For the loop's first step, the window of each operand, then of each result. None is all of it."""
+    """Holds the window of each operand, then of each result, in the loop's first step. None is the entire tensor."""
 
     window: Window
     ports: tuple[Window | None, ...]
@@ -19,7 +19,7 @@ class Chunking:
 
 
 def _chunking(expr: Expr, port: int, window: Window) -> Chunking | None:
-    """Chunks divide an op as ranks do, except that they never split a reduction or a scan."""
+    """Divides an op into chunks as it would be among ranks, except that chunks never split a reduction or a scan."""
     division = expr.call.op.divide(expr, port, window.cut)
     if division is None or division.reduces or division.carries:
         return None
@@ -53,5 +53,5 @@ def chunked_ops(bound: Bound) -> dict[Expr, Chunking]:
 
 
 def _sharers(val: Val, window: Window) -> set[int]:
-    """The mesh axes that share out the window's axis. A stream does not spread onto an axis that has more."""
+    """Gives the mesh axes that shard the window's axis. A stream does not spread onto an axis that has more."""
     return {axis for axis, cut in cuts(val.layout).items() if cut.dim == window.cut.dim}

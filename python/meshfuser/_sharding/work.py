@@ -1,4 +1,4 @@
-"""Decides where each op runs, and how its operands and results lie while it does."""
+"""Decides where each op runs, and how its operands and results are sharded while it does."""
 
 from dataclasses import dataclass, replace
 
@@ -29,7 +29,7 @@ def layout_of(mesh: DeviceMesh, placements: dict[int, Placement]) -> Layout:
 
 
 def _contractions_in_place(bound: Bound, expr: Expr, mesh: DeviceMesh) -> dict[int, Division]:
-    """The divisions along a reduced factor for which no operand has to move."""
+    """Gives the divisions along a reduced factor for which no operand has to move."""
     return {
         axis: division
         for port, reference in references(bound, expr)
@@ -45,7 +45,7 @@ def _contractions_in_place(bound: Bound, expr: Expr, mesh: DeviceMesh) -> dict[i
 
 
 def choose_work(bound: Bound, expr: Expr, follow_result: bool = False) -> Work:
-    """An op with one operand computes where that lies. With several, they move to suit the result."""
+    """Chooses an op's mesh and divisions. A lone tensor operand stays where it is; several move to suit the result."""
     # A library call may give an empty tensor in place of a result that was not asked for.
     position = next((i for i, val in enumerate(expr.outputs) if 0 not in val.shape), 0)
     operands, result = expr.inputs, expr.outputs[position]

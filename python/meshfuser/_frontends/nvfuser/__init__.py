@@ -1,1 +1,1 @@
-"""nvFuser's class API and direct API."""
+"""Implements nvFuser's class API and direct API."""

@@ -1,4 +1,4 @@
-"""Checks on what users pass. A wrong Python type is a TypeError, and a broken rule a RuntimeError."""
+"""Checks what users pass. A wrong Python type is a TypeError, and a broken rule a RuntimeError."""
 
 import itertools
 import operator
@@ -56,7 +56,7 @@ def axes(values: Any, ndim: int, of: object) -> tuple[int, ...]:
 
 
 def order_of(stride_order: Sequence[int], ndim: int, of: object) -> list[int]:
-    """The axes, outermost first. `stride_order` gives each axis's place, 0 being innermost."""
+    """Gives the axes, outermost first. `stride_order` has each axis's place in memory, 0 being innermost."""
     places = axes(stride_order, ndim, of)
     if len(places) != ndim:
         raise RuntimeError(f"the stride order {list(stride_order)} needs an entry for each of the {ndim} axes of {of}")

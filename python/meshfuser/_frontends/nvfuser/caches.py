@@ -1,4 +1,4 @@
-"""nvFuser's caches of whole fusions. Compiled kernels are shared without them, through the disk."""
+"""Implements nvFuser's caches of entire fusions. Compiled kernels are shared without them, through the disk."""
 
 import functools
 from collections import Counter
@@ -61,7 +61,7 @@ class LruFusionCache:
 
 
 class FusionCache:
-    """The class API's register of the distinct fusions that have been defined."""
+    """Registers the distinct fusions that have been defined through the class API."""
 
     _instance: ClassVar["FusionCache | None"] = None
 
@@ -88,7 +88,7 @@ class FusionCache:
 
 
 def serialize() -> None:
-    """There is nothing left to write: each kernel goes to the disk cache when it is compiled."""
+    """Does nothing, since each kernel goes to the disk cache when it is compiled."""
 
 
 enable_automatic_serialization = disable_automatic_serialization = serialize

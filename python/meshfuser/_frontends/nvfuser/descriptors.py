@@ -1,4 +1,4 @@
-"""nvFuser's description of a tensor's memory: contiguity flags and a stride order."""
+"""Describes a tensor's memory as nvFuser does, with contiguity flags and a stride order."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from meshfuser._frontends.nvfuser import arguments
 
 
 def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[bool | None]:
-    """A flag for each axis, in the order given: whether it directly encloses the next. None is a broadcast."""
+    """Tells for each axis, in the order given, whether it directly encloses the next. A broadcast axis gets None."""
     sizes, strides = arguments.integers(sizes, "sizes"), arguments.integers(strides, "strides")
     if len(sizes) != len(strides) or min(strides, default=0) < 0:
         raise RuntimeError(f"the sizes {sizes} need as many strides, none negative, but got {strides}")
@@ -23,7 +23,7 @@ def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[boo
 
 
 def compute_tensor_descriptor(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[bool | None], list[int]]:
-    """The contiguity, outermost in memory first, and each axis's place in memory, 0 being innermost."""
+    """Gives the contiguity flags, outermost in memory first, and each axis's place in memory, 0 being innermost."""
     compute_contiguity(sizes, strides)
     order = memory_order(strides)
     contiguity = compute_contiguity([sizes[dim] for dim in order], [strides[dim] for dim in order])

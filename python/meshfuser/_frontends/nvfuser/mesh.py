@@ -1,4 +1,4 @@
-"""Meshes and ranks."""
+"""Defines nvFuser's classes for meshes, ranks and shardings."""
 
 from collections.abc import Iterable
 from enum import Enum
@@ -12,7 +12,7 @@ from meshfuser._frontends.nvfuser import arguments
 
 
 class CommunicatorBackend(Enum):
-    """All three stand for the default transport."""
+    """Names nvFuser's communication backends. All three stand for the default transport."""
 
     nccl = 0
     ucc = 1
@@ -20,7 +20,7 @@ class CommunicatorBackend(Enum):
 
 
 class Communicator:
-    """This process's place in the job."""
+    """Tells this process its place in the job."""
 
     _instance: ClassVar["Communicator | None"] = None
 
@@ -47,7 +47,7 @@ class Communicator:
 
 
 class DeviceMesh:
-    """An array of distinct ranks. `mesh_x` is its last axis, `mesh_y` the one before, `mesh_z` the third."""
+    """Holds an array of distinct ranks. `mesh_x` is its last axis, `mesh_y` the one before, `mesh_z` the third."""
 
     def __init__(self, devices: Iterable[int] | torch.Tensor) -> None:
         if hasattr(devices, "shape"):
@@ -72,7 +72,7 @@ class DeviceMesh:
         return self._mesh.shape
 
     def shard_tensor(self, tensor: torch.Tensor, axis: int, device_id: int | None = None) -> torch.Tensor:
-        """This rank's block of `axis`, cut as `torch.chunk` cuts it. A rank outside the mesh gets the first."""
+        """Gives this rank's block of `axis`, cut as `torch.chunk` cuts it. A rank outside the mesh gets the first."""
         arguments.instance(tensor, torch.Tensor, "tensor")
         dim = arguments.axis(axis, tensor.ndim, f"a tensor of shape {list(tensor.shape)}")
         line = _core.Layout(_core.DeviceMesh(self._mesh.ranks, [self.size]), [_core.Cut(dim)])
@@ -101,7 +101,7 @@ def shard(tensor: torch.Tensor, layout: _core.Layout, rank: int) -> torch.Tensor
 
 
 class Sharding:
-    """How an output is sharded, after propagation."""
+    """Describes how an output is sharded, after propagation."""
 
     def __init__(self, layout: _core.Layout) -> None:
         self._layout = layout
@@ -111,7 +111,7 @@ class Sharding:
         return DeviceMesh._of(self._layout.mesh)
 
     def axis_sharded_on(self, parallel_type: _core.ParallelType) -> int:
-        """The tensor's axis, or -1."""
+        """Gives the axis of the tensor that is sharded on `parallel_type`, or -1 if none is."""
         axis = _core.mesh_axis(parallel_type)
         placement = self._layout.at(axis) if axis is not None and -axis <= self._layout.mesh.ndim else None
         return placement.dim if isinstance(placement, _core.Cut) else -1

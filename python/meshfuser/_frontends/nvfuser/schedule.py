@@ -1,4 +1,4 @@
-"""`fd.sched`: the class API's spelling of the scheduling methods."""
+"""Implements `fd.sched`, the class API's spelling of the scheduling methods."""
 
 from collections.abc import Mapping, Sequence
 

@@ -48,7 +48,7 @@ class _Script:
         return f"fd.{name}({', '.join([*map(self.text, positional), *named])})"
 
     def operands(self, expr: Expr) -> list[Any]:
-        """Constants are inlined as plain numbers, unless their own type decides the result's."""
+        """Gives an op's operands. Constants are inlined as plain numbers, unless their type decides the result's."""
         operands, scratch = operands_of(expr), Graph()
         plain = [val if val.value is None else scratch.constant(val.value) for val in operands]
         try:
@@ -104,7 +104,7 @@ class _Script:
 
 
 def function_source(definition: Definition, name: str = "nvfuser_fusion") -> str:
-    """The math only: annotations are not printed."""
+    """Gives the source of a function that defines the same math. Annotations are not printed."""
     script, fusion = _Script(definition), definition.fusion
     lines = []
     for val in fusion.inputs:
@@ -122,7 +122,7 @@ def function_source(definition: Definition, name: str = "nvfuser_fusion") -> str
 
 
 def describe_input(x: Any) -> str:
-    """An expression for an input like `x`."""
+    """Gives a Python expression that makes an input like `x`."""
     if isinstance(x, list | tuple):
         return f"[{', '.join(map(describe_input, x))}]"
     if not isinstance(x, torch.Tensor):
@@ -135,7 +135,7 @@ def describe_input(x: Any) -> str:
 
 
 def repro_script(definition: Definition, inputs: Sequence[str] | None) -> str:
-    """`inputs` come from `describe_input`."""
+    """Gives a script that defines the fusion again, and runs it on any `inputs`, which come from `describe_input`."""
     lines = [
         f"# torch version: {torch.__version__}",
         "# To run this with meshfuser, call meshfuser.compat.install() first.",

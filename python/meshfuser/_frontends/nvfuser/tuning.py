@@ -1,4 +1,4 @@
-"""Names that tune nvFuser's kernels within one GPU. They are accepted, and change nothing."""
+"""Defines the names that tune nvFuser's kernels within one GPU. They are accepted, and change nothing."""
 
 from enum import Enum
 

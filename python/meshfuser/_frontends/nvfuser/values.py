@@ -1,4 +1,4 @@
-"""The handles through which users refer to a definition's tensors, scalars and loop axes."""
+"""Defines the handles through which users refer to a definition's tensors, scalars and loop axes."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ opened = _Open()  # the `with FusionDefinition()` blocks that this thread is in
 
 
 class Statement:
-    """A node of a definition."""
+    """Refers to a node of a definition."""
 
 
 class Val(Statement):
-    """A tensor or a scalar."""
+    """Refers to a tensor or a scalar."""
 
     _truth = True
 
@@ -72,7 +72,7 @@ class Val(Statement):
         return self._truth
 
     def _compared(self, name: str, other: Any) -> Any:
-        """An op within the definition. As a truth value it compares identity, so `in` and dicts work."""
+        """Adds a comparison op to the open definition. Its truth value compares identity, so `in` and dicts work."""
         truth = (isinstance(other, Val) and other._val is self._val) == (name == "eq")
         if self._definition not in opened.definitions or not isinstance(other, Val | Number):
             return truth
@@ -108,11 +108,11 @@ for _method, _name in {
 
 
 class Scalar(Val):
-    """A number: a constant, an input, an extent, or computed from those."""
+    """Refers to a number: a constant, an input, an extent, or one computed from those."""
 
 
 class Vector(list[Scalar]):
-    """Scalars that serve as a shape."""
+    """Holds scalars that serve as a shape."""
 
     @property
     def size(self) -> int:
@@ -120,7 +120,7 @@ class Vector(list[Scalar]):
 
 
 class Expr(Statement):
-    """One application of an op."""
+    """Refers to one application of an op."""
 
     def __init__(self, definition: Definition, expr: _core.Expr) -> None:
         self._definition, self._expr = definition, expr
@@ -142,7 +142,7 @@ class Expr(Statement):
 
 
 class IterDomain(Statement):
-    """One axis of a tensor's logical, loop or allocation domain."""
+    """Refers to one axis of a tensor's logical, loop or allocation domain."""
 
     def __init__(self, tensor: TensorView, axis: _core.IterDomain) -> None:
         self._tensor, self._axis = tensor, axis
@@ -175,7 +175,7 @@ class IterDomain(Statement):
 
 
 class TensorDomain(Statement):
-    """A tensor's domains together."""
+    """Refers to all of a tensor's domains together."""
 
     def __init__(self, tensor: TensorView) -> None:
         self._tensor = tensor
@@ -185,7 +185,7 @@ class TensorDomain(Statement):
 
 
 class TensorView(Val):
-    """A tensor, in its global shape. The scheduling methods count reduction axes; the others do not."""
+    """Refers to a tensor, in its global shape. The scheduling methods count reduction axes; the others do not."""
 
     @property
     def ndim(self) -> int:
@@ -225,7 +225,7 @@ class TensorView(Val):
             return IterDomain(self, domain.axis(arguments.integer(index, "index")))
 
     def set_device_mesh(self, mesh: DeviceMesh) -> None:
-        """Also fixes the tensor's sharding: it is replicated except along the axes that are parallelized."""
+        """Puts the tensor on a mesh and fixes its sharding: it is replicated except along the parallelized axes."""
         with self._scheduling():
             self._val.layout = Layout(arguments.instance(mesh, DeviceMesh, "mesh")._mesh)
 
@@ -261,7 +261,7 @@ class TensorView(Val):
         return expr is not None and isinstance(expr.call.op, Reshape | Permute | Slice | Pad)
 
     def get_root_domain(self) -> list[IterDomain]:
-        """The axes that match the producer's."""
+        """Gives the axes that match the producer's."""
         expr = self._val.definition
         if expr is None or not self.has_root():
             return self.get_logical_domain()
@@ -269,7 +269,7 @@ class TensorView(Val):
         return [axis for axis in axes if not axis.is_reduction()]
 
     def swizzle1d(self, x: int, parallel_type: ParallelType) -> Self:
-        """Step i of loop axis `x` visits index i plus this rank's coordinate. With `stream`, that is a ring."""
+        """Makes step i of loop axis `x` visit index i plus this rank's coordinate. With `stream`, that is a ring."""
         along = _core.mesh_axis(arguments.instance(parallel_type, ParallelType, "parallel_type"))
         if along is None:
             raise RuntimeError(f"swizzling {self} needs mesh_x, mesh_y or mesh_z, but got {parallel_type.name}")
@@ -277,7 +277,7 @@ class TensorView(Val):
         return self
 
     def swizzle(self, x: int, y: int) -> Self:
-        """Tunes a kernel within one GPU, like the next three, and has no effect."""
+        """Has no effect. In nvFuser it tunes a kernel within one GPU, as `set_memory_type` and `cache_after` do."""
         self.axis(x), self.axis(y)
         return self
 
@@ -285,13 +285,13 @@ class TensorView(Val):
         arguments.instance(memory_type, MemoryType, "memory_type")
 
     def cache_after(self, op_type: object = None, cache_op: object = None) -> TensorView:
-        """A tensor like this one that can be scheduled, but is not an operand."""
+        """Gives a tensor like this one that can be scheduled, but cannot be an operand."""
         return TensorView(self._definition, self._definition.like(self._val, name=f"{self._val.name}_cache"))
 
     cache_before = cache_after
 
     def rfactor(self, axes: Sequence[int]) -> TensorView:
-        """A producer that reduces only `axes`. It can be scheduled, but is not an operand."""
+        """Gives a producer that reduces only `axes`. It can be scheduled, but cannot be an operand."""
         definition = self._definition
         with self._scheduling() as domain:
             split_off = domain.rfactor(arguments.integers(axes, "axes"))
@@ -307,7 +307,7 @@ def handle(definition: Definition, val: _core.Val) -> Any:
 
 
 def usable(definition: Definition, value: Any) -> _core.Val:
-    """`value` as an operand or an output of `definition`."""
+    """Converts `value` to an operand or an output of `definition`, or raises if it cannot be one."""
     if isinstance(value, Number):
         return definition.constant(value)
     val = arguments.instance(value, Val, "an operand that is not a number")._val
@@ -345,7 +345,7 @@ def tensor(value: Any, what: str = "the operand") -> TensorView:
 
 
 def extent(value: Any, definition: Definition) -> Extent:
-    """An integer, or a reference to the scalar that will give it."""
+    """Converts `value` to an integer, or to a reference to the scalar that will give it."""
     if not isinstance(value, Val):
         return arguments.integer(value, "an extent")
     val = usable(definition, value)
@@ -359,7 +359,7 @@ def extents(values: Any, definition: Definition) -> tuple[Extent, ...]:
 
 
 def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
-    """This rank's part of a global tensor, under `tv`'s annotations as they were written."""
+    """Gives this rank's part of a global tensor, under `tv`'s annotations as they were written."""
     arguments.instance(tensor, torch.Tensor, "tensor")
     definition, val = arguments.instance(tv, TensorView, "tv")._definition, tv._val
     if not val.layout.mesh:
@@ -377,7 +377,7 @@ def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
 
 
 def setting(value: Any, definition: Definition) -> Any:
-    """A number, None, or a reference to the scalar that will give the number."""
+    """Converts `value` to a number, None, or a reference to the scalar that will give the number."""
     if value is None:
         return None
     val = usable(definition, value)

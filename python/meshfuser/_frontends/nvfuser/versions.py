@@ -1,4 +1,4 @@
-"""The nvFuser releases whose APIs meshfuser follows."""
+"""Names the nvFuser releases whose APIs meshfuser follows."""
 
 import operator
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def _by_number(compare: Callable[[Any, Any], bool]) -> Callable[[str, object], b
 
 
 class VersionString(str):
-    """A string that compares by version number, ignoring any +suffix."""
+    """Compares as a version number and not as text, ignoring any +suffix."""
 
     __hash__ = str.__hash__
 
@@ -30,5 +30,5 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 
 
 def version() -> str:
-    """The nvFuser release that scripts should take meshfuser for. Its own is `meshfuser.__version__`."""
+    """Gives the nvFuser release that scripts should take meshfuser for. Its own is `meshfuser.__version__`."""
     return VersionString(DIRECT_API)

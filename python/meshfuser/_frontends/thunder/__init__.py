@@ -1,1 +1,1 @@
-"""Lightning Thunder: an executor whose fusions go through the torch frontend."""
+"""Gives Lightning Thunder an executor whose fusions go through the torch frontend."""

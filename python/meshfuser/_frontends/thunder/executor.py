@@ -1,4 +1,4 @@
-"""The executor."""
+"""Defines the executor that compiles the fusible regions of a Thunder trace."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -29,7 +29,11 @@ def _placed_like(gradient: Any, x: Any) -> Any:
 
 
 def _fusion(region: Callable[..., Any], count: int, gradients: Sequence[int]) -> Callable[..., Any]:
-    """It takes the region's `count` inputs and then, for each output that is a gradient, the tensor that it is of."""
+    """Compiles a region into a function.
+
+    That takes the region's `count` inputs and then, for each output that is a gradient, the tensor whose gradient it
+    is. Each gradient is sharded as its tensor is.
+    """
 
     def function(*args: Any) -> tuple[Any, ...]:
         outputs = list(region(*args[:count]))

@@ -23,7 +23,10 @@ def _stand_in(name: str) -> Callable[..., None]:
 
 @contextmanager
 def _with_removed_methods() -> Iterator[None]:
-    """Thunder looks these up as it is imported. Torch 2.13 has no named tensors, and 2.14 no `apply` in Python."""
+    """Adds stand-ins for the methods that Thunder looks up on import and that torch has removed.
+
+    Torch 2.13 has no named tensors, and 2.14 no `apply` in Python.
+    """
     with ExitStack() as stack:
         for name in (name for name in _NAMED_TENSOR_METHODS if not hasattr(torch.Tensor, name)):
             stack.enter_context(mock.patch.object(torch.Tensor, name, _stand_in(name), create=True))
@@ -57,7 +60,10 @@ with _with_removed_methods(), warnings.catch_warnings():
 
 
 def hide_dtensors_from(executor: FusionExecutor) -> None:
-    """Thunder's own DTensor ops are too few for a model. With this executor, it sees plain tensors of global shape."""
+    """Makes Thunder see DTensors as plain tensors of global shape whenever it uses this executor.
+
+    Thunder's own DTensor ops are too few for a model.
+    """
     proxify = dtensor_proxy.proxify_dtensor
 
     def unless_ours(*args: Any, **kwargs: Any) -> Any:
@@ -72,7 +78,7 @@ def symbols_with_torch_ops() -> list[Any]:
 
 
 def groups(trace: TraceCtx, can_fuse: Callable[[Any], bool]) -> Iterator[tuple[list[Any], list[Proxy], list[Proxy]]]:
-    """The trace's statements, in runs that can fuse or alone, each with its inputs and outputs."""
+    """Yields a trace's statements in groups that can fuse, with their inputs and outputs. Others come alone."""
     producers, consumers = producers_and_consumers(trace)
     for group in fuse_bound_symbols(trace, lambda *nodes: all(can_fuse(node.group_bsyms[0]) for node in nodes)):
         if not can_fuse(group[0]):
@@ -83,7 +89,7 @@ def groups(trace: TraceCtx, can_fuse: Callable[[Any], bool]) -> Iterator[tuple[l
 
 
 def differentiated_inputs(trace: TraceCtx) -> dict[str, Proxy]:
-    """By the name of its gradient, each input of a trace that holds both forward and backward."""
+    """Maps each gradient's name to the input that it belongs to, in a trace that holds both forward and backward."""
     returned = trace.bound_symbols[-1].args[0] if trace.bound_symbols[-1].args else None
     if not isinstance(returned, dict) or "fw_flat_out" not in returned:
         return {}

@@ -1,4 +1,4 @@
-"""Ordinary safetensors files, which fit any rank count and of which a rank reads only its part."""
+"""Saves and loads ordinary safetensors files, which fit any rank count and of which a rank reads only its part."""
 
 import inspect
 import sys
@@ -47,7 +47,7 @@ def _unwrapped(model: nn.Module, optimizer: Any) -> nn.Module:
 
 
 def _ranks(model: nn.Module) -> list[int]:
-    """Gives the ranks that hold a model together. One that lies on no mesh is this rank's own."""
+    """Gives the ranks that hold a model together. For a model on no mesh, that is this rank alone."""
     ranks = dtensors.ranks_among([*model.parameters(), *model.buffers()])
     if (mesh := model_mesh(model)) is not None:
         ranks.update(dtensors.mesh_of(mesh).ranks)
@@ -80,7 +80,7 @@ def load(model: nn.Module, source: PathLike, optimizer: torch.optim.Optimizer | 
 
 
 def save(model: nn.Module, folder: PathLike, optimizer: torch.optim.Optimizer | None = None) -> None:
-    """Writes a model, and its optimizer, as whole tensors. transformers' `from_pretrained` reads its own models back.
+    """Writes a model and its optimizer as unsharded tensors. transformers' `from_pretrained` reads its models back.
 
     Every rank of the model's mesh must call it, and the first one writes.
     """
@@ -126,7 +126,7 @@ def _first_volunteer(ranks: list[int], is_willing: bool) -> int | None:
 
 
 def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Stands in for the method of that name on a sharded model. Every rank of its mesh must call it."""
+    """Stands in for a sharded model's `save_pretrained` method. Every rank of its mesh must call it."""
     ranks = _ranks(model)
     with failures.together(ranks) as agreed:
         options = _given_options(model, args, kwargs)

@@ -1,4 +1,4 @@
-"""Tensors that are read only when, and as far as, a rank asks for them."""
+"""Defines tensors that are read only when, and as far as, a rank asks for them."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -40,7 +40,7 @@ def copy_region(source: Tensor, region: Region, out: Tensor) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Deferred:
-    """A tensor that is a recipe: `copy(region, out)` writes the values of a region into `out`.
+    """Describes a tensor that has not been read: `copy(region, out)` writes the values of a region into `out`.
 
     It stands in for a tensor in transformers' conversions. Stacking, joining, splitting and transposing only translate
     regions, so a rank that holds two of eight stacked experts reads those two. Other ops raise a TypeError or an
@@ -53,7 +53,7 @@ class Deferred:
 
     @classmethod
     def computed(cls, like: Tensor, compute: Callable[[torch.dtype], Tensor]) -> "Deferred":
-        """Makes one that has to be computed whole, from the dtype that is asked for."""
+        """Makes a deferred tensor that has to be computed in full. `compute` takes the dtype that is asked for."""
         return cls(like.shape, like.dtype, lambda region, out: copy_region(compute(out.dtype), region, out))
 
     def read(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -75,7 +75,7 @@ class Deferred:
         self.copy(region, local)
 
     def equals(self, other: "Deferred", dtype: torch.dtype) -> bool:
-        """Compares two of one shape, a few million elements at a time."""
+        """Compares two deferred tensors of one shape, a few million elements at a time."""
         pieces = [(self, other)]
         if self.shape and self.shape[0]:
             count = 1 + self.shape.numel() // (1 << 22)

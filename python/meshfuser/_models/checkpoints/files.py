@@ -25,7 +25,7 @@ WEIGHTS_KEY = "meshfuser.weights"
 
 @dataclass(frozen=True)
 class FileNames:
-    """The names that transformers gives the files of one set."""
+    """Names the files of one set as transformers does."""
 
     stem: str
     variant: str | None = None
@@ -118,7 +118,7 @@ def _deferred(path: Path, name: str, mapped: Tensor, metadata: dict[str, str]) -
 
 
 class FileSet:
-    """The tensors of a set of files. Only their headers are read at first.
+    """Holds the tensors of a set of files. Only their headers are read at first.
 
     `digest` identifies them, and `weights` is the digest of the weights that an optimizer's state belongs to. Both are
     None where the files do not say.

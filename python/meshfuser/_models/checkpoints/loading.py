@@ -61,7 +61,7 @@ def _converted(model: nn.Module, conversion: Conversion, stored: Mapping[str, De
         if all(isinstance(x, Deferred) for x in results.values()):
             return results
 
-    # It needs more than a Deferred can do, so each of its results will be computed whole.
+    # It needs more than a Deferred can do, so each of its results will be computed in full.
     def compute(name: str, dtype: torch.dtype) -> Tensor:
         return conversion.apply(model, {source: stored[source].read(dtype) for source in conversion.sources})[name]
 
@@ -71,7 +71,7 @@ def _converted(model: nn.Module, conversion: Conversion, stored: Mapping[str, De
 
 
 class Checkpoint:
-    """Stored weights that have been found to fit a model. Making one changes nothing, and reads little.
+    """Holds stored weights that have been found to fit a model. Making one changes nothing, and reads little.
 
     `adapt` then gives the model the ties and dtypes that `from_pretrained` would, and `fill` reads the values. The
     model may be sharded between the two.
@@ -104,7 +104,7 @@ class Checkpoint:
 
     @property
     def summary(self) -> str:
-        """What ranks that load together must agree on. Their paths may differ."""
+        """Gives the sentence that ranks which load together must agree on. Their paths may differ."""
         return f"loads {len(self.files.tensors)} tensors with the digest {(self.files.digest or 'none')[:16]}"
 
     def _refuse_quantized(self, evidence: str) -> None:

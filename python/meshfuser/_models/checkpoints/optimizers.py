@@ -1,4 +1,4 @@
-"""An optimizer's state dict as named tensors, with parameters known by name and not by position."""
+"""Stores an optimizer's state dict as named tensors, with parameters known by name and not by position."""
 
 import functools
 from collections import deque
@@ -36,7 +36,7 @@ def _indices(optimizer: Optimizer, groups: Sequence[dict[str, Tensor]]) -> dict[
 
 
 def optimizer_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
-    """Gives all that is stored of an optimizer."""
+    """Gives the tensors that store an optimizer, including the one that holds its description as JSON."""
     groups = _parameter_groups(model, optimizer)
     rest = dict(optimizer.state_dict())
     rest["state"] = dict(rest["state"])
@@ -71,7 +71,10 @@ def _read_state(stored: Deferred, parameter: Any, is_step: bool) -> Tensor:
 
 
 def _is_damaged_by_loading(value: Any, parameter: Tensor, dtype_is_new: bool) -> bool:
-    """load_state_dict garbles strings, and casts all tensors to the parameter's dtype, even a float32 master copy."""
+    """Tells whether `load_state_dict` would damage a value of a parameter's state.
+
+    It garbles strings, and casts all tensors to the parameter's dtype, even a float32 master copy.
+    """
     if isinstance(value, Tensor):
         return value.dtype != parameter.dtype and not (dtype_is_new and value.is_floating_point())
     if isinstance(value, dict):
@@ -82,7 +85,7 @@ def _is_damaged_by_loading(value: Any, parameter: Tensor, dtype_is_new: bool) ->
 
 
 class StoredOptimizer:
-    """An optimizer's state that has been found to fit. No large tensor is read until `fill`."""
+    """Holds a stored optimizer state that has been found to fit. No large tensor is read until `fill`."""
 
     def __init__(self, files: FileSet, model: nn.Module, optimizer: Optimizer) -> None:
         self._files = files

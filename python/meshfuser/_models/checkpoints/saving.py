@@ -38,7 +38,7 @@ def _facts(tensors: Mapping[str, Any]) -> list[str]:
 
 
 def _stored_tensors(model: nn.Module, given: Mapping[str, Any] | None, is_for_resuming: bool) -> dict[str, Tensor]:
-    """Gives the tensors of a state dict that a checkpoint needs. Of tied ones, that is one."""
+    """Gives the tensors of a state dict that a checkpoint needs. Tied tensors are stored once."""
     own = model.state_dict(keep_vars=True)
     state = dict(own if given is None else given)
     droppable = set(own)
@@ -66,7 +66,7 @@ def _embeddings(model: Any) -> list[nn.Module | None]:
 
 
 class Saving:
-    """One save, which `ranks` make together and of which one writes. Each step succeeds on all or raises on all."""
+    """Runs a save that `ranks` make together and one of them writes. Each step succeeds on all or raises on all."""
 
     def __init__(self, folder: Path, ranks: Sequence[int], writer: int) -> None:
         self._folder = folder
@@ -135,7 +135,7 @@ class Saving:
                     self._write(model, state, hugging_face.unconverted(state), writer)
 
     def _adapter_state(self, model: Any, given: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Gives a state dict in which all that PEFT may store is whole: the adapters, and the embeddings."""
+        """Gives a state dict in which all that PEFT may store is replicated: the adapters, and the embeddings."""
         with failures.together(self._ranks) as agreed:
             state = dict(model.state_dict() if given is None else given)
             embeddings = _embeddings(model)

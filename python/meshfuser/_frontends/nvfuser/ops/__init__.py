@@ -1,4 +1,4 @@
-"""`fd.ops`: nvFuser's signatures for the ops. Several of their names shadow Python's built-ins."""
+"""Implements `fd.ops`, with nvFuser's signatures for the ops. Several of their names shadow Python's built-ins."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Reductions, scans, sorting and indexing."""
+"""Defines the ops for reductions, scans, sorting and indexing."""
 
 import math
 from collections.abc import Sequence
@@ -117,7 +117,7 @@ def var(arg: TensorView, dims: Sequence[int], correction: int = 1, keepdim: bool
 
 
 def welford(arg: TensorView, dims: Sequence[int]) -> tuple[TensorView, ...]:
-    """The mean, the sum of squared deviations from it, and the count."""
+    """Gives the mean, the sum of squared deviations from it, and the count."""
     return apply_many(statistics.Welford(_reduced_axes(tensor(arg), dims) or (0,)), _with_axis(arg))
 
 
@@ -140,7 +140,7 @@ def batch_norm(
     training: bool,
     channels_last: bool = False,
 ) -> tuple[TensorView, TensorView, TensorView]:
-    """The output, the mean and the inverse standard deviation. Training updates the running inputs in place."""
+    """Gives the output, mean and inverse standard deviation. Training updates the running inputs in place."""
     channel = arguments.axis(-1 if channels_last else 1, tensor(arg).ndim, arg)
     dims = [dim for dim in range(arg.ndim) if dim != channel]
     x = arg if arg.dtype() is DataType.Double else cast(arg, DataType.Float)
@@ -168,7 +168,7 @@ def _axis(arg: TensorView, dim: int) -> int:
 
 
 def _with_axis(arg: TensorView) -> TensorView:
-    """As in torch, an op along an axis takes a tensor with no axes for one with a single element."""
+    """Gives a tensor with no axes one axis of extent 1, as torch does for an op along an axis."""
     return arg if tensor(arg).ndim else broadcast(arg, [True])
 
 
@@ -243,7 +243,7 @@ def embedding_fwd(
     scale_grad_by_freq: Any = None,
     sparse: Any = None,
 ) -> TensorView:
-    """`padding_idx` and the last two affect only gradients."""
+    """Looks up rows of `weight`. `padding_idx` and the last two arguments affect only gradients."""
     definition = tensor(input)._definition
     op = indexing.EmbeddingFwd(
         setting(max_norm, definition), setting(2.0 if norm_type is None else norm_type, definition)

@@ -1,4 +1,4 @@
-"""Ops that make tensors."""
+"""Defines the ops that make tensors."""
 
 from collections.abc import Sequence
 from typing import Any

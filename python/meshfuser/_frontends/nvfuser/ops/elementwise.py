@@ -1,4 +1,4 @@
-"""Pointwise ops whose signatures say more than their operands."""
+"""Defines the pointwise ops whose signatures say more than their operands."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,12 +32,12 @@ def cast(arg: Any, dtype: DataType) -> Any:
 
 
 def set(arg: Any) -> Any:
-    """A copy. With a sharding of its own, it is the usual way to ask for a resharding."""
+    """Makes a copy. Giving the copy a sharding of its own is the usual way to ask for a resharding."""
     return apply(views.Set(), arg) if isinstance(arg, TensorView) else arg
 
 
 def segment_set(arg: TensorView) -> TensorView:
-    """A copy that also ends a kernel."""
+    """Makes a copy that also ends a kernel."""
     return apply(views.Set(ends_kernel=True), tensor(arg))
 
 

@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Defines the ops for matmuls and attention."""
 
 from typing import Any
 
@@ -25,7 +25,10 @@ def grouped_mm(mat1: TensorView, mat2: TensorView, offsets: TensorView) -> Tenso
 def sdpfa_fwd(
     query: TensorView, key: TensorView, value: TensorView, *args: Any, **kwargs: Any
 ) -> tuple[TensorView, ...]:
-    """Then come bias, mask, dropout_p, is_causal and scale; in the class API, only the last three."""
+    """Computes attention.
+
+    After `value` come bias, mask, dropout_p, is_causal and scale; in the class API, only the last three.
+    """
     definition = tensor(query)._definition
     names = ["bias", "mask", "dropout_p", "is_causal", "scale"]
     is_class_api = definition.is_class_api or any(isinstance(x, Scalar | Number) for x in args[:2])

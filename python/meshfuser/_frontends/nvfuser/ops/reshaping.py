@@ -1,4 +1,4 @@
-"""Shapes, and the ops that change them."""
+"""Defines the ops that read and change shapes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -72,7 +72,7 @@ def squeeze(arg: TensorView, dims: Sequence[int], squeeze_expanded: bool = False
 
 
 def stride_order(arg: TensorView, stride_order: Sequence[int]) -> TensorView:
-    """A copy with that dense layout: each axis's place in memory, 0 being innermost."""
+    """Makes a dense copy in which `stride_order` gives each axis's place in memory, 0 being innermost."""
     if not arguments.sequence(stride_order, "stride_order"):
         return set(arg)
     return apply(views.Set(tuple(arguments.order_of(stride_order, tensor(arg).ndim, arg))), arg)
