@@ -25,7 +25,8 @@ def _first_line(*command: str) -> str | None:
 
 
 def _cpu() -> Iterator[Finding]:
-    compiler, size = cxx.compiler(), Cpu.here().vector_bytes
+    compiler = cxx.compiler()
+    size = Cpu.here().vector_bytes
     banner = compiler and _first_line(*compiler, "--version")
     isa = {64: "AVX-512", 32: "AVX2"}.get(size, "SSE" if platform.machine() == "x86_64" else "NEON")
     yield "compiler", f"{compiler[0]}: {banner or 'does not run'}" if compiler else "not found"
@@ -36,7 +37,8 @@ def _cpu() -> Iterator[Finding]:
 def _mpi() -> Iterator[Finding]:
     # In another process, since a broken MPI library may take its process down.
     script = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
-    library, mpirun = _first_line(sys.executable, "-c", script), find_mpirun()
+    library = _first_line(sys.executable, "-c", script)
+    mpirun = find_mpirun()
     yield "MPI library", library or "not found"
     yield "mpirun", mpirun or "not found"
     advice = "gloo under torchrun. For mpirun, load your cluster's MPI or run `pip install mpich`"
@@ -46,7 +48,8 @@ def _mpi() -> Iterator[Finding]:
 def _cuda() -> Iterator[Finding]:
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     names = ", ".join(f"{card.name} (sm_{card.major}{card.minor})" for card in cards)
-    has_nccl, compiler = torch.distributed.is_nccl_available(), nvrtc.version()
+    has_nccl = torch.distributed.is_nccl_available()
+    compiler = nvrtc.version()
     yield (
         "CUDA",
         f"{torch.version.cuda}: {names or 'no GPU is visible'}" if torch.version.cuda else "not in this torch",

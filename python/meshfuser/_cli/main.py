@@ -88,13 +88,16 @@ def _model_command(options: argparse.Namespace) -> None:
 
 
 def main() -> int:
-    options = (parser := _parser()).parse_args()
+    parser = _parser()
+    options = parser.parse_args()
     if options.command == "doctor":
         print(report())
     elif options.command != "run":
         _model_command(options)
-    elif options.is_module or Path(options.script).exists():
-        launch(options.ranks, ["-m"] * options.is_module + [options.script, *options.arguments])
+    elif options.is_module:
+        launch(options.ranks, ["-m", options.script, *options.arguments])
+    elif Path(options.script).exists():
+        launch(options.ranks, [options.script, *options.arguments])
     else:
         parser.error(f"there is no file {options.script}")
     return 0

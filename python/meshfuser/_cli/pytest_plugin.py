@@ -52,7 +52,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     fixture = getattr(item, "funcargs", {}).get("multidevice_test")
     if report.failed and report.when != "teardown" and fixture and fixture.size > 1:
         # The others may be in a collective of their own that this rank will never join, and then the job is ended.
-        capture, item.stash[_HAS_FAILED] = item.config.pluginmanager.get_plugin("capturemanager"), True
+        item.stash[_HAS_FAILED] = True
+        capture = item.config.pluginmanager.get_plugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
             print(f"\nrank {fixture.rank} failed {item.nodeid}:\n{report.longreprtext}", flush=True)
     return report

@@ -59,7 +59,8 @@ class Distributed:
 
 def gloo(store: dist.Store, rank: int, group: Group, purpose: str) -> Distributed:
     """Connects a group over gloo. The transport has no time limit of its own, since the watch enforces one."""
-    store, position = dist.PrefixStore(f"{purpose} {group}", store), group.index(rank)
+    store = dist.PrefixStore(f"{purpose} {group}", store)
+    position = group.index(rank)
     store.set(f"network of {rank}", network())
     store.wait([f"network of {peer}" for peer in group], FOREVER)
     is_one_host = len({store.get(f"network of {peer}") for peer in group}) == 1

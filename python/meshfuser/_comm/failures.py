@@ -39,7 +39,8 @@ class FailingTogether:
 @contextmanager
 def together(ranks: Iterable[int]) -> Iterator[list[str]]:
     """Makes a block succeed on all of `ranks` or raise on all. Each must add the same sentences to the yielded list."""
-    job, sentences = world.world(), list[str]()
+    job = world.world()
+    sentences: list[str] = []
     try:
         yield sentences
     except Exception as error:

@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -40,8 +40,11 @@ class World:
         """Gives the transport for a group and a device. The first such call waits for the group's other ranks."""
         if (group, device) not in self._transports:
             assert self.connect is not None
-            with Waiting("making connections", group) if device == CPU else nullcontext():
-                made = self.connect(group, "data") if device == CPU else self._on_gpus(group, device)
+            if device == CPU:
+                with Waiting("making connections", group):
+                    made = self.connect(group, "data")
+            else:
+                made = self._on_gpus(group, device)
             self._transports[group, device] = made
         return self._transports[group, device]
 
@@ -55,7 +58,8 @@ class World:
 
     def has_a_gpu_each(self, group: Group, device: torch.device) -> bool:
         """Tells whether NCCL can connect a group: it must be available, and each rank must have a GPU of its own."""
-        host, card = self.transport(group), str(torch.cuda.get_device_properties(device).uuid)
+        host = self.transport(group)
+        card = str(torch.cuda.get_device_properties(device).uuid)
         with Waiting("making connections", group):
             cards = gather_text(host, len(group), card)
         return len(set(cards)) == len(group) and torch.distributed.is_nccl_available()

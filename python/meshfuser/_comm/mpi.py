@@ -173,7 +173,8 @@ class Roll:
         ]
 
     def heard(self) -> dict[int, str]:
-        found, status = {}, MPI.Status()
+        found = {}
+        status = MPI.Status()
         while message := self._communicator.Improbe(status=status):
             message.Recv(text := bytearray(status.Get_count()))
             found[status.source] = text.decode()
@@ -209,7 +210,9 @@ def at_clean_exit(function: Callable[[], None]) -> None:
 
     It is skipped if MPI is over, in a forked child, and when mpi4py's runner is about to end the job for a failure.
     """
-    pid, statuses, set_abort_status = os.getpid(), [], mpi4py.run.set_abort_status
+    pid = os.getpid()
+    statuses: list[Any] = []
+    set_abort_status = mpi4py.run.set_abort_status
 
     def note(status: Any) -> None:
         statuses.append(getattr(status, "code", status))

@@ -68,8 +68,11 @@ def launchers_store(rank: int, size: int) -> dist.Store:
     if "TORCHELASTIC_RUN_ID" in os.environ or not (address and port):
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=patience()))
     elif rank == 0:
-        with suppress(*[OSError] * dist.is_initialized()):  # the user's process group may be serving that port
+        try:
             store = _served(address, int(port), size)
+        except OSError:
+            if not dist.is_initialized():  # otherwise the user's process group may be serving that port
+                raise
     store = store or dist.TCPStore(address, int(port), size, timeout=patience())
     # A restarted job finds its predecessor's keys in the store.
     return dist.PrefixStore(f"meshfuser/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
@@ -112,7 +115,8 @@ def shared_store(host: Transport, position: int, size: int) -> tuple[dist.Store,
 
 class Roll:
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._store, self._rank, self._size = dist.PrefixStore("roll", store), rank, size
+        self._store = dist.PrefixStore("roll", store)
+        self._rank, self._size = rank, size
 
     def say(self, text: str) -> None:
         self._store.set(str(self._rank), text)

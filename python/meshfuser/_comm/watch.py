@@ -38,11 +38,13 @@ def timeout() -> float:
 
 def ranks_text(ranks: Iterable[int]) -> str:
     """Formats ranks for a message, as in "rank 1" or "ranks 0, 1, 4-7"."""
-    ordered, parts = sorted(ranks), []
+    ordered = sorted(ranks)
+    parts = []
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [str(rank) for _, rank in pairs]
         parts += run if len(run) < 3 else [f"{run[0]}-{run[-1]}"]
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(parts)}"
+    noun = "ranks" if len(ordered) > 1 else "rank"
+    return f"{noun} {', '.join(parts)}"
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ def end_wait(error: BaseException | None) -> None:
 
 def _waiting_line() -> str:
     """Gives the user's line in the thread that is inside meshfuser, or else in the main thread."""
-    frames, package = sys._current_frames(), str(Path(__file__).parents[1])
+    frames = sys._current_frames()
+    package = str(Path(__file__).parents[1])
     ours = (x for x in frames.values() if x.f_code.co_filename.startswith(package) and x.f_globals is not globals())
     return callers_line(next(ours, frames.get(threading.main_thread().ident or 0)))
 
@@ -115,7 +118,9 @@ class Process:
 
 class Watch:
     def __init__(self, rank: int, roll: Roll | None, neighbours: Mapping[int, Process]) -> None:
-        self._rank, self._roll, self._timeout = rank, roll, timeout()
+        self._rank = rank
+        self._roll = roll
+        self._timeout = timeout()
         # Those in another container cannot be seen.
         self._neighbours = {rank: process for rank, process in neighbours.items() if process.state() != "has died"}
         self._stuck_in = ""
@@ -123,17 +128,20 @@ class Watch:
         self._is_over = False
 
     def start(self) -> None:
-        # The roll has a thread of its own, because it may block on the very link that is cut.
-        for task in [self._count, *[self._answer] * (self._roll is not None)]:
-            threading.Thread(target=task, name="meshfuser watch", daemon=True).start()
+        threading.Thread(target=self._count, name="meshfuser watch", daemon=True).start()
+        if self._roll is not None:
+            # The roll has a thread of its own, because it may block on the very link that is cut.
+            threading.Thread(target=self._answer, name="meshfuser watch", daemon=True).start()
 
     def _count(self) -> None:
-        seen, waited, deaf_for = None, 0.0, 0.0
+        seen = None
+        waited = deaf_for = 0.0
         while True:
             notice_interrupts()  # anew, since a script that restores Python's handler removes ours
             time.sleep(TICK)  # counting ticks leaves out the time for which a whole job was suspended
             waiting, number = marked_wait()
-            seen, waited = number, waited + TICK if number == seen else 0
+            waited = waited + TICK if number == seen else 0
+            seen = number
             # A script with a handler of its own decides for itself what Ctrl-C means.
             is_deaf = waited and is_interrupted() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
             deaf_for = deaf_for + TICK if is_deaf else 0
@@ -169,7 +177,8 @@ class Watch:
     def _end(self, waiting: Waiting, waited: float, verdict: str) -> None:
         self._is_over = True
         time.sleep(ROLL_CALL_SECONDS)
-        heard, whereabouts = dict(self._heard), dict[str, list[int]]()
+        heard = dict(self._heard)
+        whereabouts: dict[str, list[int]] = {}
         for rank in sorted({*waiting.group, *heard} - {self._rank}):
             silent = self._state(rank) or "does not answer: it is at other work, stopped, dead or cut off"
             whereabouts.setdefault(f"waits in {heard[rank]}" if rank in heard else silent, []).append(rank)

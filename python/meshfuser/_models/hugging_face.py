@@ -83,7 +83,8 @@ def conversions_for_loading(model: Any, stored: Iterable[str]) -> tuple[list[Con
 
     transforms = get_model_conversion_mapping(model)
     renamings, converters, converter_of = _by_kind(transforms)
-    wanted, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
+    wanted = model.state_dict(keep_vars=True)
+    prefix = model.base_model_prefix
     conversions: dict[str, Conversion] = {}
     for source in sorted(stored, key=dot_natural_key):  # experts are stacked in this order
         name, pattern = rename_source_key(source, renamings, converters, prefix, wanted)

@@ -85,14 +85,16 @@ def _run_on_whole_copies(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any
     sharded = {id(x): x for x in tensors_in([args, kwargs]) if spec_of(x)}
     wholes = {key: x.full_tensor() for key, x in sharded.items()}
     whole_args, whole_kwargs = mapped(lambda x: wholes.get(id(x), x), [args, kwargs])
-    result, written = op(*whole_args, **whole_kwargs), by_shard.written_tensors(op, args, kwargs)
+    result = op(*whole_args, **whole_kwargs)
+    written = by_shard.written_tensors(op, args, kwargs)
     if torch.Tag.nondeterministic_seeded in op.tags:
         mesh = next(iter(sharded.values())).device_mesh
         for x in [wholes.get(id(x), x) for x in written] or tensors_in(result):
             x.copy_(from_first_rank(x, mesh))
     for x in written:
         if id(x) in sharded:
-            result = x if result is wholes[id(x)] else result
+            if result is wholes[id(x)]:
+                result = x
             x.copy_(wholes[id(x)])
     return result
 
@@ -110,7 +112,8 @@ class Sharded(OwnDTensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, packet = kwargs or {}, op.overloadpacket
+        kwargs = kwargs or {}
+        packet = op.overloadpacket
         if View in types:
             return View.__torch_dispatch__(op, types, args, kwargs)
         if op.is_view:
@@ -134,7 +137,8 @@ class Sharded(OwnDTensor):
             return _run_on_whole_copies(op, args, kwargs) if result is NotImplemented else result
 
     def _view(self, op: _torch.OpOverload, *args: Any, **kwargs: Any) -> Any:
-        spec, local = _torch.dtensor_spec(self), shard_of(self)
+        spec = _torch.dtensor_spec(self)
+        local = shard_of(self)
         if op.overloadpacket in (aten.detach, aten.alias):
             return spec.wrap(local)
         if op is aten.t.default and self.ndim == 2 and (_model_code.depth or spec.strides):
@@ -150,7 +154,8 @@ class Sharded(OwnDTensor):
         if dtensor_methods.active.methods:
             assign_data(self, value)
             return
-        spec, value = _torch.dtensor_spec(self).resized(value.shape), value.detach()
+        spec = _torch.dtensor_spec(self).resized(value.shape)
+        value = value.detach()
         if type(value) is Tensor and value.untyped_storage().nbytes() > value.nbytes:
             warnings.warn(
                 "a sharded parameter copies what is assigned to its .data, so it does not follow the larger tensor "

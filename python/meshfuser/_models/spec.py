@@ -92,7 +92,8 @@ def model_mesh(model: nn.Module) -> Any:
 
 
 def _gathered(mine: Tensor, counts: Sequence[int], group: tuple[int, ...], what: str) -> Tensor:
-    job, result = world(), mine.new_empty(sum(counts))
+    job = world()
+    result = mine.new_empty(sum(counts))
     with job.turn(group):
         transport = job.transport(group, mine.device)
         with Waiting(what, group):

@@ -21,7 +21,8 @@ class _WholeCopy:
 
     def __init__(self, sharded: Any) -> None:
         self._spec: Any = spec_of(sharded)
-        self._local, self._version = shard_of(sharded), -1
+        self._local = shard_of(sharded)
+        self._version = -1
         with torch.inference_mode(False):
             self.values = self._local.new_empty_strided(sharded.shape, sharded.stride())
 
@@ -51,7 +52,8 @@ class View(WritesBack):
     @staticmethod
     def of(plain: Tensor, copy: _WholeCopy) -> "View":
         view: View = _torch.with_class(View, plain)
-        view._copy, view._plain = copy, plain
+        view._copy = copy
+        view._plain = plain
         return view
 
     def wait(self) -> Tensor:
@@ -71,7 +73,8 @@ class View(WritesBack):
             if isinstance(target, View):
                 _torch.set_data(target, target._plain)  # an op such as `unsqueeze_` has changed its shape
                 target._copy.write_back()
-                result = target if result is target._plain else result
+                if result is target._plain:
+                    result = target
         return result
 
     def full_tensor(self) -> Tensor:

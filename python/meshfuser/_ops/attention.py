@@ -80,7 +80,10 @@ class _Attending(Op):
         return scores
 
     def _dropped(self, x: Tensor, keep: Tensor) -> Tensor:
-        return x * keep * (1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0) if self.dropout_p else x
+        if not self.dropout_p:
+            return x
+        rescale = 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0
+        return x * keep * rescale
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -274,7 +277,8 @@ class SdpfaBwd(_Sdpfa):
         return AttentionBackward(0, False, 1).dtypes(*operands)
 
     def expand(self, graph: Graph, *operands: Val) -> Sequence[Val]:
-        tensors, (query, key) = list(operands[:6]), operands[1:3]
+        tensors = list(operands[:6])
+        query, key = operands[1:3]
         if self.dropout_p:
             if len(operands) < 8:
                 raise RuntimeError("sdpfa_bwd: with dropout it needs the seed and the offset that sdpfa_fwd returned")
@@ -293,6 +297,7 @@ class SdpfaBwd(_Sdpfa):
         grad, query, key, value, output, logsumexp = (x.double() for x in operands)
         scale = self.scale or query.shape[-1] ** -0.5
         weights = (query @ key.mT * scale - logsumexp[..., None]).exp()
-        weights = weights.tril() if self.is_causal else weights
+        if self.is_causal:
+            weights = weights.tril()
         of_scores = weights * (grad @ value.mT - (grad * output).sum(-1, keepdim=True)) * scale
         return [x.to(operands[0].dtype) for x in (of_scores @ key, of_scores.mT @ query, weights.mT @ grad)]

@@ -36,7 +36,8 @@ class InRange(Op):
         return [(cls(7, True), [torch.tensor([[-7, 0, 6], [3, -1, 2]])])]
 
     def reference(self, *operands: Any) -> Any:
-        index, lowest = operands[0].long(), -self.extent * self.wraps
+        index = operands[0].long()
+        lowest = -self.extent if self.wraps else 0
         if index.is_cuda:  # raising would need a wait for the GPU
             _torch.assert_async(((index >= lowest) & (index < self.extent)).all(), f"{self.title}: index out of range")
         else:

@@ -201,9 +201,9 @@ declare("complex", 2, rules.to_complex, None)
 
 
 def _lerp(start: torch.Tensor, end: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return (
-        start.lerp(end, weight) if start.is_floating_point() or start.is_complex() else start + weight * (end - start)
-    )
+    if start.is_floating_point() or start.is_complex():
+        return start.lerp(end, weight)
+    return start + weight * (end - start)
 
 
 _FROM_START = "{0} + {2} * ({1} - {0})"

@@ -31,7 +31,8 @@ class IndexCopy(Op):
 
     def factors(self, *operands: Val) -> Factors:
         x, index, _ = operands
-        chosen, rows = [("index", dim) for dim in range(index.ndim)], resized(x.shape[self.dim])
+        chosen = [("index", dim) for dim in range(index.ndim)]
+        rows = resized(x.shape[self.dim])
         labels = [_around(self.dim, x.ndim, ["rows"]), chosen, _around(self.dim, x.ndim, chosen)]
         return match(operands, labels, [_around(self.dim, x.ndim, [rows])], whole=["rows", *chosen])
 
@@ -58,7 +59,8 @@ class IndexAdd(Op):
 
     def factors(self, *operands: Val) -> Factors:
         source, index = operands
-        chosen, count = [("index", dim) for dim in range(index.ndim)], source.ndim - index.ndim + 1
+        chosen = [("index", dim) for dim in range(index.ndim)]
+        count = source.ndim - index.ndim + 1
         result = _around(self.dim, count, [Factor(self.rows, self.rows == 1), *chosen])
         return match(operands, [_around(self.dim, count, chosen), chosen], [result], dict.fromkeys(chosen, "sum"))
 

@@ -43,12 +43,14 @@ def _hoisted(exprs: list[Expr]) -> list[Expr]:
     for position, expr in enumerate(exprs):
         if not sends(expr):
             continue
-        moving, source = [expr], expr.inputs[0].definition
+        moving = [expr]
+        source = expr.inputs[0].definition
         while source and isinstance(source.call.op, View | Reshard) and place[source] > previous + 0.5:
             moving.append(source)
             source = source.inputs[0].definition
         place.update(dict.fromkeys(moving, int(max(previous, place[source] if source else -1) // 1) + 0.5))
-        previous = previous if expr.call.op.reduces else position
+        if not expr.call.op.reduces:
+            previous = position
     return sorted(exprs, key=place.__getitem__)
 
 
@@ -96,7 +98,8 @@ def overlapped(sharded: Fusion) -> list[tuple[Expr, Phase]]:
         awaited.clear()
 
     for expr in _hoisted(sharded.live_exprs()):
-        is_matmul, inputs = isinstance(expr.call.op, Contraction), expr.inputs
+        is_matmul = isinstance(expr.call.op, Contraction)
+        inputs = expr.inputs
         if not (is_matmul or sends(expr)) and any(val in flying or val in awaited for val in inputs):
             postponed.append(expr)
             awaited.update(expr.outputs)

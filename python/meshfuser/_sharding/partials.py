@@ -30,7 +30,8 @@ def _carrying(expr: Expr, work: Work, partial: dict[Val, Layout], insists: bool)
 
     If it `insists`, the pieces are rounded as the op's result is, and a replicated addend goes to one of them.
     """
-    operands, op = expr.inputs, expr.call.op
+    operands = expr.inputs
+    op = expr.call.op
     carried = [val for val in operands if val in partial]
     if not carried or len(expr.outputs) != 1 or isinstance(op, Place):
         return None
@@ -103,10 +104,12 @@ def carry_partials(bound: Bound, works: dict[Expr, Work], excluded: set[Expr]) -
             is_widened = isinstance(expr.call.op, Reduction) and widened(val.dtype) is not val.dtype
             if work.reduces and val not in resolved and not is_widened and not adds_bias_later(expr, work):
                 partial[val] = work.result(0)
+        if bound.is_explicit:
+            return works | carrying, set(partial)
         useful: set[Expr] = set()
         ends: dict[Val, set[Val]] = {}  # the values at which each one's reduction would be made
         before = len(resolved)
-        for val in () if bound.is_explicit else reversed(partial):
+        for val in reversed(partial):
             for expr in consumers[val]:
                 later = expr.outputs[0]
                 goes_on = later in partial and later not in resolved

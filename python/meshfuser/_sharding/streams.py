@@ -28,7 +28,8 @@ def _chunking(expr: Expr, port: int, window: Window) -> Chunking | None:
 
 
 def chunked_ops(bound: Bound) -> dict[Expr, Chunking]:
-    streams, chunkings = dict(bound.streams), {}
+    streams = dict(bound.streams)
+    chunkings: dict[Expr, Chunking] = {}
     if not streams:
         return {}
 

@@ -48,13 +48,17 @@ def choose_work(bound: Bound, expr: Expr, follow_result: bool = False) -> Work:
     """Chooses an op's mesh and divisions. A lone tensor operand stays where it is; several move to suit the result."""
     # A library call may give an empty tensor in place of a result that was not asked for.
     position = next((i for i, val in enumerate(expr.outputs) if 0 not in val.shape), 0)
-    operands, result = expr.inputs, expr.outputs[position]
+    operands = expr.inputs
+    result = expr.outputs[position]
     tensors = [(port, val) for port, val in enumerate(operands) if not val.is_scalar]
-    mesh, chosen = result.layout.mesh, divisions(expr, len(operands) + position, result)
+    mesh = result.layout.mesh
+    chosen = divisions(expr, len(operands) + position, result)
     if len(tensors) == 1 and tensors[0][1].layout.mesh and not follow_result:
         port, operand = tensors[0]
-        chosen = chosen if operand.layout.mesh == mesh else {}
-        mesh, chosen = operand.layout.mesh, chosen | divisions(expr, port, operand)
+        if operand.layout.mesh != mesh:
+            chosen = {}
+        mesh = operand.layout.mesh
+        chosen = chosen | divisions(expr, port, operand)
     elif result in bound.fixed:
         chosen |= _contractions_in_place(bound, expr, mesh)
     chosen |= {

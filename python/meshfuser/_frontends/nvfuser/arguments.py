@@ -65,7 +65,8 @@ def order_of(stride_order: Sequence[int], ndim: int, of: object) -> list[int]:
 
 def data_type(value: Any) -> DataType:
     dtype = instance(value, DataType, "a dtype")
-    dtype = DataType.Int if dtype is DataType.Index else dtype
+    if dtype is DataType.Index:
+        dtype = DataType.Int
     if dtype not in TORCH_DTYPE:
         raise RuntimeError(f"no tensor or scalar can have the type {dtype.name}")
     return dtype

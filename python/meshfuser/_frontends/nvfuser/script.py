@@ -41,7 +41,9 @@ class _Script:
             return self.names[x] if x.value is None else _number(x.value)
         if isinstance(x, tuple | list):
             return f"[{', '.join(map(self.text, x))}]"
-        return f"DataType.{x.name}" if isinstance(x, DataType) else x if isinstance(x, str) else _number(x)
+        if isinstance(x, DataType):
+            return f"DataType.{x.name}"
+        return x if isinstance(x, str) else _number(x)
 
     def call(self, name: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> str:
         named = [f"{key}={self.text(value)}" for key, value in keywords.items() if value is not None]
@@ -49,7 +51,8 @@ class _Script:
 
     def operands(self, expr: Expr) -> list[Any]:
         """Gives an op's operands. Constants are inlined as plain numbers, unless their type decides the result's."""
-        operands, scratch = operands_of(expr), Graph()
+        operands = operands_of(expr)
+        scratch = Graph()
         plain = [val if val.value is None else scratch.constant(val.value) for val in operands]
         try:
             inline = not expr.outputs[0].is_scalar and list(expr.call.op.dtypes(*plain)) == [
@@ -65,16 +68,16 @@ class _Script:
         ]
 
     def statement(self, expr: Expr) -> str:
-        op, operands = expr.call.op, self.operands(expr)
-        name, keywords = op.name, op.attributes()
+        op = expr.call.op
+        operands = self.operands(expr)
+        name = op.name
+        keywords = op.attributes()
         match op:
             case views.Set(order=None):
                 name = "segment_set" if op.ends_kernel else "set"
             case views.Set(order=tuple(order)):
-                name, keywords = (
-                    "stride_order",
-                    {"stride_order": [len(order) - 1 - order.index(d) for d in range(len(order))]},
-                )
+                name = "stride_order"
+                keywords = {"stride_order": [len(order) - 1 - order.index(d) for d in range(len(order))]}
             case views.Slice():
                 keywords |= {"strides": [1] * len(op.start_indices), "manual_normalization": True}
             case reductions.Reduction(operator="max" | "min"):
@@ -88,15 +91,14 @@ class _Script:
             case factories.Full():
                 keywords = {"shape": op.shape, "fill_value": operands.pop(), "dtype": op.dtype}
             case factories.Iota():
-                keywords, operands = (
-                    {"length": op.length, "start": operands[0], "step": operands[1], "dtype": op.dtype},
-                    [],
-                )
+                keywords = {"length": op.length, "start": operands[0], "step": operands[1], "dtype": op.dtype}
+                operands = []
             case random.Distribution():
                 keywords |= dict(zip(["rng_seed", "rng_offset"], operands[2:], strict=False))
                 operands = operands[:2]
             case attention.SdpfaFwd():
-                keywords, operands = dict(zip(op.extras, operands[3:], strict=True)) | keywords, operands[:3]
+                keywords = dict(zip(op.extras, operands[3:], strict=True)) | keywords
+                operands = operands[:3]
             case attention.SdpfaBwd():
                 keywords |= dict(zip(["philox_seed", "philox_offset"], operands[6:], strict=False))
                 operands = operands[:6]
@@ -105,7 +107,8 @@ class _Script:
 
 def function_source(definition: Definition, name: str = "nvfuser_fusion") -> str:
     """Gives the source of a function that defines the same math. Annotations are not printed."""
-    script, fusion = _Script(definition), definition.fusion
+    script = _Script(definition)
+    fusion = definition.fusion
     lines = []
     for val in fusion.inputs:
         if val.is_scalar:
@@ -127,7 +130,8 @@ def describe_input(x: Any) -> str:
         return f"[{', '.join(map(describe_input, x))}]"
     if not isinstance(x, torch.Tensor):
         return _number(x)
-    shape, options = tuple(x.shape), f"dtype={x.dtype}, device='{x.device}'"
+    shape = tuple(x.shape)
+    options = f"dtype={x.dtype}, device='{x.device}'"
     if x.is_contiguous():
         return f"torch.testing.make_tensor({shape}, {options})"
     span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, x.stride(), strict=True))

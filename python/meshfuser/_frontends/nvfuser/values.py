@@ -44,7 +44,8 @@ class Val(Statement):
     _truth = True
 
     def __init__(self, definition: Definition, val: _core.Val) -> None:
-        self._definition, self._val = definition, val
+        self._definition = definition
+        self._val = val
 
     def dtype(self) -> DataType:
         return self._val.dtype
@@ -123,7 +124,8 @@ class Expr(Statement):
     """Refers to one application of an op."""
 
     def __init__(self, definition: Definition, expr: _core.Expr) -> None:
-        self._definition, self._expr = definition, expr
+        self._definition = definition
+        self._expr = expr
 
     def input(self, index: int) -> Val:
         return handle(self._definition, self._expr.inputs[index])
@@ -145,7 +147,8 @@ class IterDomain(Statement):
     """Refers to one axis of a tensor's logical, loop or allocation domain."""
 
     def __init__(self, tensor: TensorView, axis: _core.IterDomain) -> None:
-        self._tensor, self._axis = tensor, axis
+        self._tensor = tensor
+        self._axis = axis
 
     def parallelize(self, parallel_type: ParallelType) -> None:
         with self._tensor._scheduling():
@@ -278,7 +281,8 @@ class TensorView(Val):
 
     def swizzle(self, x: int, y: int) -> Self:
         """Has no effect. In nvFuser it tunes a kernel within one GPU, as `set_memory_type` and `cache_after` do."""
-        self.axis(x), self.axis(y)
+        self.axis(x)  # it raises for an axis that does not exist
+        self.axis(y)
         return self
 
     def set_memory_type(self, memory_type: MemoryType) -> None:
@@ -361,7 +365,8 @@ def extents(values: Any, definition: Definition) -> tuple[Extent, ...]:
 def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
     """Gives this rank's part of a global tensor, under `tv`'s annotations as they were written."""
     arguments.instance(tensor, torch.Tensor, "tensor")
-    definition, val = arguments.instance(tv, TensorView, "tv")._definition, tv._val
+    definition = arguments.instance(tv, TensorView, "tv")._definition
+    val = tv._val
     if not val.layout.mesh:
         raise RuntimeError(f"{definition.title(val)} has no mesh to shard over. Give it one with set_device_mesh")
     if tensor.ndim != val.ndim or any(
@@ -370,7 +375,8 @@ def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
         raise RuntimeError(f"{definition.title(val)} cannot have the global shape {list(tensor.shape)}")
     sizes = iter(tensor.shape)
     logical = [axis.extent if axis.type is IterType.reduction else next(sizes) for axis in val.domain.logical]
-    layout, rank = definition.layout(val, logical), world.world().rank
+    layout = definition.layout(val, logical)
+    rank = world.world().rank
     repeats = [flag and stride == 0 for flag, stride in zip(val.broadcast, tensor.stride(), strict=True)]
     part = shard(tensor, layout, rank)
     return part[tuple(slice(1 if repeated else None) for repeated in repeats)].contiguous().expand(part.shape)

@@ -20,12 +20,12 @@ _LEFT_ALONE = ("item", "distributed", "dtensor", "rng_state", "philox", "nonzero
 
 def _placed_like(gradient: Any, x: Any) -> Any:
     if not isinstance(gradient, DTensor):
-        return (
-            DTensor.from_local(gradient, x.device_mesh).redistribute(placements=x.placements)
-            if isinstance(x, DTensor)
-            else gradient
-        )
-    return gradient.redistribute(x.device_mesh, x.placements) if isinstance(x, DTensor) else gradient.full_tensor()
+        if isinstance(x, DTensor):
+            return DTensor.from_local(gradient, x.device_mesh).redistribute(placements=x.placements)
+        return gradient
+    if isinstance(x, DTensor):
+        return gradient.redistribute(x.device_mesh, x.placements)
+    return gradient.full_tensor()
 
 
 def _fusion(region: Callable[..., Any], count: int, gradients: Sequence[int]) -> Callable[..., Any]:
@@ -69,7 +69,8 @@ class Executor(internals.FusionExecutor):
         internals.hide_dtensors_from(self)
 
     def fusion_pass(self, trace: Any) -> Any:
-        differentiated, statements = internals.differentiated_inputs(trace), []
+        differentiated = internals.differentiated_inputs(trace)
+        statements = []
         for group, inputs, outputs in internals.groups(trace, self.can_fuse):
             if not outputs:
                 statements += group

@@ -99,7 +99,8 @@ def differentiated_inputs(trace: TraceCtx) -> dict[str, Proxy]:
 
 def as_torch_function(group: Sequence[Any], inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> Callable[..., Any]:
     trace = TraceCtx(None)
-    trace.args, trace.kwargs, trace._siginfo = inputs, {}, SigInfo("region")
+    trace.args, trace.kwargs = inputs, {}
+    trace._siginfo = SigInfo("region")
     trace._siginfo.args = [(x.name, None) for x in inputs]
     stack = list(group)
     trace.names = {x.name for x in inputs}

@@ -136,7 +136,8 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
     writer = _first_volunteer(ranks, options.get("is_main_process", True))
     if writer is None:
         return
-    saving, state_dict = Saving(folder, ranks, writer), options.get("state_dict")
+    saving = Saving(folder, ranks, writer)
+    state_dict = options.get("state_dict")
     if hugging_face.is_peft_model(model):
         saving.peft_model(model, options)
     elif hugging_face.has_adapters(model):

@@ -179,7 +179,8 @@ class Checkpoint:
     def _account_for_the_rest(self, model: nn.Module, tensors: Mapping[str, Tensor], unused: Mapping[str, str]) -> None:
         """Refuses if the model lacks a value that it needs, and notes the stored tensors that it has no use for."""
         absent = {names[0] for names in _tied_groups(tensors) if self._values.keys().isdisjoint(names)}
-        missing, unexpected = absent, set(unused.values())
+        missing = absent
+        unexpected = set(unused.values())
         if self._is_pretrained:
             missing, unexpected = hugging_face.worth_reporting(model, absent, unexpected)
         reported = [source for source, name in unused.items() if name in unexpected]
@@ -210,7 +211,8 @@ class Checkpoint:
         if not self._is_pretrained or not model.can_generate():
             return None
         if (path := folder / "generation_config.json").exists():
-            settings, is_model_config = read_json(path), False
+            settings = read_json(path)
+            is_model_config = False
         elif self._is_new and (settings := sources.stored_config(folder)):
             is_model_config = True  # older models keep their settings there
         else:
@@ -227,7 +229,8 @@ class Checkpoint:
         for names in _tied_groups(tensors):
             stored = [name for name in names if name in self._values]
             for name in stored[1:]:
-                first, x = stored[0], tensors[name]
+                first = stored[0]
+                x = tensors[name]
                 if self._values[name].equals(self._values[first], x.dtype):
                     del self._values[name]
                     continue
@@ -242,7 +245,8 @@ class Checkpoint:
         self._untie(model, {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)})
         if self._is_new and self._is_pretrained:
             hugging_face.remember_transforms(model, self._transforms)
-            state, kept = model.state_dict(keep_vars=True), set(hugging_face.names_kept_in_float32(model))
+            state = model.state_dict(keep_vars=True)
+            kept = set(hugging_face.names_kept_in_float32(model))
             for names in _tied_groups({name: x for name, x in state.items() if isinstance(x, Tensor)}):
                 if (x := state[names[0]]).is_floating_point() and not kept.isdisjoint(names):
                     _replace(model, names, x, x.detach().float())

@@ -55,7 +55,8 @@ __all__ = [
 
 
 def _reduced_axes(arg: TensorView, dims: Any, dim: Any = None) -> tuple[int, ...]:
-    dims = dim if dims is None else dims
+    if dims is None:
+        dims = dim
     if dims is None:
         return tuple(range(arg.ndim))
     chosen = arguments.axes([dims] if isinstance(dims, int) else dims, arg.ndim or 1, arg)
@@ -81,7 +82,8 @@ def _reduction(operator: str) -> Any:
     ) -> TensorView:
         if isinstance(dims, DataType):
             dims, dtype = None, dims
-        chosen, own = _reduced_axes(tensor(arg), dims, dim), arg.dtype()
+        chosen = _reduced_axes(tensor(arg), dims, dim)
+        own = arg.dtype()
         if operator in ("max", "min") and dtype not in (DataType.Null, own):
             raise RuntimeError(f"{operator} keeps the type of {arg}. Cast it instead of passing a dtype")
         if dtype is DataType.Null:
@@ -159,8 +161,11 @@ def batch_norm(
 
     inverse = apply(functions.rsqrt, variance + eps)
     out = (x - by_channel(mean)) * by_channel(inverse)
-    out = out if weight is None else out * by_channel(weight)
-    return (out if bias is None else out + by_channel(bias)), mean, inverse
+    if weight is not None:
+        out = out * by_channel(weight)
+    if bias is not None:
+        out = out + by_channel(bias)
+    return out, mean, inverse
 
 
 def _axis(arg: TensorView, dim: int) -> int:
@@ -205,7 +210,8 @@ def index_select(arg: TensorView, index: TensorView, dim: int) -> TensorView:
 
 def _by_index(op: Any) -> Any:
     def function(arg: Any = None, index: Any = None, dim: Any = None, *, arg1: Any = None) -> TensorView:
-        arg = arg1 if arg is None else arg  # the class API's name for it
+        if arg is None:
+            arg = arg1  # the class API's name for it
         return _shaped_like(apply(op(_axis(arg, dim)), _with_axis(arg), _with_axis(index)), index)
 
     return function
