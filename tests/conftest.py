@@ -1,3 +1,4 @@
+import math
 import os
 import platform
 import tempfile
@@ -9,7 +10,8 @@ from hypothesis import HealthCheck, settings
 from meshfuser import Communicator
 from meshfuser._codegen import cpu, cxx, nvrtc
 from meshfuser._codegen.cpu import Cpu
-from meshfuser._compiler import pipeline
+from meshfuser._compiler import pipeline, storage
+from meshfuser._compiler.executable import Executable
 from meshfuser._loops import pieces
 from meshfuser._runtime import assemble, backend
 from support.cuda_shim import ShimBackend
@@ -53,10 +55,27 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def symbols_never_fail(monkeypatch):
+    """A failure with symbolic sizes is otherwise hidden, since plain sizes take over."""
+    plan = Executable._planned
+
+    def planned(self, checked, options, sizes, changed):
+        try:
+            return plan(self, checked, options, sizes, changed)
+        except Exception as error:
+            if changed is not None:
+                plan(self, checked, options, sizes, None)
+                pytest.fail(f"it can be planned only with plain sizes: {error!r}")
+            raise
+
+    monkeypatch.setattr(Executable, "_planned", planned)
+
+
 @pytest.fixture
 def use_backend(monkeypatch):
     def use(chosen):
-        for module in (pipeline, assemble):
+        for module in (pipeline, assemble, storage):
             monkeypatch.setattr(module, "backend", lambda device: chosen)
 
     return use
@@ -94,6 +113,7 @@ def large_forms(monkeypatch):
         (cpu, "WORTH_GROUPING", 1),
         (cpu, "BAND_ROWS", 4),
         (cpu, "GRAIN", 64),
+        (storage, "MIN_VALUES", math.inf),
         (pieces, "WORTH_A_LAUNCH", 1),
     ]:
         monkeypatch.setattr(module, name, value)

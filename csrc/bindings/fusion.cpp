@@ -97,12 +97,14 @@ void bind_fusion(nb::module_& m) {
       .def_rw("name", &Val::name)
       .def_ro("dtype", &Val::dtype)
       .def_ro("is_scalar", &Val::is_scalar)
-      .def_ro("value", &Val::value)
+      .def_prop_ro(
+          "value", [](const Val& self) { return self.value; },
+          nb::sig("def value(self) -> bool | int | float | complex | None"))
       .def_ro("domain", &Val::domain)
       .def_rw("layout", &Val::layout, nb::rv_policy::copy)
       .def_prop_ro("shape", &Val::shape)
       .def_prop_ro("broadcast", &Val::broadcast)
-      .def_prop_ro("ndim", [](const Val& self) { return self.shape().size(); })
+      .def_prop_ro("ndim", [](const Val& self) { return self.broadcast().size(); })
       .def_prop_ro("type", &Val::type)
       .def_prop_ro("definition", [](const Val& self) { return share_optional(self.definition); })
       .def_prop_ro("uses", [](const Val& self) { return share(self.uses); })

@@ -31,7 +31,7 @@ void bind_mesh(nb::module_& m) {
 
   nb::class_<DeviceMesh> mesh(m, "DeviceMesh");
   mesh.def(nb::init<>())
-      .def(nb::init<std::vector<int64_t>, Shape>(), "ranks"_a, "shape"_a)
+      .def(nb::init<Integers, Integers>(), "ranks"_a, "shape"_a)
       .def_prop_ro("ranks", &DeviceMesh::ranks)
       .def_prop_ro("shape", &DeviceMesh::shape)
       .def_prop_ro("ndim", &DeviceMesh::ndim)
@@ -58,13 +58,12 @@ void bind_placements(nb::module_& m) {
   nb::class_<Cut> cut(m, "Cut");
   cut.def(
          "__init__",
-         [](Cut* self, int dim, std::vector<int64_t> periods, std::optional<int64_t> block,
-            std::string cause) {
-           const bool positive = std::ranges::all_of(periods, [](int64_t period) { return period > 0; });
+         [](Cut* self, int dim, Shape periods, std::optional<Size> block, std::string cause) {
+           const bool positive = std::ranges::all_of(periods, [](const Size& period) { return period > 0; });
            require(dim >= 0 && positive && block.value_or(1) > 0, "a Cut needs a positive block and periods");
            new (self) Cut{dim, std::move(periods), block, std::move(cause)};
          },
-         "dim"_a, "periods"_a = std::vector<int64_t>{}, "block"_a = nb::none(), "cause"_a = "")
+         "dim"_a, "periods"_a = Shape{}, "block"_a = nb::none(), "cause"_a = "")
       .def_ro("dim", &Cut::dim)
       .def_ro("periods", &Cut::periods)
       .def_ro("block", &Cut::block)
@@ -88,7 +87,11 @@ void bind_layout(nb::module_& m) {
   bind_placements(m);
 
   nb::class_<Window> window(m, "Window");
-  window.def_ro("cut", &Window::cut)
+  window
+      .def(nb::init<Cut, int64_t, std::optional<int>, int64_t>(), "cut"_a, "parts"_a, "ring"_a.none(),
+           "step"_a)
+      .def_ro("step", &Window::step)
+      .def_ro("cut", &Window::cut)
       .def_ro("parts", &Window::parts)
       .def_ro("ring", &Window::ring)
       .def(
@@ -115,6 +118,9 @@ void bind_layout(nb::module_& m) {
       .def_prop_ro("window", &Layout::window, nb::rv_policy::copy)
       .def("within", &Layout::within, "window"_a.none())
       .def("region", &Layout::region, "shape"_a, "rank"_a)
+      .def_prop_ro("numbers", &Layout::numbers)
+      .def("with_numbers", &Layout::with_numbers, "numbers"_a)
+      .def("runs", &Layout::runs, "shape"_a, "dim"_a, "rank"_a)
       .def("local_shape", &Layout::local_shape, "shape"_a, "rank"_a)
       .def("overlap", &Layout::overlap, "shape"_a, "rank"_a, "other"_a, "peer"_a)
       .def("equivalent", &Layout::equivalent, "shape"_a, "axis"_a, "other"_a)

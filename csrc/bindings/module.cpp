@@ -3,6 +3,7 @@
 NB_MODULE(_core, m) {
   using namespace meshfuser;
   nb::set_leak_warnings(false);  // module-level caches outlive the extension at exit
+  bind_symbols(m);
   bind_layout(m);
   bind_fusion(m);
   bind_runtime(m);

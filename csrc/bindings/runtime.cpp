@@ -9,13 +9,12 @@ namespace meshfuser {
 
 void bind_runtime(nb::module_& m) {
   nb::enum_<PatchKind>(m, "PatchKind")
-      .value("scratch", PatchKind::scratch)
       .value("address", PatchKind::address)
       .value("integer", PatchKind::integer)
       .value("float32", PatchKind::float32)
       .value("float64", PatchKind::float64);
 
-  nb::class_<Patch>(m, "Patch").def(nb::init<size_t, size_t, PatchKind>(), "word"_a, "slot"_a, "kind"_a);
+  nb::class_<Patch>(m, "Patch").def(nb::init<size_t, size_t, PatchKind>(), "word"_a, "operand"_a, "kind"_a);
 
   nb::class_<HostFunction>(m, "HostFunction")
       .def(nb::init<uintptr_t, uintptr_t, int64_t, int64_t>(), "address"_a, "parallel_for"_a, "tasks"_a,
@@ -42,13 +41,26 @@ void bind_runtime(nb::module_& m) {
         return LibraryFunction{reinterpret_cast<uintptr_t>(&Mailbox::sum), "a mailbox's sum"};
       });
 
+  nb::class_<KernelCall>(m, "KernelCall")
+      .def(nb::init<Target, std::vector<int64_t>, std::vector<Patch>>(), "target"_a, "words"_a, "patches"_a);
+
+  using Slots = std::vector<size_t>;
+  using Fields = std::tuple<size_t, Slots, Slots, Slots, std::optional<size_t>>;
+  nb::class_<Code>(m, "Code").def(
+      "__init__",
+      [](Code* self, size_t slots, size_t inputs, Slots outputs, std::vector<Fields> instructions) {
+        require(inputs <= slots, "a program needs a slot for each input");
+        new (self) Code{slots, inputs, std::move(outputs)};
+        for (auto& [action, operands, results, frees, cell] : instructions) {
+          self->instructions.push_back(
+              {action, std::move(operands), std::move(results), std::move(frees), cell});
+        }
+      },
+      "slots"_a, "inputs"_a, "outputs"_a, "instructions"_a);
+
   nb::class_<Program>(m, "Program")
-      .def(nb::init<size_t, size_t, std::vector<size_t>, size_t>(), "slots"_a, "inputs"_a, "outputs"_a,
-           "scratch_bytes"_a)
-      .def("add_call", &Program::add_call, "function"_a, "inputs"_a, "outputs"_a)
-      .def("add_kernel", &Program::add_kernel, "target"_a, "words"_a, "patches"_a)
-      .def("add_free", &Program::add_free, "slot"_a)
-      .def("add_mark", &Program::add_mark)
+      .def(nb::init<std::shared_ptr<Code>, std::vector<Action>, std::vector<std::optional<size_t>>, size_t>(),
+           "code"_a, "actions"_a, "offsets"_a, "arena_bytes"_a)
       .def("run", &Program::run, "inputs"_a, "observer"_a = nb::none());
 
   m.def("first_change", &first_change, "conditions"_a,

@@ -9,7 +9,7 @@
 
 namespace meshfuser {
 
-using Shape = std::vector<int64_t>;
+using Integers = std::vector<int64_t>;
 
 // An extent that is bound at run time.
 inline constexpr int64_t kDynamic = -1;
@@ -35,14 +35,6 @@ std::string join(const Items& items, const char* separator = ", ") {
 template <class... Parts>
 void require(bool condition, const Parts&... message) {
   if (!condition) throw std::runtime_error(str(message...));
-}
-
-inline int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
-
-inline int64_t multiply(int64_t a, int64_t b) {
-  int64_t product;
-  require(!__builtin_mul_overflow(a, b, &product), "the size ", a, " x ", b, " does not fit in 64 bits");
-  return product;
 }
 
 // Counts a negative index from the end.

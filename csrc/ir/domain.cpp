@@ -10,7 +10,7 @@ using Logical = IterDomain::Logical;
 using Split = IterDomain::Split;
 using Merge = IterDomain::Merge;
 
-int64_t half_extent(int64_t parent, int64_t factor, bool takes_factor) {
+Size half_extent(Size parent, int64_t factor, bool takes_factor) {
   return takes_factor ? factor : parent == kDynamic ? kDynamic : ceil_div(parent, factor);
 }
 
@@ -37,9 +37,9 @@ size_t position(const IterDomain* logical) { return std::get<Logical>(logical->s
 // Restates a cut of `axis` as a cut of the logical axis that it comes from.
 Cut trace(const IterDomain& axis, const Cut& cut, const Shape& extents) {
   if (const auto* split = std::get_if<Split>(&axis.source)) {
-    const int64_t inner =
+    const Size inner =
         half_extent(split->parent->bound_extent(extents), split->factor, split->factor_is_inner);
-    const Cut of_parent = split->is_inner ? cut.repeated(inner) : cut.scaled(std::max<int64_t>(inner, 1));
+    const Cut of_parent = split->is_inner ? cut.repeated(inner) : cut.scaled(maximum(inner, 1));
     return trace(*split->parent, of_parent, extents);
   }
   if (const auto* merge = std::get_if<Merge>(&axis.source)) {
@@ -87,13 +87,13 @@ int64_t checked_axis_size(const DeviceMesh& mesh, int axis) {
 
 }  // namespace
 
-int64_t IterDomain::bound_extent(const Shape& logical) const {
+Size IterDomain::bound_extent(const Shape& logical) const {
   if (const auto* split = std::get_if<Split>(&source)) {
     const bool takes_factor = split->is_inner == split->factor_is_inner;
     return half_extent(split->parent->bound_extent(logical), split->factor, takes_factor);
   }
   if (const auto* merge = std::get_if<Merge>(&source)) {
-    return multiply(merge->outer->bound_extent(logical), merge->inner->bound_extent(logical));
+    return merge->outer->bound_extent(logical) * merge->inner->bound_extent(logical);
   }
   return logical.at(position(this));
 }
@@ -122,7 +122,7 @@ void TensorDomain::split(int64_t index, int64_t factor, bool factor_is_inner) {
           " is already parallelized. Split first, then parallelize");
   require_room_after(transforms(*parent));
   const auto half = [&](bool is_inner) {
-    const int64_t extent = half_extent(parent->extent, factor, is_inner == factor_is_inner);
+    const Size extent = half_extent(parent->extent, factor, is_inner == factor_is_inner);
     return std::make_shared<IterDomain>(
         IterDomain{Split{parent, factor, factor_is_inner, is_inner}, extent, parent->type});
   };
@@ -139,8 +139,7 @@ void TensorDomain::merge(int64_t outer, int64_t inner) {
   require((a->type == IterType::reduction) == (b->type == IterType::reduction), "loop axes ", outer, " and ",
           inner, " cannot be merged, since only one of them is a reduction");
   require_room_after(transforms(*a) + transforms(*b));
-  const int64_t extent =
-      a->extent == kDynamic || b->extent == kDynamic ? kDynamic : multiply(a->extent, b->extent);
+  const Size extent = a->extent == kDynamic || b->extent == kDynamic ? kDynamic : a->extent * b->extent;
   const IterType type = a->type == IterType::broadcast ? b->type : a->type;
   loop_[std::min(o, i)] = std::make_shared<IterDomain>(IterDomain{Merge{a, b}, extent, type});
   loop_.erase(loop_.begin() + std::max(o, i));
@@ -230,7 +229,7 @@ std::vector<std::pair<int, Cut>> TensorDomain::cuts(const Shape& logical_extents
     const auto along = mesh_axis(axis.parallel_type);
     if (!along || (sources(axis)[0]->type == IterType::reduction) != reduced) continue;
     const std::string type = "mesh_" + mesh_axis_name(*along);
-    const int64_t parts = checked_axis_size(mesh, *along), extent = axis.bound_extent(logical_extents);
+    const Size parts = checked_axis_size(mesh, *along), extent = axis.bound_extent(logical_extents);
     require(extent == parts, "parallelizes loop axis ", index, " of ", to_string(), ", of extent ", extent,
             ", on ", type, ", which has ", parts, " ranks in ", mesh.to_string(), ". Use outer_split(axis, ",
             parts, ") and parallelize the outer half");
@@ -248,7 +247,7 @@ std::optional<Window> TensorDomain::stream(const Shape& logical_extents) const {
     if (axis->parallel_type != ParallelType::stream || sources(*axis)[0]->type == IterType::reduction)
       continue;
     require(!window, "has two axes of ", to_string(), " parallelized on stream. Keep one");
-    const int64_t parts = std::max<int64_t>(axis->bound_extent(logical_extents), 1);
+    const int64_t parts = maximum(axis->bound_extent(logical_extents), 1).pinned().bits;
     require(size_t(parts) <= kMaxChunks, "has ", parts, " chunks on stream, but may have at most ",
             kMaxChunks, ". Split the axis, and parallelize its outer part");
     window = Window{trace(*axis, Cut{0, {}, 1, axis->cause}, logical_extents), parts, axis->ring};
@@ -260,8 +259,8 @@ Shape TensorDomain::shard_counts(const DeviceMesh& mesh) const {
   Shape counts(root_.size(), 1);
   for (const auto& axis : loop_) {
     if (const auto along = mesh_axis(axis->parallel_type)) {
-      int64_t& count = counts[position(sources(*axis)[0])];
-      count = multiply(count, checked_axis_size(mesh, *along));
+      Size& count = counts[position(sources(*axis)[0])];
+      count = count * checked_axis_size(mesh, *along);
     }
   }
   return counts;

@@ -30,14 +30,14 @@ struct IterDomain {
   };
 
   std::variant<Logical, Split, Merge> source;
-  int64_t extent;  // or kDynamic
+  Size extent;  // or kDynamic
   IterType type;
   ParallelType parallel_type = ParallelType::serial;
   std::string cause;        // who parallelized it
   std::optional<int> ring;  // the mesh axis whose coordinate is added to its index
 
   // Its extent once the logical axes have these.
-  int64_t bound_extent(const Shape& logical) const;
+  Size bound_extent(const Shape& logical) const;
   std::string to_string() const;
 };
 

@@ -34,7 +34,7 @@ enum class DataType {
   ComplexHalf,
 };
 
-using Number = std::variant<bool, int64_t, double, std::complex<double>>;
+using Number = std::variant<Symbol, bool, int64_t, double, std::complex<double>>;
 
 class Fusion;
 struct Expr;

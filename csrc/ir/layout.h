@@ -51,17 +51,30 @@ class Layout {
 
   // The global indices that `rank` holds; none if it is outside the mesh.
   Region region(const Shape& shape, int64_t rank) const;
+  Runs runs(const Shape& shape, size_t dim, int64_t rank) const;
   Shape local_shape(const Shape& shape, int64_t rank) const;
   // The part of `rank`'s shard that `peer` holds under `other`, as indices into that shard.
   Region overlap(const Shape& shape, int64_t rank, const Layout& other, int64_t peer) const;
   // Whether two placements of one mesh axis put the same data on every rank.
   bool equivalent(const Shape& shape, int axis, const Placement& other) const;
 
+  // The periods and blocks of its cuts, in order, and the same layout with others in their place.
+  Shape numbers() const;
+  Layout with_numbers(const Shape& numbers) const;
+
   bool operator==(const Layout&) const = default;
   // For example "[8@x, 4] sum(y)".
   std::string to_string(const Shape& shape) const;
 
  private:
+  // One cut of an axis, and which of its parts a rank gets.
+  struct Dealing {
+    const Cut& cut;
+    int64_t parts, coordinate;
+  };
+  std::vector<Size*> number_fields();
+  std::vector<Dealing> dealings(const Shape& shape, size_t dim, int64_t rank) const;
+
   DeviceMesh mesh_;
   std::vector<Placement> placements_;
   std::optional<Window> window_;

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "ir/base.h"
+#include "ir/symbols.h"
 
 namespace meshfuser {
 
@@ -36,15 +36,15 @@ std::string mesh_axis_name(int axis);
 class DeviceMesh {
  public:
   DeviceMesh() = default;
-  DeviceMesh(std::vector<int64_t> ranks, Shape shape);
+  DeviceMesh(std::vector<int64_t> ranks, Integers shape);
 
   const std::vector<int64_t>& ranks() const { return ranks_; }
-  const Shape& shape() const { return shape_; }
+  const Integers& shape() const { return shape_; }
   int ndim() const { return static_cast<int>(shape_.size()); }
   int64_t axis_size(int axis) const { return shape_[wrap(axis, shape_.size(), "mesh axis")]; }
 
   bool contains(int64_t rank) const;
-  Shape coordinates(int64_t rank) const;
+  Integers coordinates(int64_t rank) const;
   // The ranks whose coordinates differ from `rank`'s only along `axes`, in mesh order.
   std::vector<int64_t> peers(int64_t rank, const std::vector<int>& axes) const;
 
@@ -52,10 +52,10 @@ class DeviceMesh {
   std::string to_string() const;
 
  private:
-  Shape coordinates_at(int64_t position) const;
+  Integers coordinates_at(int64_t position) const;
 
   std::vector<int64_t> ranks_;
-  Shape shape_;
+  Integers shape_;
 };
 
 }  // namespace meshfuser

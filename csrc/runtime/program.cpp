@@ -9,36 +9,23 @@
 namespace meshfuser {
 namespace {
 
-const nb::object& filled(const std::vector<nb::object>& slots, size_t slot) {
+struct Slots : std::vector<nb::object> {
+  std::vector<int64_t> addresses;  // of the tensors in the slots, or zero until a kernel has asked
+  std::vector<int64_t> words;
+
+  void put(size_t slot, nb::object value) {
+    at(slot) = std::move(value);
+    addresses[slot] = 0;
+  }
+};
+
+const nb::object& filled(const Slots& slots, size_t slot) {
   require(slots.at(slot).is_valid(), "the host program reads slot ", slot, ", which is empty");
   return slots[slot];
 }
 
-}  // namespace
-
-Program::Program(size_t slots, size_t inputs, std::vector<size_t> outputs, size_t scratch_bytes)
-    : slots_(slots), inputs_(inputs), scratch_bytes_(scratch_bytes), outputs_(std::move(outputs)) {
-  require(inputs <= slots, "a program needs a slot for each input");
-}
-
-void Program::add_call(nb::callable function, std::vector<size_t> inputs, std::vector<size_t> outputs) {
-  instructions_.emplace_back(Call{std::move(function), std::move(inputs), std::move(outputs)});
-}
-
-void Program::add_kernel(Target target, std::vector<int64_t> words, std::vector<Patch> patches) {
-  instructions_.emplace_back(Kernel{std::move(target), std::move(words), std::move(patches)});
-}
-
-void Program::add_free(size_t slot) { instructions_.emplace_back(Free{slot}); }
-
-void Program::add_mark() { instructions_.emplace_back(Mark{}); }
-
-void Program::Slots::put(size_t slot, nb::object value) {
-  at(slot) = std::move(value);
-  addresses[slot] = 0;
-}
-
-void Program::Call::run(Slots& slots) const {
+void call(const nb::callable& function, const Instruction& instruction, Slots& slots) {
+  const auto &inputs = instruction.operands, &outputs = instruction.results;
   std::vector<PyObject*> arguments;
   arguments.reserve(inputs.size());
   for (size_t slot : inputs) arguments.push_back(filled(slots, slot).ptr());
@@ -51,22 +38,19 @@ void Program::Call::run(Slots& slots) const {
   }
 }
 
-void Program::Kernel::run(Slots& slots) const {
+void call(const KernelCall& kernel, const Instruction& instruction, Slots& slots) {
+  const auto& [target, words, patches] = kernel;
   std::vector<int64_t>& arguments = slots.words = words;
   for (const Patch& patch : patches) {
     int64_t& word = arguments.at(patch.word);
-    if (patch.kind == PatchKind::scratch) {
-      word += slots.scratch;
-      continue;
-    }
-    const nb::object& source = filled(slots, patch.slot);
+    const size_t slot = instruction.operands.at(patch.operand);
     if (patch.kind == PatchKind::address) {
-      int64_t& address = slots.addresses[patch.slot];
-      word = address = address ? address : address_of(source);
+      int64_t& address = slots.addresses.at(slot);
+      word = address = address ? address : address_of(filled(slots, slot));
     } else if (patch.kind == PatchKind::integer) {
-      word = nb::cast<int64_t>(checked(PyNumber_Long(source.ptr())));
+      word = nb::cast<int64_t>(checked(PyNumber_Long(filled(slots, slot).ptr())));
     } else {
-      const auto real = nb::cast<double>(checked(PyNumber_Float(source.ptr())));
+      const auto real = nb::cast<double>(checked(PyNumber_Float(filled(slots, slot).ptr())));
       const bool narrow = patch.kind == PatchKind::float32;
       word = narrow ? std::bit_cast<int32_t>(static_cast<float>(real)) : std::bit_cast<int64_t>(real);
     }
@@ -101,9 +85,20 @@ void Program::Kernel::run(Slots& slots) const {
           "torch's thread pool failed");
 }
 
+void call(std::monostate, const Instruction&, Slots&) {}
+
+}  // namespace
+
+Program::Program(std::shared_ptr<Code> code, std::vector<Action> actions,
+                 std::vector<std::optional<size_t>> offsets, size_t arena_bytes)
+    : code_(std::move(code)),
+      actions_(std::move(actions)),
+      offsets_(std::move(offsets)),
+      arena_bytes_(arena_bytes) {}
+
 nb::list Program::run(nb::list inputs, nb::handle observer) const {
   std::vector<nb::object> taken;
-  taken.reserve(slots_);
+  taken.reserve(code_->slots);
   for (nb::handle input : inputs) taken.push_back(nb::borrow(input));
   inputs.clear();
   return run_on(std::move(taken), {}, observer);
@@ -111,19 +106,28 @@ nb::list Program::run(nb::list inputs, nb::handle observer) const {
 
 nb::list Program::run_on(std::vector<nb::object> inputs, std::vector<int64_t> addresses,
                          nb::handle observer) const {
-  require(inputs.size() == inputs_, "the program takes ", inputs_, " inputs, but got ", inputs.size());
+  require(inputs.size() == code_->inputs, "the program takes ", code_->inputs, " inputs, but got ",
+          inputs.size());
   Slots slots{std::move(inputs), std::move(addresses)};
-  slots.resize(slots_);
-  slots.addresses.resize(slots_);
+  slots.resize(code_->slots);
+  slots.addresses.resize(code_->slots);
   constexpr uintptr_t line = 64;
-  const auto scratch = std::make_unique_for_overwrite<char[]>(scratch_bytes_ + line);
-  slots.scratch = (reinterpret_cast<uintptr_t>(scratch.get()) + line) / line * line;
-  for (const auto& instruction : instructions_) {
-    std::visit([&](const auto& step) { step.run(slots); }, instruction);
-    if (!observer.is_none() && std::holds_alternative<Mark>(instruction)) observer();
+  const auto memory = std::make_unique_for_overwrite<char[]>(arena_bytes_ + line);
+  const uintptr_t arena = (reinterpret_cast<uintptr_t>(memory.get()) + line) / line * line;
+
+  for (const Instruction& instruction : code_->instructions) {
+    if (const auto offset = instruction.cell ? offsets_.at(*instruction.cell) : std::nullopt) {
+      slots.addresses.at(instruction.results.at(0)) = arena + *offset;
+    } else {
+      std::visit([&](const auto& action) { call(action, instruction, slots); },
+                 actions_.at(instruction.action));
+    }
+    for (size_t slot : instruction.frees) slots.put(slot, {});
+    if (!observer.is_none()) observer(instruction.action);
   }
+
   nb::list results;
-  for (size_t slot : outputs_) results.append(filled(slots, slot));
+  for (size_t slot : code_->outputs) results.append(filled(slots, slot));
   return results;
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -10,12 +12,12 @@
 
 namespace meshfuser {
 
-// A kernel takes an array of 8-byte words. Most are known when the program is built; a patch fills
-// in one that is not, from the tensor or number in a slot, or by adding the start of the run's scratch.
-enum class PatchKind { scratch, address, integer, float32, float64 };
+// A kernel takes an array of 8-byte words. Most are known once the sizes are; a patch fills in one that is
+// not, from the tensor or the number that is one of the instruction's operands.
+enum class PatchKind { address, integer, float32, float64 };
 
 struct Patch {
-  size_t word, slot;
+  size_t word, operand;
   PatchKind kind;
 };
 
@@ -34,57 +36,49 @@ struct LibraryFunction {
 
 using Target = std::variant<HostFunction, LibraryFunction, nb::callable>;
 
+// A callable target gets the address of the words, and launches a kernel on a device.
+struct KernelCall {
+  Target target;
+  std::vector<int64_t> words;
+  std::vector<Patch> patches;
+};
+
+// What an instruction does at given sizes: nothing, a native call, or a call of a Python function with the
+// operands. That function returns the result, or a sequence if there are several.
+using Action = std::variant<std::monostate, KernelCall, nb::callable>;
+
+struct Instruction {
+  size_t action;
+  std::vector<size_t> operands, results;
+  std::vector<size_t> frees;  // the slots that nothing reads afterwards
+  // An allocation whose cell of the arena is in use gives its result that address, and makes no tensor.
+  std::optional<size_t> cell;
+};
+
+// The part of a program that is the same at all sizes. The inputs arrive in the first slots.
+struct Code {
+  size_t slots, inputs;
+  std::vector<size_t> outputs;
+  std::vector<Instruction> instructions;
+};
+
 class Program {
  public:
-  // The inputs arrive in the first slots.
-  Program(size_t slots, size_t inputs, std::vector<size_t> outputs, size_t scratch_bytes);
+  // `offsets` has the place of each cell in the arena, or None for one that is not in use.
+  Program(std::shared_ptr<Code> code, std::vector<Action> actions, std::vector<std::optional<size_t>> offsets,
+          size_t arena_bytes);
 
-  // Allocation, views, library calls and collectives. With several outputs, `function` returns a sequence.
-  void add_call(nb::callable function, std::vector<size_t> inputs, std::vector<size_t> outputs);
-  // A callable target gets the address of the words, and launches a kernel on a device.
-  void add_kernel(Target target, std::vector<int64_t> words, std::vector<Patch> patches);
-  void add_free(size_t slot);
-
-  // Ends a step.
-  void add_mark();
-
-  // `observer`, unless it is None, is called at each mark. It empties `inputs`, so that one which nobody else
-  // holds is freed at its last use.
+  // `observer`, unless it is None, is called with each instruction's action after that. It empties `inputs`,
+  // so that one which nobody else holds is freed at its last use.
   nb::list run(nb::list inputs, nb::handle observer) const;
   // The same, given the addresses of the first inputs' data.
   nb::list run_on(std::vector<nb::object> inputs, std::vector<int64_t> addresses, nb::handle observer) const;
 
  private:
-  struct Slots : std::vector<nb::object> {
-    std::vector<int64_t> addresses;  // of the tensors in the slots, or zero until a kernel has asked
-    uintptr_t scratch = 0;
-    std::vector<int64_t> words;
-    void put(size_t slot, nb::object value);
-  };
-
-  struct Call {
-    nb::callable function;
-    std::vector<size_t> inputs, outputs;
-    void run(Slots& slots) const;
-  };
-  struct Kernel {
-    Target target;
-    std::vector<int64_t> words;
-    std::vector<Patch> patches;
-    void run(Slots& slots) const;
-  };
-  struct Free {
-    size_t slot;
-    void run(Slots& slots) const { slots.put(slot, {}); }
-  };
-
-  struct Mark {
-    void run(Slots&) const {}
-  };
-
-  size_t slots_, inputs_, scratch_bytes_;
-  std::vector<size_t> outputs_;
-  std::vector<std::variant<Call, Kernel, Free, Mark>> instructions_;
+  std::shared_ptr<Code> code_;
+  std::vector<Action> actions_;
+  std::vector<std::optional<size_t>> offsets_;
+  size_t arena_bytes_;
 };
 
 }  // namespace meshfuser

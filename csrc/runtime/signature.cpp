@@ -38,7 +38,8 @@ nb::list as_list(const std::vector<nb::object>& objects) {
 }  // namespace
 
 Signature::Signature() {
-  words.reserve(120);
+  words.reserve(80);
+  sizes.reserve(48);
   objects.reserve(32);
   shards.reserve(16);
   addresses.reserve(16);
@@ -46,12 +47,13 @@ Signature::Signature() {
 
 bool Signature::matches(const Signature& other) const {
   const auto same = [](const nb::object& a, const nb::object& b) { return a.is(b) || a.equal(b); };
-  return words == other.words && std::ranges::equal(objects, other.objects, same);
+  return words == other.words && sizes == other.sizes && std::ranges::equal(objects, other.objects, same);
 }
 
 nb::tuple Signature::hashable() const {
   nb::list parts = as_list(objects);
   parts.append(nb::bytes(words.data(), words.size() * sizeof(int64_t)));
+  parts.append(nb::bytes(sizes.data(), sizes.size() * sizeof(int64_t)));
   return nb::tuple(parts);
 }
 
@@ -68,9 +70,9 @@ Signer::Signer(nb::handle tensor_type, nb::handle wrapper_type, nb::str shard, n
 }
 
 void Signer::describe(nb::handle tensor, Signature& signature) const {
-  auto& [words, objects, shards, addresses] = signature;
+  auto& [words, objects, sizes, shards, addresses] = signature;
   static const nb::handle is_neg = name("is_neg"), is_conj = name("is_conj");
-  static const nb::handle attributes[] = {name("dtype"), name("device"), name("shape")},
+  static const nb::handle attributes[] = {name("dtype"), name("device"), name("ndim")}, shape = name("shape"),
                           stride = name("stride");
   objects.push_back(nb::borrow(tensor.type()));
   words.push_back(call_method(tensor, is_neg).is(Py_True));
@@ -81,14 +83,17 @@ void Signer::describe(nb::handle tensor, Signature& signature) const {
     const int64_t address = reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
     words.insert(words.end(), {view.ndim, view.dtype.code, view.dtype.bits, view.dtype.lanes,
                                view.device.device_type, view.device.device_id, address ? address % 16 : -1});
-    words.insert(words.end(), view.shape, view.shape + view.ndim);
-    words.insert(words.end(), view.strides, view.strides + view.ndim);
+    sizes.insert(sizes.end(), view.shape, view.shape + view.ndim);
+    sizes.insert(sizes.end(), view.strides, view.strides + view.ndim);
     addresses.push_back(address);
     return;
   }
   PyErr_Clear();  // DLPack has no word for some tensors, such as those on the meta device
   for (nb::handle attribute : attributes) objects.push_back(nb::getattr(tensor, attribute));
-  for (nb::handle method : {stride, is_conj}) objects.push_back(call_method(tensor, method));
+  objects.push_back(call_method(tensor, is_conj));
+  for (const nb::object& numbers : {nb::getattr(tensor, shape), call_method(tensor, stride)}) {
+    for (nb::handle number : numbers) sizes.push_back(nb::cast<int64_t>(number));
+  }
   addresses.push_back(address_of(tensor));
   words.insert(words.end(), {-1, addresses.back() % 16});
 }
@@ -106,7 +111,12 @@ nb::tuple Signer::sign(nb::list inputs, const std::vector<size_t>& by_value) con
   }
   for (size_t position : by_value) {
     require(position < inputs.size(), "there is no input ", position);
-    signature.objects.push_back(inputs[position]);
+    int64_t size;
+    if (PyLong_CheckExact(inputs[position].ptr()) && nb::try_cast(inputs[position], size)) {
+      signature.sizes.push_back(size);
+    } else {
+      signature.objects.push_back(inputs[position]);
+    }
   }
   return signature.hashable();
 }

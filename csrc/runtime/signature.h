@@ -11,12 +11,14 @@ namespace meshfuser {
 struct Signature {
   std::vector<int64_t> words;
   std::vector<nb::object> objects;
+  std::vector<int64_t> sizes;  // the extents and then the strides of each tensor
   // These two are not compared.
   std::vector<nb::object> shards;
   std::vector<int64_t> addresses;
 
   Signature();
   bool matches(const Signature& other) const;
+  // Its last item is the sizes, as bytes.
   nb::tuple hashable() const;
 };
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from meshfuser import compat, multidevice, ops, pytorch_utils, schedule
 from meshfuser._compiler.explicit import ExplicitRedistributionContext
-from meshfuser._compiler.profile import FusionProfile, KernelProfile
 from meshfuser._core import DataType, ParallelType
 from meshfuser._frontends.nvfuser.caches import (
     FusionCache,
@@ -32,6 +31,7 @@ from meshfuser._frontends.nvfuser.values import (
     Vector,
 )
 from meshfuser._frontends.nvfuser.versions import version
+from meshfuser._runtime.profile import FusionProfile, KernelProfile
 
 if TYPE_CHECKING:
     from meshfuser._frontends.pytorch.compiled import compile

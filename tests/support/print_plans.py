@@ -16,10 +16,10 @@ from torch.distributed.tensor import Replicate, Shard
 import meshfuser
 from meshfuser import DeviceMesh, ParallelType, ops
 from meshfuser._codegen.tiling import C_TYPE
-from meshfuser._compiler import pipeline, runnable
+from meshfuser._compiler import executable, pipeline
 from meshfuser._reports.plan import Plan
 from meshfuser._runtime.backend import backend
-from meshfuser._runtime.scratch import scratch_offsets
+from meshfuser._runtime.linearize import linearize
 from support.dtensors import placed
 from support.programs import X, Y, define, shards, split
 
@@ -34,10 +34,9 @@ def move_addresses():
 
 
 def describe(plan):
-    steps = [[*step.reads, *step.writes] for step in plan.host.steps]
-    offsets = [(val.name, offset) for val, offset in scratch_offsets(steps, ())[0].items()]
+    listing = linearize(plan.host, plan.generated, (), None)
     sources = [kernel.source[kernel.source.index("namespace mf::in_") :] for kernel in Plan(plan).kernels]
-    lines.extend([str(Plan(plan)), str(offsets), *sources])
+    lines.extend([str(Plan(plan)), str(listing.instructions), *sources])
 
 
 def described_too(definition, arguments):
@@ -85,7 +84,7 @@ def plan_torch_programs():
         placements = [Replicate() if dim is None else Shard(dim) for _, dim in operands]
         move_addresses()
         compiled = meshfuser.compile(function)
-        with mock.patch.object(runnable, "lower", described_too):
+        with mock.patch.object(executable, "lower", described_too):
             results = compiled(*(placed(x, mesh, p) for x, p in zip(wholes, placements, strict=True)))
             results = results if isinstance(results, tuple) else [results]
             torch.autograd.backward(results, [x.detach() for x in results])
@@ -105,7 +104,7 @@ def plan_definitions():
     lines.append(str([sharding._layout.describe([12, 12]) for sharding in shardings]))
     fd = define(annotated, *wholes, static=True)
     with mock.patch.object(backend(torch.device("cpu")), "kernel_dtypes", C_TYPE):
-        describe(fd._executable_in_use().plan(shards(fd, *wholes), meshfuser._compiler.inputs.Context(), rank=4))
+        describe(fd._executable_in_use().plan(shards(fd, *wholes), executable.PLAIN, rank=4))
 
 
 if __name__ == "__main__":

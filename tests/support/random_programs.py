@@ -232,9 +232,8 @@ class Program:
             largest = max(value.whole.abs().max().item() if value.whole.numel() else 0 for value in self.values)
             assert_matches(results, expected, tolerance=1e-11 * max(1, math.ceil(largest)))
         except Exception as error:
-            error.add_note(
-                f"on rank {rank} of {self.ranks}, for\n{fd.fusion.print_math()}\n{fd.fec._executable.last_plan}"
-            )
+            plan = fd.plan(inputs) if fd.fec._executable.latest else "no plan"
+            error.add_note(f"on rank {rank} of {self.ranks}, for\n{fd.fusion.print_math()}\n{plan}")
             raise
 
 

@@ -1,10 +1,14 @@
 """Data types, and their PyTorch counterparts."""
 
 from enum import IntEnum
+from typing import Any
 
 import torch
 
-from meshfuser._core import DataType
+from meshfuser._base.symbols import (
+    pinned,
+)
+from meshfuser._core import DataType, Operator, Symbol, compute
 
 Number = bool | int | float | complex
 
@@ -67,15 +71,29 @@ def widened(dtype: DataType) -> DataType:
 
 
 def number_dtype(value: Number) -> DataType:
+    if isinstance(value, Symbol):
+        return number_dtype(value.current)
     for python_type, dtype in PYTHON_DTYPE.items():
         if isinstance(value, python_type):
             return dtype
     raise TypeError(f"expected a bool, int, float or complex, but got {type(value).__name__}")
 
 
+def _converted_symbol(value: Any, source: DataType, dtype: DataType) -> Number:
+    if dtype is source or (source is DataType.Int and dtype is DataType.Int32 and -(2**31) <= value < 2**31):
+        return value
+    if dtype is DataType.Double:
+        return value * 1.0
+    if dtype is DataType.Float and abs(value) < 2**53:
+        return compute(Operator.to_float32, value)
+    return bool(value) if dtype is DataType.Bool else converted(pinned(value), dtype)
+
+
 def converted(value: Number, dtype: DataType) -> Number:
     """`value` as `dtype` holds it."""
     source = number_dtype(value)
+    if isinstance(value, Symbol):
+        return _converted_symbol(value, source, dtype)
     if source is DataType.Int and not -(2**63) <= int(value.real) < 2**63:
         raise TypeError(f"the integer {value} does not fit in 64 bits")
     if source is dtype:

@@ -29,3 +29,8 @@ def memory_order(strides: Sequence[int]) -> list[int]:
         if not stride:
             order.insert(dim, dim)
     return order
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Counts the elements from a tensor's first to its last."""
+    return sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=False))

@@ -31,6 +31,8 @@ from meshfuser._models.parallelize import parallelize
 from meshfuser._models.planning import example_arguments, input_layouts, traced
 from meshfuser._reports.names import by_pattern, pattern
 from meshfuser._reports.plan import Plan
+from meshfuser._runtime.buffers import peak_bytes
+from meshfuser._runtime.linearize import linearize
 from meshfuser._search import estimate
 from meshfuser._search.costs import MACHINES
 
@@ -248,7 +250,7 @@ def explain(
     title = f"{name} on {'x'.join(map(str, shape))} ranks"
     summary = (
         f"memory per rank: {_bytes(held)} of {_bytes(total)} of weights ({held / total:.1%}), "
-        f"and {_bytes(estimate.peak_bytes(plan.host))} of activations\n"
+        f"and {_bytes(peak_bytes(linearize(plan.host, plan.generated, (), None)))} of activations\n"
         f"estimated time of a forward pass of {tokens} tokens on {device}: {(computing + communicating) * 1e3:.3g} ms, "
         f"of which {communicating * 1e3:.3g} ms are collectives"
     )

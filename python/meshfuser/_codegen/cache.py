@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. Any number of processes and hosts may share the folder, and nothing depends on it.
+"""Compiled kernels and plans on disk. Any processes and hosts may share the folder, and nothing depends on it.
 
 A file is a checksum, a line with the keys of its kernels, and a binary. It has a hard link under each of those keys.
 """
@@ -16,10 +16,10 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from meshfuser._codegen.kernel import Launch
+from meshfuser._codegen.kernel import Function
 
 DEFAULT_MEGABYTES = 256
-_OURS = re.compile(r"[0-9a-f]{32}\.(kernel|partial)")  # the folder may hold other files, which are never touched
+_OURS = re.compile(r"[0-9a-f]{32}\.(kernel|plan|partial)")  # the folder may hold other files, which are never touched
 _WORTH_A_COMPILER = 2000  # characters of source, which take longer to compile than the headers do
 _ABANDONED_SECONDS = 600
 _written_since_pruning: dict[Path, int] = {}
@@ -63,9 +63,9 @@ def _usable_folder() -> Path | None:
     return None
 
 
-def _read(folder: Path, key: str) -> tuple[list[str], bytes] | None:
+def _read(folder: Path, key: str, suffix: str = "kernel") -> tuple[list[str], bytes] | None:
     """The keys and the binary of an entry that is whole. The open file is checked, so no swap of paths can fool it."""
-    with suppress(OSError), open(os.open(folder / f"{key}.kernel", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+    with suppress(OSError), open(os.open(folder / f"{key}.{suffix}", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         status = os.fstat(file.fileno())
         if _is_private(status) and stat.S_ISREG(status.st_mode):
             checksum, rest = file.read(32), file.read()
@@ -77,10 +77,10 @@ def _read(folder: Path, key: str) -> tuple[list[str], bytes] | None:
     return None
 
 
-def _write(folder: Path, keys: Sequence[str], binary: bytes) -> int:
+def _write(folder: Path, keys: Sequence[str], binary: bytes, suffix: str) -> int:
     """Others see all of a file or none of it. It gives the bytes that it took."""
     rest = " ".join(keys).encode() + b"\n" + binary
-    content, first, taken = hashlib.sha256(rest).digest() + rest, folder / f"{keys[0]}.kernel", 0
+    content, first, taken = hashlib.sha256(rest).digest() + rest, folder / f"{keys[0]}.{suffix}", 0
     for key in keys:
         unfinished = folder / f"{uuid.uuid4().hex}.partial"
         try:
@@ -90,7 +90,7 @@ def _write(folder: Path, keys: Sequence[str], binary: bytes) -> int:
             if not unfinished.exists():
                 with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     taken += file.write(content)
-            os.replace(unfinished, folder / f"{key}.kernel")
+            os.replace(unfinished, folder / f"{key}.{suffix}")
         finally:
             with suppress(OSError):
                 unfinished.unlink()
@@ -102,7 +102,7 @@ def _prune(folder: Path, limit: float) -> None:
     for entry in (entry for entry in os.scandir(folder) if _OURS.fullmatch(entry.name)):
         with suppress(OSError):  # another process may be pruning too
             status = entry.stat()
-            if entry.name.endswith(".kernel"):
+            if not entry.name.endswith(".partial"):
                 entries.append((status.st_mtime, status.st_size / max(status.st_nlink, 1), entry.path))
             elif status.st_mtime < time.time() - _ABANDONED_SECONDS:
                 os.unlink(entry)
@@ -111,11 +111,11 @@ def _prune(folder: Path, limit: float) -> None:
             Path(path).unlink(missing_ok=True)
 
 
-def _store(folder: Path, keys: Sequence[str], binary: bytes) -> None:
+def _store(folder: Path, keys: Sequence[str], binary: bytes, suffix: str = "kernel") -> None:
     limit = _limit()
     try:
         # Looking over the folder takes a while, so it is left with room for the next few writes.
-        written = _written_since_pruning.get(folder, int(limit)) + _write(folder, keys, binary)
+        written = _written_since_pruning.get(folder, int(limit)) + _write(folder, keys, binary, suffix)
         if is_due := written >= limit / 16:
             _prune(folder, limit * 15 / 16)
         _written_since_pruning[folder] = 0 if is_due else written
@@ -123,16 +123,27 @@ def _store(folder: Path, keys: Sequence[str], binary: bytes) -> None:
         _do_without(folder, str(error.strerror))
 
 
-def _batches(launches: Sequence[Launch], jobs: int) -> list[list[Launch]]:
+def read_plan(key: str) -> bytes | None:
+    folder = _usable_folder()
+    entry = _read(folder, key, "plan") if folder else None
+    return entry[1] if entry else None
+
+
+def write_plan(key: str, content: bytes) -> None:
+    if folder := _usable_folder():
+        _store(folder, [key], content, "plan")
+
+
+def _batches(functions: Sequence[Function], jobs: int) -> list[list[Function]]:
     """Shares functions out among compilers that run side by side, where each has enough to do."""
 
-    def length(some: Sequence[Launch]) -> int:
-        return sum(len(launch.definition) for launch in some)
+    def length(some: Sequence[Function]) -> int:
+        return sum(len(function.definition) for function in some)
 
-    count = max(1, min(jobs, len(launches), length(launches) // _WORTH_A_COMPILER))
-    batches: list[list[Launch]] = [[] for _ in range(count)]
-    for launch in sorted(launches, key=lambda launch: -len(launch.definition)):
-        min(batches, key=length).append(launch)
+    count = max(1, min(jobs, len(functions), length(functions) // _WORTH_A_COMPILER))
+    batches: list[list[Function]] = [[] for _ in range(count)]
+    for function in sorted(functions, key=lambda function: -len(function.definition)):
+        min(batches, key=length).append(function)
     return batches
 
 
@@ -145,26 +156,26 @@ def _started(pool: ThreadPoolExecutor, task: Callable[[], bytes]) -> Callable[[]
 
 
 def binaries(
-    launches: Sequence[Launch], toolchain: str, build: Callable[[Sequence[Launch]], bytes], jobs: int = 1
+    functions: Sequence[Function], toolchain: str, build: Callable[[Sequence[Function]], bytes], jobs: int = 1
 ) -> dict[str, bytes]:
     """By name, a binary that defines each function. At most `jobs` calls of `build`, all at once, make the missing.
 
     `toolchain` is everything besides a function's own text that its binary depends on.
     """
     prefix, folder = hashlib.sha256(toolchain.encode()).hexdigest(), _usable_folder()
-    keys = {launch.name: hashlib.sha256((prefix + launch.name).encode()).hexdigest()[:32] for launch in launches}
+    keys = {function.name: hashlib.sha256((prefix + function.name).encode()).hexdigest()[:32] for function in functions}
     found: dict[str, bytes] = {}
     for key in keys.values():
         if folder and key not in found and (entry := _read(folder, key)):
             found |= dict.fromkeys(*entry)
-    if missing := {keys[launch.name]: launch for launch in launches if keys[launch.name] not in found}:
+    if missing := {keys[function.name]: function for function in functions if keys[function.name] not in found}:
         first, *others = batches = _batches(list(missing.values()), jobs)
         # An unnamed pool would shift the names of the user's later ones, by which ranks pair their threads.
         with ThreadPoolExecutor(jobs, thread_name_prefix="meshfuser compiler") as pool:
             elsewhere = [_started(pool, partial(build, batch)) for batch in others]
             built = [build(first), *(finish() for finish in elsewhere)]
         for batch, binary in zip(batches, built, strict=True):
-            batch_keys = [keys[launch.name] for launch in batch]
+            batch_keys = [keys[function.name] for function in batch]
             found |= dict.fromkeys(batch_keys, binary)
             if folder:
                 _store(folder, batch_keys, binary)

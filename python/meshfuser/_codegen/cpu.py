@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from meshfuser._base.symbols import (
+    maximum,
+    may_reach,
+    minimum,
+)
 from meshfuser._codegen.tiling import C_TYPE, Buffers, Tiling, most_kept, register_bytes, sweeps
 from meshfuser._codegen.transposes import transposition
 from meshfuser._core import DataType, Val
@@ -46,7 +51,7 @@ def cpu_features() -> frozenset[str]:
 
 def _bands(rows: int, size: int) -> int:
     """Makes bands shorter where too few would leave threads idle."""
-    return max(1, rows // BAND_ROWS, min(MIN_BANDS, rows // 8, size // GRAIN))
+    return maximum(maximum(1, rows // BAND_ROWS), minimum(MIN_BANDS, minimum(rows // 8, size // GRAIN)))
 
 
 @dataclass(frozen=True)
@@ -85,8 +90,8 @@ class Cpu:
         fits = steps <= SLOTS and not nest.chunk
         keeps = fits and 0 < most_kept(sweeps(nest, keeps=True, keeps_loads=False)) <= MAX_KEPT
         slots = -(-steps // SLOTS) * SLOTS if keeps or nest.band else 0
-        groups = points(nest.axes) >= WORTH_GROUPING and vector is (nest.reduced or nest.parallel)[-1]
-        looks_ahead = fits and vector in nest.reduced and nest.parallel[-1].extent > 1
+        groups = may_reach(points(nest.axes), WORTH_GROUPING) and vector is (nest.reduced or nest.parallel)[-1]
+        looks_ahead = fits and vector in nest.reduced and may_reach(nest.parallel[-1].extent, 2)
         return Tiling(vector, width, slots=slots, keeps=keeps, groups=groups, looks_ahead=looks_ahead)
 
     def multiplies(self, matmul: MatmulProblem) -> bool:
@@ -101,17 +106,17 @@ class Cpu:
         length, tasks = points(nest.reduced), tiling.iterations(nest.parallel)
         if self.turns(nest, tiling):
             return _bands(length, points(nest.axes))
-        if tiling.vector in nest.parallel and tasks > 1:
+        if tiling.vector in nest.parallel and may_reach(tasks, 2):
             # Walking all the way down one narrow column defeats the prefetcher; short bands of rows do not.
-            return length // 32 if points(nest.axes) > 8 * GRAIN else 1
-        return min(-(-64 // tasks), points(nest.axes) // tasks // GRAIN)
+            return length // 32 if may_reach(points(nest.axes), 8 * GRAIN + 1) else 1
+        return minimum(-(-64 // tasks), points(nest.axes) // tasks // GRAIN)
 
     def bands(self, nest: Nest, tiling: Tiling) -> int:
         return _bands(points(nest.parallel), points(nest.axes))
 
     def turns(self, nest: Nest, tiling: Tiling) -> bool:
-        is_wide = tiling.vector in nest.parallel and tiling.vector.extent >= 4 * tiling.width
-        is_tall = points(nest.reduced) >= 4 * BAND_ROWS and points(nest.axes) > 8 * GRAIN
+        is_wide = tiling.vector in nest.parallel and may_reach(tiling.vector.extent, 4 * tiling.width)
+        is_tall = may_reach(points(nest.reduced), 4 * BAND_ROWS) and may_reach(points(nest.axes), 8 * GRAIN + 1)
         return is_wide and is_tall and points(nest.parallel) <= MAX_COLUMNS
 
     def is_aligned(self, val: Val, index: Index, tiling: Tiling, buffers: Buffers) -> bool:

@@ -7,6 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from meshfuser._base.dtypes import itemsize
+from meshfuser._base.symbols import (
+    maximum,
+    minimum,
+)
 from meshfuser._codegen.tiling import Buffers, Tiling, most_kept, register_bytes, sweeps
 from meshfuser._codegen.transposes import Transposition, transposition
 from meshfuser._core import Val
@@ -27,7 +31,7 @@ BAND_ROWS = 8  # the least, since each band writes a row of totals
 
 
 def _power_of_two_above(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
+    return 1 << maximum(n - 1, 0).bit_length()
 
 
 def _width(nest: Nest, vector: Axis) -> int:
@@ -38,17 +42,17 @@ def _width(nest: Nest, vector: Axis) -> int:
 
 
 def _index_type(nest: Nest, buffers: Buffers) -> str:
-    reach = max(points(nest.axes), *(buffers.span(val) for val, _ in nest.accesses()))
+    reaches = [points(nest.axes), *(buffers.span(val) for val, _ in nest.accesses())]
     indices = [node.index for node in nest.nodes] + [store.index for store in nest.stores]
     # Each sum on the way to an address must fit as well, and so must a thread's overshoot past the end.
     sums = (abs(i.offset) + sum(abs(i.step(axis)) * axis.extent for axis in i.axes) for i in indices)
-    return "i32" if max(reach, *sums) < 2**31 - 2**20 else "i64"
+    return "i32" if all(reach < 2**31 - 2**20 for reach in (*reaches, *sums)) else "i64"
 
 
 def _in_tiles(nest: Nest, walk: Transposition, buffers: Buffers) -> Tiling:
     """A block does one tile."""
     staged_bytes = sum(max(4, itemsize(node.dtype)) for node in walk.staged)
-    is_large = min(walk.first.extent, walk.second.extent) > WARP and 64 * 65 * staged_bytes <= SHARED_BYTES
+    is_large = minimum(walk.first.extent, walk.second.extent) > WARP and 64 * 65 * staged_bytes <= SHARED_BYTES
     side = 64 if is_large else 32
     width = min(_width(nest, walk.first), _width(nest, walk.second), side * side // BLOCK)
     return Tiling(walk.second, width, _index_type(nest, buffers), members=BLOCK, transposition=walk, side=side)
@@ -95,13 +99,13 @@ class Cuda:
         if tiling.keeps:
             return 1
         threads = tiling.iterations(nest.parallel) * tiling.members
-        return min(
+        return minimum(
             CARD_THREADS // threads,
             tiling.iterations(nest.reduced) // (2 * STEPS_PER_THREAD * tiling.members),
         )
 
     def bands(self, nest: Nest, tiling: Tiling) -> int:
-        return max(1, min(CARD_THREADS // 2 // tiling.members, points(nest.parallel) // BAND_ROWS))
+        return maximum(1, minimum(CARD_THREADS // 2 // tiling.members, points(nest.parallel) // BAND_ROWS))
 
     def turns(self, nest: Nest, tiling: Tiling) -> bool:
         return False  # neighbouring threads already read neighbouring columns

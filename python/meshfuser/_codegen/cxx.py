@@ -20,7 +20,7 @@ import torch
 from meshfuser._base.libraries import address_in
 from meshfuser._codegen.cache import binaries, cache_folder
 from meshfuser._codegen.cpu import Cpu, cpu_features
-from meshfuser._codegen.kernel import Launch, translation_unit
+from meshfuser._codegen.kernel import Function, translation_unit
 
 T = TypeVar("T")
 _libraries: dict[str, ctypes.CDLL] = {}
@@ -55,11 +55,11 @@ def _in_scratch(action: Callable[[Path], T]) -> T:
     raise RuntimeError(f"found nowhere to make a kernel. Set TMPDIR to a folder with room ({'; '.join(failures)})")
 
 
-def _build(command: Sequence[str], target: Cpu, launches: Sequence[Launch]) -> bytes:
+def _build(command: Sequence[str], target: Cpu, functions: Sequence[Function]) -> bytes:
     def compile_in(folder: Path) -> bytes:
         done = subprocess.run(
             [*command, "-x", "c++", "-", "-o", folder / "kernels.so", "-lm"],
-            input=translation_unit(target, launches),
+            input=translation_unit(target, functions),
             capture_output=True,
             text=True,
             errors="replace",
@@ -89,7 +89,7 @@ def library(binary: bytes) -> ctypes.CDLL:
     return _libraries[digest]
 
 
-def load(target: Cpu, launches: Sequence[Launch]) -> dict[str, int]:
+def load(target: Cpu, functions: Sequence[Function]) -> dict[str, int]:
     """By name, the address of each function."""
     found = compiler()
     assert found is not None
@@ -107,6 +107,6 @@ def load(target: Cpu, launches: Sequence[Launch]) -> dict[str, int]:
         *sorted(cpu_features()),
         translation_unit(target, []),
     ]
-    found_binaries = binaries(launches, str(toolchain), partial(_build, command, target), torch.get_num_threads())
+    found_binaries = binaries(functions, str(toolchain), partial(_build, command, target), torch.get_num_threads())
     libraries = {binary: library(binary) for binary in set(found_binaries.values())}
     return {name: address_in(libraries[binary], name) for name, binary in found_binaries.items()}

@@ -1,10 +1,14 @@
 """A fused step as generated code."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
+from meshfuser._base.symbols import (
+    maximum,
+    may_reach,
+)
 from meshfuser._codegen.expressions import Word
 from meshfuser._codegen.printer import Printer
 from meshfuser._codegen.tiling import Buffers, Target, Tiling, arranged
@@ -16,22 +20,24 @@ from meshfuser._loops.columns import Workspace, banded, has_columns
 from meshfuser._loops.matmuls import matmul_of
 from meshfuser._loops.nest import Form, Nest, coalesced, fastest, points
 from meshfuser._loops.pieces import pieces
+from meshfuser._lowering.steps import Step
 
 
 @dataclass(frozen=True)
-class Launch:
-    """One generated function, and the arguments of one call to it."""
-
+class Function:
     name: str  # a digest of the definition
     definition: str
+    word_count: int
+
+
+@dataclass(frozen=True)
+class Launch(Function):
+    """One generated function, and the arguments of one call to it."""
+
     words: Sequence[Word]
     tiling: Tiling
     tasks: int
     points: int
-
-    @property
-    def blocks(self) -> int:
-        return -(-self.tasks // self.tiling.teams)
 
 
 @dataclass(frozen=True)
@@ -44,22 +50,25 @@ class Generated:
     in_place: bool = False  # its result is its first operand
 
 
+Kernels = Mapping[Step, Generated]
+
+
 @cache
 def prelude(headers: tuple[str, ...]) -> str:
     return "\n".join(map(kernel_header, headers))
 
 
-def translation_unit(target: Target, launches: Iterable[Launch]) -> str:
+def translation_unit(target: Target, functions: Iterable[Function]) -> str:
     """Self-contained source."""
-    definitions = {launch.name: launch.definition for launch in launches}
+    definitions = {function.name: function.definition for function in functions}
     return "\n".join([prelude(tuple(target.headers)), *definitions.values()])
 
 
-def function(declarations: Sequence[str], body: str, words: int) -> tuple[str, str]:
-    """Its name and its definition."""
+def function(declarations: Sequence[str], body: str, words: int) -> tuple[str, str, int]:
+    """Gives the fields of a Function."""
     name = "kernel_" + hashlib.sha256(f"{declarations}{body}".encode()).hexdigest()[:24]
     lines = [f"namespace mf::in_{name} {{", *declarations, f"MF_KERNEL({name}, {words}) {{", body, "}", "}\n"]
-    return name, "\n".join(lines)
+    return name, "\n".join(lines), words
 
 
 def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
@@ -99,7 +108,8 @@ def _spread(nest: Nest, target: Target, buffers: Buffers, workspace: Workspace) 
     tiling = target.tile(ordered, vector, buffers)
     if has_columns(nest):
         return banded(ordered, target.bands(ordered, tiling), workspace)
-    if (chunks := target.chunks(ordered, tiling)) <= 1:
+    chunks = maximum(target.chunks(ordered, tiling), 1)
+    if not may_reach(chunks, 2):
         return [nest]
     parts = chunked(ordered if nest.parallel else nest, chunks, workspace, target.turns(ordered, tiling))
     return [part if part.reduced else coalesced(part) for part in parts]

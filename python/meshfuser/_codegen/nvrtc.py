@@ -6,7 +6,7 @@ from typing import Any
 
 from meshfuser._codegen.cache import binaries
 from meshfuser._codegen.cuda import Cuda
-from meshfuser._codegen.kernel import Launch, translation_unit
+from meshfuser._codegen.kernel import Function, translation_unit
 
 # Warnings are off because the printer declares some variables that a kernel may not use.
 OPTIONS = ("--std=c++17", "--disable-warnings")
@@ -50,7 +50,7 @@ def compile_source(source: str, architecture: str, *options: str, output: str = 
         _call("nvrtcDestroyProgram", program)
 
 
-def cubins(target: Cuda, launches: Sequence[Launch], architecture: str) -> dict[str, bytes]:
+def cubins(target: Cuda, functions: Sequence[Function], architecture: str) -> dict[str, bytes]:
     """By name, a binary that defines each function."""
     toolchain = str([version(), architecture, OPTIONS, translation_unit(target, [])])
-    return binaries(launches, toolchain, lambda some: compile_source(translation_unit(target, some), architecture)[0])
+    return binaries(functions, toolchain, lambda some: compile_source(translation_unit(target, some), architecture)[0])

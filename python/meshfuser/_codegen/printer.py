@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from meshfuser._base.symbols import (
+    may_reach,
+)
 from meshfuser._codegen.expressions import Alignment, Expressions, lanes_type
 from meshfuser._codegen.tiling import C_TYPE, Sweep, Tiling, dealt, group_size, sweeps
 from meshfuser._codegen.transposes import Transposition
@@ -271,6 +274,8 @@ class Printer:
         """Tells whether the innermost loop walks along it, no outer one comes back, and no loaded index moves it."""
         nest, vector = self._nest, self._tiling.vector
         is_innermost = vector is (nest.reduced or nest.parallel)[-1] and not self._tiling.transposition
-        walked = [axis for axis in (*nest.parallel, *nest.reduced) if axis.extent > 1 and axis is not nest.chunk]
+        walked = [
+            axis for axis in (*nest.parallel, *nest.reduced) if may_reach(axis.extent, 2) and axis is not nest.chunk
+        ]
         is_read_once = all(index.step(axis) for axis in walked)
         return is_innermost and index.step(vector) == 1 and is_read_once and not index.nodes

@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from meshfuser._base.dtypes import itemsize
-from meshfuser._base.strides import Strides, dense_strides
+from meshfuser._base.strides import Strides, dense_strides, span
+from meshfuser._base.symbols import (
+    typical,
+)
 from meshfuser._codegen.transposes import Transposition
 from meshfuser._core import DataType, Val
 from meshfuser._loops.matmuls import MatmulProblem, matmul_axes, matmul_of
@@ -34,8 +37,7 @@ class Buffers:
 
     def span(self, val: Val) -> int:
         """In elements, from its first to its last."""
-        strides = self.strides.get(val) or dense_strides(val.shape)
-        return sum((extent - 1) * stride for extent, stride in zip(val.shape, strides, strict=True))
+        return span(val.shape, self.strides.get(val) or dense_strides(val.shape))
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,11 @@ def arranged(nest: Nest) -> tuple[Nest, Axis]:
     accesses = [(index, itemsize(val.dtype) * points(index.axes)) for val, index in nest.accesses()]
     vector = fastest(nest)
 
-    def place(axis: Axis) -> tuple[bool, bool, int]:
+    def place(axis: Axis) -> tuple[bool, bool, float]:
         return (
             axis is not nest.chunk,
             axis is vector,
-            -sum(abs(index.step(axis)) * size for index, size in accesses),
+            -sum(abs(typical(index.step(axis))) * typical(size) for index, size in accesses),
         )
 
     parallel = nest.parallel or (Axis(1) if nest.reduced else vector,)

@@ -4,6 +4,10 @@ import itertools
 from dataclasses import dataclass
 
 from meshfuser._base.dtypes import itemsize
+from meshfuser._base.symbols import (
+    may_reach,
+    typical,
+)
 from meshfuser._loops.matmuls import matmul_of
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, points, reachable
 
@@ -21,11 +25,11 @@ class Transposition:
     staged: tuple[Node, ...]
     early: tuple[Store, ...]
     late: tuple[Store, ...]
-    strided_bytes: int  # what is still read or written lane by lane
+    strided_bytes: float  # what is still read or written lane by lane
 
 
-def _strided_bytes(index: Index, node: Node, vector: Axis) -> int:
-    return 0 if index.step(vector) in (0, 1) else itemsize(node.dtype) * points(index.axes)
+def _strided_bytes(index: Index, node: Node, vector: Axis) -> float:
+    return 0 if index.step(vector) in (0, 1) else itemsize(node.dtype) * typical(points(index.axes))
 
 
 def _favours(index: Index, axis: Axis, other: Axis) -> bool:
@@ -48,7 +52,7 @@ def _walked(nest: Nest, first: Axis, second: Axis) -> Transposition:
     after = reachable((s.node for s in late), only_early.__contains__)
     staged = [node for node in after if node in only_early]
     before = reachable([*staged, *(s.node for s in early)])
-    strided = 0
+    strided = 0.0
     for vector, nodes, stores in [(first, before, early), (second, [n for n in after if n not in staged], late)]:
         strided += sum(_strided_bytes(node.index, node, vector) for node in nodes if node.form is Form.LOAD)
         strided += sum(_strided_bytes(store.index, store.node, vector) for store in stores)
@@ -61,7 +65,9 @@ def transposition(nest: Nest, vector: Axis) -> Transposition | None:
         return None
     accesses = [(s.index, s.node) for s in nest.stores] + [(load.index, load) for load in nest.loads()]
     strided = sum(_strided_bytes(index, node, vector) for index, node in accesses)
-    axes = [a for a in nest.parallel if a.extent >= MIN_EXTENT and any(index.step(a) == 1 for index, _ in accesses)]
+    axes = [
+        a for a in nest.parallel if may_reach(a.extent, MIN_EXTENT) and any(index.step(a) == 1 for index, _ in accesses)
+    ]
     walks = [_walked(nest, *pair) for pair in itertools.permutations(axes, 2)] if strided else []
     better = [walk for walk in walks if 0 < len(walk.staged) <= MAX_STAGED and walk.strided_bytes < strided]
     return min(better, key=lambda walk: (walk.strided_bytes, len(walk.staged)), default=None)

@@ -33,7 +33,12 @@ class Replica:
     dtype: DataType
     shape: tuple[int, ...]
     peers: Group
-    is_always_compared: bool  # otherwise only at a program's first run
+    is_compared_if_large: bool
+
+    @property
+    def is_always_compared(self) -> bool:
+        """Tells whether it is compared at every call, and not only at a program's first."""
+        return self.is_compared_if_large or math.prod(self.shape) * itemsize(self.dtype) <= SMALL_BYTES
 
     @property
     def salt(self) -> int:

@@ -57,11 +57,13 @@ def fact(sentence: str) -> Fact:
 
 
 class Fingerprint:
-    """What a rank is about to do. `facts` is called again only to explain a disagreement."""
+    """What a rank is about to do. With a `digest` of them, the `facts` are needed only to explain a disagreement."""
 
-    def __init__(self, facts: Callable[[], Sequence[Fact]], has_failed: bool = False) -> None:
+    def __init__(
+        self, facts: Callable[[], Sequence[Fact]], has_failed: bool = False, digest: bytes | None = None
+    ) -> None:
         self.facts, self._mark = facts, _FAILED if has_failed else _SOUND
-        self._digest = hashlib.blake2b(json.dumps([compared for compared, _ in facts()]).encode()).digest()
+        self._digest = digest or hashlib.blake2b(json.dumps([compared for compared, _ in facts()]).encode()).digest()
         self._latest = "", b""
         self.values: Checksums | None = None
 
@@ -260,7 +262,9 @@ class ConsistencyCheck:
             lines = [f"{who} {failure}" for who, (_, (_, failure)) in claims.items()]
             return "\n".join([*lines, *[f"{ranks_text(others)} failed too"] * bool(others)])
         rows = itertools.zip_longest(*claims.values(), fillvalue=fact("does no more"))
-        row = next(row for row in rows if len({compared for compared, _ in row}) > 1)
+        row = next((row for row in rows if len({compared for compared, _ in row}) > 1), None)
+        if row is None:
+            return f"{' and '.join(claims)} have planned the same call in different ways. This is a fault of meshfuser"
         lines = [f"  {who}: {sentence}" for who, (_, sentence) in zip(claims, row, strict=True)]
         advice = "Make the same calls in the same order on every rank, with the same global shapes and options"
         return "\n".join(["the ranks do not run the same plan:", *reversed(lines), advice])

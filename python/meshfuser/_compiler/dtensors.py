@@ -95,7 +95,7 @@ def placements_of(shape: Sequence[int], layout: Layout) -> tuple[Any, ...]:
     return tuple(map(placement, layout.placements, split_factors(shape, layout) or ()))
 
 
-def wrap(local: Tensor, shape: list[int], layout: Layout, like: Any) -> Tensor:
+def wrap(local: Tensor, shape: Sequence[int], layout: Layout, like: Any) -> Tensor:
     """A DTensor with `like`'s mesh, if that has the layout's ranks, or else with its axis names."""
     from torch.distributed import tensor as theirs
 

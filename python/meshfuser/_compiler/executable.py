@@ -1,27 +1,33 @@
-"""A definition, and the programs compiled from it so far."""
+"""A definition, and the plans and programs that have been made of it so far."""
 
+import logging
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfuser._comm import failures, world
-from meshfuser._compiler import dtensors
+from meshfuser._compiler import dtensors, storage
+from meshfuser._compiler.cache import Recent, Variants
 from meshfuser._compiler.explicit import current_rules
-from meshfuser._compiler.inputs import CallOptions, check_inputs, needs_resolving, resolved
-from meshfuser._compiler.pipeline import Lowered, lower
-from meshfuser._compiler.runnable import Runnable
+from meshfuser._compiler.inputs import CallOptions, check_inputs, check_kinds
+from meshfuser._compiler.pipeline import Arguments, Lowered, lower
+from meshfuser._compiler.plans import CompiledPlan, compiled_plan
+from meshfuser._compiler.runnable import LoadedPlan, Runnable
+from meshfuser._compiler.sizes import Row, form_and_sizes
 from meshfuser._core import Signer, checks_started
 from meshfuser._ir.definition import Definition
-from meshfuser._runtime.memory import release_holes
+from meshfuser._ir.subgraphs import resized
 
 MAX_PROGRAMS = 256
 PLAIN = CallOptions()
+
+_logger = logging.getLogger("meshfuser")
 _sign = Signer(Tensor).sign
 
 
@@ -41,14 +47,24 @@ def _flattened(inputs: Sequence[Any], options: CallOptions) -> tuple[list[Any], 
     return [x.wait() if isinstance(x, Tensor) and hasattr(x, "wait") else x for x in local], options
 
 
+def _at_fixed_sizes(
+    definition: Definition, checked: Arguments, options: CallOptions, sizes: Sequence[int]
+) -> tuple[Definition, Arguments]:
+    return Row(sizes, None).read(definition, checked, options)
+
+
 class Executable:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self.last_plan: Lowered | None = None
-        self._version = -1
-        self._shaping: list[int] = []
-        self._programs = OrderedDict[Any, Runnable]()  # the most recently used is last
-        self._compiling = threading.Lock()
+        self.latest: Runnable | None = None
+        self._compiling = threading.RLock()
+        self._start_afresh(-1)
+
+    def _start_afresh(self, version: int) -> None:
+        self._shaping = self.definition.shaping_inputs() if version >= 0 else []
+        self._plans = Variants[tuple[LoadedPlan, Arguments]]()
+        self._programs = Recent[Runnable](MAX_PROGRAMS)
+        self._version = version
 
     def _rank(self, options: CallOptions) -> int:
         """A fusion with no mesh never waits for other ranks."""
@@ -57,70 +73,101 @@ class Executable:
     def plan(
         self, inputs: Sequence[Any], options: CallOptions, target: torch.device | None = None, rank: int | None = None
     ) -> Lowered:
+        """Lowers the definition for exactly these inputs. It compiles and keeps nothing."""
         inputs, options = _flattened(inputs, options)
-        return lower(
-            self.definition,
-            check_inputs(self.definition, inputs, options, self._rank(options) if rank is None else rank, target),
-        )
+        definition = resized(self.definition, options.symbol_values) if self.definition.symbols else self.definition
+        rank = self._rank(options) if rank is None else rank
+        return lower(definition, check_inputs(definition, inputs, options, rank, target))
 
-    def _key(self, inputs: list[Any], options: CallOptions) -> Any:
+    def _signature(self, inputs: list[Any]) -> tuple[Hashable, ...]:
         if self._version != self.definition.version:
-            self._shaping, self._programs = self.definition.shaping_inputs(), OrderedDict()
-            self._version = self.definition.version
+            self._start_afresh(self.definition.version)
+        return _sign(inputs, self._shaping)
+
+    def _key(self, inputs: list[Any], options: CallOptions) -> Hashable:
         try:
-            key = _sign(inputs, self._shaping), None if options is PLAIN else options
+            key = self._signature(inputs), None if options is PLAIN else options
             hash(key)
         except (RuntimeError, IndexError, TypeError):
             return None  # the inputs are wrong, and checking them will say how
         return key
 
-    def compile(self, inputs: list[Any], options: CallOptions) -> Runnable:
-        """`inputs` are plain tensors and numbers."""
+    def _checked(self, inputs: list[Any], options: CallOptions) -> Arguments:
         for val, mesh in self.definition.meshes():
             if max(mesh.ranks) >= (size := world.world().size):
                 raise RuntimeError(
                     f"{self.definition.title(val)} is on {mesh}, but this job has only {size} rank{'s' * (size > 1)}. "
                     f"Launch it with `meshfuser run -n {max(mesh.ranks) + 1}`, or size the mesh from the Communicator"
                 )
-        arguments = check_inputs(self.definition, inputs, options, self._rank(options))
-        preparations = {position: resolved for position, x in enumerate(inputs) if needs_resolving(x)}
-        group = world.world().group(arguments.ranks) if len(arguments.ranks) > 1 else ()
-        release_holes()
-        return Runnable(self.definition, arguments, preparations, group)
+        return check_kinds(self.definition, inputs, options, self._rank(options))
+
+    def _planned(
+        self, checked: Arguments, options: CallOptions, sizes: Sequence[int], changed: Collection[int] | None
+    ) -> CompiledPlan:
+        row = Row(sizes, changed)
+        definition, arguments = row.read(self.definition, checked, options)
+
+        def make() -> CompiledPlan:
+            plan = compiled_plan(definition, arguments, lower(definition, arguments), row.symbols)
+            row.symbols.seal()
+            return plan
+
+        return storage.stored_or_made(definition, arguments, row.symbols, make)
+
+    def _new_plan(self, checked: Arguments, options: CallOptions, form: Hashable, sizes: Sequence[int]) -> CompiledPlan:
+        changed = self._plans.changed(form, sizes)
+        if (changed or self.definition.symbols) and not (checked.lazy or checked.wrapper):
+            try:
+                return self._planned(checked, options, sizes, changed)
+            except Exception:  # if the call is wrong, planning it with plain numbers says why
+                _logger.debug("a plan with symbolic sizes failed", exc_info=True)
+        return self._planned(checked, options, sizes, None)
+
+    def compile(self, inputs: list[Any], options: CallOptions) -> Runnable:
+        """Makes a program for plain tensors and numbers, from an earlier plan if their sizes meet its conditions."""
+        with self._compiling:
+            if self._key(inputs, PLAIN) is None:
+                self._checked(inputs, options)
+            form, sizes = form_and_sizes(self._signature(inputs), options)
+            if (found := next(self._plans.fitting(form, sizes), None)) is None:
+                checked = self._checked(inputs, options)
+                plan = self._new_plan(checked, options, form, sizes)
+                loaded = LoadedPlan(plan, checked.device, checked.ranks, self.definition.id)
+                self._plans.add(form, sizes, plan.symbols, (loaded, checked))
+                values = plan.symbols.evaluate(sizes)
+                assert values is not None
+            else:
+                (loaded, checked), values = found
+            return Runnable(loaded, values, partial(_at_fixed_sizes, self.definition, checked, options, sizes))
 
     def is_compiled(self, inputs: Sequence[Any]) -> bool:
         return self._key(*_flattened(inputs, PLAIN)) in self._programs
 
     def _found_or_compiled(self, inputs: list[Any], options: CallOptions) -> tuple[Runnable, float]:
-        """With the seconds that compiling took."""
+        """Gives a program, and the seconds that compiling it took."""
         with self._compiling:
-            if compiled := self._programs.get(key := self._key(inputs, options)):
-                self._programs.move_to_end(key)
-                return compiled, 0
-            start, compiled = time.perf_counter(), self.compile(inputs, options)
+            key = self._key(inputs, options)
+            if runnable := self._programs.get(key):
+                return runnable, 0
+            start, runnable = time.perf_counter(), self.compile(inputs, options)
             if key is not None:
-                self._programs[key] = compiled
-            if len(self._programs) > MAX_PROGRAMS:
-                self._programs.popitem(last=False)
-            return compiled, time.perf_counter() - start
+                self._programs.put(key, runnable)
+            return runnable, time.perf_counter() - start
 
     def run(self, inputs: Sequence[Any], options: CallOptions = PLAIN) -> list[Tensor]:
-        return self.run_with_plan(inputs, options)[0]
+        return self.run_and_tell(inputs, options)[0]
 
-    def run_with_plan(self, inputs: Sequence[Any], options: CallOptions) -> tuple[list[Tensor], Lowered]:
+    def run_and_tell(self, inputs: Sequence[Any], options: CallOptions) -> tuple[list[Tensor], Runnable]:
+        """Gives the outputs, and the program that made them."""
         checks = checks_started()
         try:
             flat, compile_seconds = list(inputs), 0.0
-            try:
-                self._programs.move_to_end(key := self._key(flat, options))
-                compiled = self._programs[key]
-            except KeyError:
-                compiled = None
-            if compiled is None:
+            key = self._key(flat, options)
+            if (runnable := self._programs.get(key)) is None:
                 flat, options = _flattened(flat, options)
-                compiled, compile_seconds = self._found_or_compiled(flat, options)
-            self.last_plan = compiled.plan
-            return compiled.run(flat, current_rules(), compile_seconds), compiled.plan
+                runnable, compile_seconds = self._found_or_compiled(flat, options)
+            self.latest = runnable
+            return runnable.run(flat, current_rules(), compile_seconds), runnable
         except Exception as error:
             failures.share_failure(error, checks, lambda: self.definition.ranks() | dtensors.ranks_among(inputs))
             raise

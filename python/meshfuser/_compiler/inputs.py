@@ -1,7 +1,7 @@
 """Checks a call's inputs against the definition, and recovers their global shapes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from meshfuser._ir.definition import Definition
 from meshfuser._ir.factors import DYNAMIC
 from meshfuser._loops.builder import ON_HOST
 from meshfuser._lowering.steps import CallWrapper
+from meshfuser._runtime.assemble import resolved
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class CallOptions:
     for_dtensors: bool = False
     fuses: bool = True
     is_explicit: bool = False
-    sizes_vary: bool = False  # then the kernels for other sizes are compiled as well
+    symbol_values: tuple[int, ...] = ()  # the inputs of the definition's symbols
     wrapper: CallWrapper | None = None  # is put around each library call
     model_arguments: int | None = None  # as in Arguments
 
@@ -60,15 +61,23 @@ def _check_tensor(title: str, val: Val, given: Any) -> None:
             )
 
 
-def _global_shape(
-    definition: Definition, val: Val, given: Tensor, stated: Sequence[int] | None, arrival: Layout | None, rank: int
+def global_shape(
+    definition: Definition,
+    val: Val,
+    given: Sequence[int],
+    stated: Sequence[int] | None,
+    arrival: Layout | None,
+    rank: int,
 ) -> list[int]:
+    """Gives an input's global shape, and raises unless this rank's part of that has the `given` shape."""
+    if arrival and rank not in arrival.mesh:  # this rank holds a placeholder
+        return list(val.shape if stated is None else stated)
     title, mesh = definition.title(val), val.layout.mesh
     with definition.about(val):
         counts = val.domain.shard_counts(mesh)
     inferred = [
         n * count if n_defined == DYNAMIC else n_defined
-        for n, count, n_defined in zip(given.shape, counts, val.shape, strict=True)
+        for n, count, n_defined in zip(given, counts, val.shape, strict=True)
     ]
     shape = inferred if stated is None else list(stated)
     if len(shape) != val.ndim or any(n < 0 or was not in (n, DYNAMIC) for n, was in zip(shape, val.shape, strict=True)):
@@ -76,16 +85,16 @@ def _global_shape(
     layout = arrival or definition.layout(val, shape)
     mesh = layout.mesh
     expected = layout.local_shape(shape, rank)
-    if rank not in mesh or expected == list(given.shape):
+    if rank not in mesh or expected == list(given):
         return shape
     if expected == shape and max(counts, default=1) == 1:
         raise RuntimeError(
-            f"{title} is not sharded, so it must have its whole shape {shape}, but got {list(given.shape)}. "
+            f"{title} is not sharded, so it must have its whole shape {shape}, but got {list(given)}. "
             "To pass a shard, split and parallelize an axis of it"
         )
     uneven = ", and pass global_shapes= if the shards are uneven" if stated is None and DYNAMIC in val.shape else ""
     raise RuntimeError(
-        f"{title} has shape {list(given.shape)} on rank {rank}, but its sharding {layout.describe(shape)} on {mesh} "
+        f"{title} has shape {list(given)} on rank {rank}, but its sharding {layout.describe(shape)} on {mesh} "
         f"gives that rank {expected}. Slice it with multidevice.shard_tensor(tensor, tv){uneven}"
     )
 
@@ -105,14 +114,10 @@ def _device(definition: Definition, inputs: Sequence[Any], requested: torch.devi
     return torch.empty(0, device=requested).device if requested else torch.device("cpu")
 
 
-def check_inputs(
-    definition: Definition,
-    inputs: Sequence[Any],
-    options: CallOptions,
-    rank: int,
-    target: torch.device | None = None,
+def check_kinds(
+    definition: Definition, inputs: Sequence[Any], options: CallOptions, rank: int, target: torch.device | None = None
 ) -> Arguments:
-    """`target` is planned for wherever the inputs are."""
+    """Checks all but the inputs' sizes, and so leaves `shapes` empty. `target` is planned for wherever they are."""
     vals, global_shapes, arrivals = definition.fusion.inputs, options.global_shapes, dict(options.arrivals)
     if len(inputs) != len(vals):
         raise RuntimeError(f"the fusion takes {len(vals)} inputs, {vals}, but got {len(inputs)}")
@@ -120,16 +125,11 @@ def check_inputs(
         raise RuntimeError(
             f"global_shapes needs a shape or None for each of {len(vals)} inputs, but has {len(global_shapes)}"
         )
-    shapes = []
     for position, (val, given) in enumerate(zip(vals, inputs, strict=True)):
-        if position in arrivals and global_shapes and rank not in arrivals[position].mesh:
-            shapes.append(list(global_shapes[position] or ()))  # this rank holds a placeholder
-            continue
-        (_check_scalar if val.is_scalar else _check_tensor)(definition.title(val), val, given)
-        stated = global_shapes[position] if global_shapes else None
-        shapes.append(
-            [] if val.is_scalar else _global_shape(definition, val, given, stated, arrivals.get(position), rank)
-        )
+        if val.is_scalar:
+            _check_scalar(definition.title(val), val, given)
+        elif position not in arrivals or rank in arrivals[position].mesh:
+            _check_tensor(definition.title(val), val, given)
     device = target or _device(definition, inputs, options.device)
 
     def strides(x: Any) -> Strides:
@@ -137,32 +137,38 @@ def check_inputs(
             return ()
         if not x.ndim and x.device.type == "cpu" and device.type != "cpu":
             return ON_HOST
-        return resolved(x).stride()
+        return (resolved(x) if x.is_neg() or x.is_conj() else x).stride()
 
     scalars = {position: inputs[position] for position in definition.shaping_inputs()}
-    misaligned = [position for position, x in enumerate(inputs) if isinstance(x, Tensor) and x.data_ptr() % 16]
+    tensors = {position: x for position, x in enumerate(inputs) if isinstance(x, Tensor)}
+    lazy = [position for position, x in tensors.items() if x.is_neg() or x.is_conj()]
     return Arguments(
-        shapes,
-        arrivals,
-        options.for_dtensors,
-        options.fuses,
-        options.is_explicit,
-        options.sizes_vary,
-        options.model_arguments,
-        scalars,
-        definition.ranks(arrivals.values()),
-        rank,
-        device,
-        [strides(x) for x in inputs],
-        misaligned,
-        options.wrapper,
+        shapes=(),
+        arrivals=arrivals,
+        for_dtensors=options.for_dtensors,
+        fuses=options.fuses,
+        is_explicit=options.is_explicit,
+        model_arguments=options.model_arguments,
+        scalars=scalars,
+        ranks=definition.ranks(arrivals.values()),
+        rank=rank,
+        device=device,
+        strides=[strides(x) for x in inputs],
+        misaligned=[position for position, x in tensors.items() if x.data_ptr() % 16],
+        unresolved=[i for i, x in tensors.items() if x.requires_grad or type(x) is not Tensor or i in lazy],
+        lazy=lazy,
+        ndims=[x.ndim if isinstance(x, Tensor) else 0 for x in inputs],
+        wrapper=options.wrapper,
     )
 
 
-def needs_resolving(x: Any) -> bool:
-    return isinstance(x, Tensor) and (x.requires_grad or x.is_neg() or x.is_conj() or type(x) is not Tensor)
-
-
-def resolved(x: Tensor) -> Tensor:
-    """`x` as plain memory, with no autograd and no pending negation."""
-    return x.detach().resolve_conj().resolve_neg()
+def check_inputs(
+    definition: Definition, inputs: Sequence[Any], options: CallOptions, rank: int, target: torch.device | None = None
+) -> Arguments:
+    checked = check_kinds(definition, inputs, options, rank, target)
+    vals, shapes = definition.fusion.inputs, list[Sequence[int]]()
+    for position, (val, given) in enumerate(zip(vals, inputs, strict=True)):
+        stated = options.global_shapes[position] if options.global_shapes else None
+        arrival = checked.arrivals.get(position)
+        shapes.append([] if val.is_scalar else global_shape(definition, val, given.shape, stated, arrival, rank))
+    return replace(checked, shapes=shapes)

@@ -3,21 +3,19 @@
 import gc
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
 from meshfuser._base.dtypes import Number
 from meshfuser._base.strides import Strides
-from meshfuser._codegen.kernel import Generated, Launch, generate
+from meshfuser._codegen.kernel import Generated, generate
 from meshfuser._codegen.routines import routine
-from meshfuser._codegen.spares import FEW_AND_MANY_ROWS, spare_launches
 from meshfuser._codegen.tiling import Buffers, Target
 from meshfuser._core import Fusion, Layout, Val
 from meshfuser._ir.definition import Definition
 from meshfuser._lowering.localize import localize
-from meshfuser._lowering.matmuls import Chooser
 from meshfuser._lowering.segment import segment
 from meshfuser._lowering.steps import CallWrapper, Fused, HostProgram, Library, Step
 from meshfuser._runtime.backend import backend
@@ -36,7 +34,6 @@ class Arguments:
     for_dtensors: bool  # outputs must lie as a DTensor can
     fuses: bool
     is_explicit: bool
-    sizes_vary: bool
     model_arguments: int | None  # for a model, all of whose plain inputs are replicated: how many are its arguments
     scalars: Mapping[int, Number]  # by position, those that decide a shape
     ranks: Collection[int]  # all that take part
@@ -44,6 +41,9 @@ class Arguments:
     device: torch.device
     strides: Sequence[Strides]
     misaligned: Sequence[int]  # the positions of inputs that do not start at a multiple of 16 bytes
+    unresolved: Sequence[int]  # likewise, of those that are not plain memory
+    lazy: Sequence[int]  # and of those among them that are negated or conjugated, and so will be copied
+    ndims: Sequence[int]  # of the tensors that were given, which for a rank outside their mesh are placeholders
     wrapper: CallWrapper | None = None
 
 
@@ -57,7 +57,6 @@ class Lowered:
     host: HostProgram
     generated: Mapping[Step, Generated]
     target: Target
-    spares: Sequence[Launch]
 
     @cached_property
     def implicit_moves(self) -> list[ImplicitMove]:
@@ -88,21 +87,12 @@ def lower(definition: Definition, arguments: Arguments) -> Lowered:
     sharded, annotated = decompose(bound, arguments.for_dtensors)
     local, target = localize(sharded, arguments.rank, arguments.strides, len(arguments.ranks) > 1), device.target
     kernel_dtypes = device.kernel_dtypes if arguments.fuses else ()
-
-    def lowered(is_ours: Chooser) -> tuple[HostProgram, Buffers]:
-        host = segment(local, arguments.strides, kernel_dtypes, is_ours)
-        return host, Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
-
-    host, buffers = lowered(target.multiplies)
-    host.wrapper = arguments.wrapper
+    host = segment(local, arguments.strides, kernel_dtypes, target.multiplies)
+    buffers = Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
     generated: dict[Step, Generated] = {}
     for step in host.steps:
         if isinstance(step, Fused):
             generated[step] = generate(step.nest, target, buffers)
         elif isinstance(step, Library) and kernel_dtypes and (kernel := routine(step.expr, host.strides, target)):
             generated[step] = kernel
-    # Other sizes may move a product between the library and a kernel, and with it what is fused.
-    choosers = [lambda p, rows=rows: target.multiplies(replace(p, rows=rows)) for rows in FEW_AND_MANY_ROWS]
-    others = map(lowered, choosers if arguments.sizes_vary else ())
-    spares = spare_launches(((s.nest, b) for other, b in others for s in other.steps if isinstance(s, Fused)), target)
-    return Lowered(sharded, annotated, arguments.rank, host, generated, target, spares)
+    return Lowered(sharded, annotated, arguments.rank, host, generated, target)

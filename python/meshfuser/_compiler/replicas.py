@@ -1,11 +1,10 @@
 """Finds the inputs of a plan whose values must be the same on several ranks."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from meshfuser._base.dtypes import itemsize
-from meshfuser._comm.checksums import SMALL_BYTES, Replica
+from meshfuser._comm.checksums import Replica
 from meshfuser._compiler.pipeline import Arguments
 from meshfuser._core import DeviceMesh, Fusion, Layout, Replicate, Val
 from meshfuser._ops.placing import Relabel, is_replicated
@@ -56,22 +55,21 @@ def _ranks_along(axes: MeshAxes, arguments: Arguments) -> set[int]:
     return set(mesh.peers(arguments.rank, sorted(axis for _, axis in axes))) if arguments.rank in mesh else set()
 
 
-def replicas(sharded: Fusion, shared: Sequence[Val], arguments: Arguments, everything: bool) -> list[Replica]:
-    """Chooses among the `shared` inputs, which all ranks list alike. With `everything`, it leaves none out."""
+def replicas(
+    sharded: Fusion, shared: Sequence[Val], arguments: Arguments
+) -> tuple[tuple[Replica, ...], tuple[Replica, ...]]:
+    """Chooses among the `shared` inputs, which all ranks list alike: those to compare usually, and all that can be."""
     met, positions = _axes_met(sharded), {val: position for position, val in enumerate(sharded.inputs)}
-    found = []
+    written, usual, everything = set(sharded.aliases), list[Replica](), list[Replica]()
     for number, val in enumerate(shared):
         position, peers = positions[val], _holders(val, arguments)
-        is_models = arguments.model_arguments is not None and is_replicated(val.layout)
-        if position in arguments.arrivals and not everything:
+        if len(peers) < 2:
             continue
-        if not (everything or is_models):
+        shape = tuple(val.layout.local_shape(val.shape, arguments.rank))
+        everything.append(Replica(position, number, val.name, val.dtype, shape, tuple(sorted(peers)), True))
+        if arguments.model_arguments is None or not is_replicated(val.layout):
             peers &= _ranks_along(met[val], arguments)
-        if len(peers) < 2 or arguments.rank not in peers:
-            continue
-        shape = val.layout.local_shape(val.shape, arguments.rank)
-        is_argument = position < (arguments.model_arguments or 0) and val not in sharded.aliases
-        is_small = math.prod(shape) * itemsize(val.dtype) <= SMALL_BYTES
-        always = everything or is_argument or is_small
-        found.append(Replica(position, number, val.name, val.dtype, tuple(shape), tuple(sorted(peers)), always))
-    return found
+        if position not in arguments.arrivals and len(peers) > 1 and arguments.rank in peers:
+            is_argument = position < (arguments.model_arguments or 0) and val not in written
+            usual.append(replace(everything[-1], peers=tuple(sorted(peers)), is_compared_if_large=is_argument))
+    return tuple(usual), tuple(everything)

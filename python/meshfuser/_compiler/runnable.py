@@ -1,54 +1,71 @@
 """A compiled program, and what surrounds each run of it."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfuser._base import _torch
+from meshfuser._base.symbols import Template
 from meshfuser._comm import world
 from meshfuser._comm.checksums import Checksums
-from meshfuser._comm.consistency import Checks, ConsistencyCheck, Fingerprint
+from meshfuser._comm.consistency import Checks, ConsistencyCheck, Fact, Fingerprint
 from meshfuser._comm.transport import Group
 from meshfuser._comm.watch import end_wait
-from meshfuser._compiler import facts, profile
+from meshfuser._compiler import facts
 from meshfuser._compiler.explicit import Rules
-from meshfuser._compiler.pipeline import Arguments, lower
-from meshfuser._compiler.replicas import replicas
-from meshfuser._core import Company, Program
+from meshfuser._compiler.pipeline import Arguments, Lowered, lower
+from meshfuser._compiler.plans import CompiledPlan, Returned
+from meshfuser._core import Company, Program, Values
 from meshfuser._ir.definition import Definition
-from meshfuser._runtime.assemble import assemble, load
+from meshfuser._runtime import profile
+from meshfuser._runtime.assemble import Assembler
+
+
+def _sentences(source: Callable[[], tuple[Definition, Arguments]]) -> list[Fact]:
+    definition, arguments = source()
+    found = facts.facts(definition, arguments, lower(definition, arguments).sharded)
+    return [(str(compared), sentence()) for compared, sentence in found]
+
+
+class LoadedPlan:
+    """A plan whose kernels are compiled. Making one involves no other rank."""
+
+    def __init__(self, plan: CompiledPlan, device: torch.device, ranks: Collection[int], fusion_id: int) -> None:
+        self.plan, self.device, self.fusion_id = plan, device, fusion_id
+        self.group: Group = world.world().group(ranks) if len(ranks) > 1 else ()
+        self.assembler = Assembler(plan.listing, device)
+        self.kinds, self.replicas = Template(plan.kinds), Template(plan.replicas)
 
 
 class Runnable:
-    """A definition, compiled for one kind of inputs. Making one involves no other rank."""
+    """A plan at one set of sizes. Making one involves no other rank."""
 
-    def __init__(
-        self,
-        definition: Definition,
-        arguments: Arguments,
-        preparations: Mapping[int, Callable[[Tensor], Tensor]],
-        group: Group,
-    ) -> None:
-        self.plan = plan = lower(definition, arguments)
-        self.group, self._device, self._id = group, arguments.device, definition.id
-        self._parts = plan.host, plan.generated, load(plan.generated, plan.spares, arguments.device)
-        self._preparations = preparations
+    def __init__(self, loaded: LoadedPlan, values: Values, source: Callable[[], tuple[Definition, Arguments]]) -> None:
+        """`source` gives what the plan was made from, at these sizes."""
+        self._loaded, self._values, self._source = loaded, values, source
+        self.group, self._device = loaded.group, loaded.device
         self._check: ConsistencyCheck | None = None
-        self._program = None if group else self._assembled(None)
-        if group:
+        self._program = None if self.group else loaded.assembler.assemble(values, None)
+        if self.group:
+            assert loaded.plan.digest is not None
             self._job = world.world()
-            self._fingerprint = Fingerprint(lambda: list(facts.facts(definition, arguments, plan.sharded)))
-            self._definition, self._arguments = definition, arguments
+            self._fingerprint = Fingerprint(partial(_sentences, source), digest=loaded.plan.digest.at(values))
 
-    def _assembled(self, check: ConsistencyCheck | None) -> Program:
-        return assemble(*self._parts, self._device, self._preparations, check)
+    @cached_property
+    def lowered(self) -> Lowered:
+        """Plans it again, for those who need its graphs."""
+        return lower(*self._source())
+
+    def returned(self) -> list[Returned]:
+        kinds = self._loaded.kinds.at(self._values)
+        return [kinds[number] for number in self._loaded.plan.returned]
 
     def run(self, inputs: list[Any], rules: Rules | None, compile_seconds: float = 0) -> list[Tensor]:
         if rules:
-            rules.enforce(self.plan.implicit_moves)
+            rules.enforce(self.lowered.implicit_moves)
         if not self.group:
             return self._run(inputs, compile_seconds)
         self._job.take_turn(self.group)
@@ -66,7 +83,10 @@ class Runnable:
 
     def _break_off(self, error: BaseException) -> None:
         try:
-            self._check.break_off(error) if self._check else end_wait(error)
+            if self._check:
+                self._check.break_off(error)
+            else:
+                end_wait(error)
         finally:
             self._job.turns.release()
 
@@ -84,13 +104,14 @@ class Runnable:
         return partial(getattr, self._job.turns, "is_forked") if self.group else bool
 
     def _fingerprints(self, check: ConsistencyCheck, inputs: list[Any]) -> Checksums:
-        sharded, arguments = self.plan.sharded, self._arguments
-        shared, _ = facts.shared_part(self._definition, arguments, sharded)
-        found = replicas(sharded, shared, arguments, everything=check.checks is Checks.ALL_VALUES)
-        tensors = {position: x for position, x in enumerate(inputs) if isinstance(x, Tensor)}
+        replicas = self._loaded.replicas
+        if check.checks is Checks.ALL_VALUES:
+            replicas = Template(self._loaded.plan.all_replicas)
+        found = replicas.at(self._values)
+        tensors = {x.position: inputs[x.position] for x in found if isinstance(inputs[x.position], Tensor)}
         on_gpu = {position for position, x in tensors.items() if not x.is_cpu}
         contiguous = {position for position, x in tensors.items() if x.is_contiguous()}
-        return Checksums(found, arguments.rank, on_gpu, contiguous, check.rounds)
+        return Checksums(found, self._job.rank, on_gpu, contiguous, check.rounds)
 
     def _connect(self, inputs: list[Any]) -> None:
         """Connections are made together, so the first run's check comes before everything."""
@@ -100,7 +121,7 @@ class Runnable:
         if check.checks:
             check.confirm(self._fingerprint, inputs=inputs)
             self._check = check
-        self._program = self._assembled(self._check)
+        self._program = self._loaded.assembler.assemble(self._values, self._check)
 
     def _run(self, inputs: list[Any], compile_seconds: float) -> list[Tensor]:
         assert self._program is not None
@@ -108,5 +129,6 @@ class Runnable:
             with torch.autocast(self._device.type, enabled=False):  # it would change the dtypes of library calls
                 return self._run(inputs, compile_seconds)
         if profile.state.depth:
-            return profile.profiled(self._program, self.plan, self._device, inputs, self._id, compile_seconds)
+            listing, number = self._loaded.plan.listing, self._loaded.fusion_id
+            return profile.profiled(self._program, listing, self._values, self._device, inputs, number, compile_seconds)
         return self._program.run(inputs)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from meshfuser._core import Cut, DataType, DeviceMesh, Expr, IterType, Layout, Val, Window
+from meshfuser._core import Cut, DataType, DeviceMesh, Expr, IterType, Layout, Symbols, Val, Window
 from meshfuser._ir.extents import Size
 from meshfuser._ir.factors import Factor
 from meshfuser._ir.graph import Graph
@@ -29,6 +29,7 @@ class Definition(Graph):
         self.version = 0
         self.is_class_api = False  # where nvFuser's two APIs differ, which one it was written for
         self.is_from_torch = False  # then only its inputs and its Place ops say how anything lies
+        self.symbols: Symbols | None = None  # those of a trace, if its sizes are symbolic
         self.id = next(_ids)
         self.input_positions: dict[Val, int] = {}
         # What a frontend was told of each input, to print it again. Plans go by the tensors that really come.

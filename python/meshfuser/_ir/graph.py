@@ -4,6 +4,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from meshfuser._base.dtypes import Number, converted, number_dtype
+from meshfuser._base.symbols import (
+    current,
+)
 from meshfuser._core import DataType, Fusion, IterType, Layout, TensorDomain, Val
 from meshfuser._ir.factors import Factor, Factors
 from meshfuser._ir.op import Application, Op
@@ -39,7 +42,7 @@ class Graph:
     def constant(self, value: Number, dtype: DataType | None = None) -> Val:
         dtype = dtype or number_dtype(value)
         value = converted(value, dtype)
-        return self.fusion.add_scalar(dtype, value, repr(value))
+        return self.fusion.add_scalar(dtype, value, repr(current(value)))
 
     def like(
         self,

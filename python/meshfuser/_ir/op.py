@@ -10,6 +10,11 @@ import torch
 
 from meshfuser._base.dtypes import TORCH_DTYPE, Number, widened
 from meshfuser._base.strides import Strides
+from meshfuser._base.symbols import (
+    current,
+    is_symbolic,
+    pinned,
+)
 from meshfuser._core import Cut, DataType, Expr, Partial, Replicate, Val
 from meshfuser._ir.factors import DYNAMIC, Factor, Factors
 from meshfuser._loops.builder import NestBuilder, Point
@@ -36,8 +41,11 @@ ADDITIVE = ("sum", "avg")  # the pending reductions that commute with a linear m
 def whole_number(scalar: Val) -> int:
     """Gives a constant as an extent or an index. A float may be off by its rounding, as 49 * (1 / 49) is."""
     value = scalar.value
+    if isinstance(current(value), int) and is_symbolic(value):
+        return value  # type: ignore[return-value]
+    value = pinned(value)
     if not isinstance(value, float):
-        return int(value)  # type: ignore[arg-type]
+        return int(value)
     rounding = 8 * torch.finfo(TORCH_DTYPE[widened(scalar.dtype)]).eps * max(abs(value), 1)
     if not abs(value) < 2**63 or abs(value - round(value)) > min(rounding, 0.125):
         raise RuntimeError(
@@ -101,6 +109,10 @@ class Op:
     def reference(self, *operands: Any) -> Any:
         """The results in PyTorch. Scalars are Python numbers."""
         raise NotImplementedError
+
+    def folded(self, *operands: Any) -> Number:
+        """Gives the result for operands that are all constants, some of which may be symbols."""
+        return self.reference(*map(pinned, operands)).item()
 
     def on(self, device: torch.device) -> Callable[..., Any]:
         """`reference`, for an op that has to be told the device because no operand is a tensor."""
@@ -197,7 +209,7 @@ class Application:
     origin: str = ""  # the op and the line that the user wrote, as "linear at model.py:12"
 
     def describe(self, inputs: Sequence[Val]) -> str:
-        operands = [val.name if val.value is None else repr(val.value) for val in inputs]
+        operands = [val.name if val.value is None else repr(current(val.value)) for val in inputs]
         attributes = [
             f"{name}={list(value) if isinstance(value, tuple) else getattr(value, 'name', value)}"
             for name, value in self.op.attributes().items()

@@ -1,9 +1,13 @@
 """Takes one definition out of a larger one."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TypeVar
 
-from meshfuser._core import Expr, Val
+from meshfuser._base.symbols import Template
+from meshfuser._core import Expr, Symbols, Val
 from meshfuser._ir.definition import Definition
+
+T = TypeVar("T")
 
 
 def between(ends: Iterable[Val], is_start: Callable[[Val], bool]) -> tuple[list[Val], list[Expr]]:
@@ -55,13 +59,14 @@ def extract(
     outputs: Sequence[Val],
     written: Sequence[tuple[Val, Val]] = (),
     anchors: Collection[Val] | None = None,
+    symbols: Symbols | None = None,
 ) -> Definition:
     """Makes a definition whose values keep their names. `written` pairs an input with what overwrites it.
 
     With `anchors`, its ops are `in_shared_order`.
     """
     definition = Definition()
-    definition.is_from_torch = True
+    definition.is_from_torch, definition.symbols = True, symbols
     twins = {val: definition.add_input(definition.like(val)) for val in inputs}
     given, ends = set(inputs), [*outputs, *(val for _, val in written)]
     for expr in between(ends, given.__contains__)[1] if anchors is None else in_shared_order(ends, given, anchors):
@@ -74,4 +79,30 @@ def extract(
         definition.fusion.add_output(twins[val])
     for target, val in written:
         definition.fusion.add_output(twins[val], twins[target])
+    return definition
+
+
+def resized(traced: Definition, inputs: Sequence[int]) -> Definition:
+    """Copies a symbolic trace for other inputs of its symbols, which may be symbols of a plan."""
+    values = traced.symbols.evaluate(inputs) if traced.symbols else None
+    if values is None:
+        raise RuntimeError(
+            "the backward of a compiled function depends on sizes in a way that its forward did not foresee. "
+            "Use all of the function's differentiable results in the loss, or compile it anew for these sizes"
+        )
+
+    def sized(data: T) -> T:
+        return Template(data).at(values)
+
+    definition, fusion = Definition(), traced.fusion
+    definition.is_from_torch = True
+    twins = {val: definition.add_input(definition.like(val, shape=sized(val.shape))) for val in fusion.inputs}
+    for expr in fusion.live_exprs():
+        operands = [twins[x] if x.value is None else definition.constant(sized(x.value), x.dtype) for x in expr.inputs]
+        definition.origin = expr.call.origin
+        for val, twin in zip(expr.outputs, definition.apply_many(sized(expr.call.op), *operands), strict=True):
+            twin.name, twin.layout = val.name, val.layout
+            twins[val] = twin
+    for val, alias in zip(fusion.outputs, fusion.aliases, strict=True):
+        definition.fusion.add_output(twins[val], alias and twins[alias])
     return definition

@@ -1,6 +1,5 @@
 """Builds the loop nest of one value, by asking each op for one element of its result."""
 
-import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +7,8 @@ from dataclasses import dataclass, field
 
 from meshfuser._base.dtypes import Kind, Number, converted, kind
 from meshfuser._base.strides import Strides
-from meshfuser._core import DataType, Val
+from meshfuser._base.symbols import always_divides, common_divisor
+from meshfuser._core import DataType, Operator, Symbol, Val, compute
 from meshfuser._loops.matmuls import MatmulProblem
 from meshfuser._loops.nest import Axis, Form, Index, Node, Nodes, address, index_of
 
@@ -36,11 +36,13 @@ class _Refine(Exception):
 
 def word(value: Number, dtype: DataType) -> int:
     """A number as a kernel argument: a float's or a double's bits, or an integer."""
+    if isinstance(value, Symbol) and kind(dtype) is Kind.FLOAT:
+        return compute(Operator.float64_bits if dtype is DataType.Double else Operator.float32_bits, value)
     if dtype is DataType.Double:
         return struct.unpack("q", struct.pack("d", value))[0]
     if kind(dtype) is Kind.FLOAT:
         return struct.unpack("i", struct.pack("f", value))[0]
-    return int(value.real)
+    return value if isinstance(value, Symbol) else int(value.real)
 
 
 class NestBuilder:
@@ -97,7 +99,7 @@ class NestBuilder:
 
     def position(self, index: Index) -> Node:
         bounds = index.bounds
-        narrow = bounds is not None and max(map(abs, bounds)) < 2**31
+        narrow = bounds is not None and bounds[0] > -(2**31) and bounds[1] < 2**31
         return self._nodes.make(Form.POSITION, DataType.Int32 if narrow else DataType.Int, index=index)
 
     def within(self, index: Index, extent: int) -> Node | bool:
@@ -124,13 +126,14 @@ class NestBuilder:
         return self.apply(CHOICE, chosen.dtype, condition, chosen, outside())
 
     def divmod(self, index: Index, divisor: int) -> tuple[Index, Index]:
-        whole = Index(index.offset // divisor, tuple((a, s // divisor) for a, s in index.terms if s % divisor == 0))
+        multiples = tuple((atom, step // divisor) for atom, step in index.terms if always_divides(divisor, step))
+        whole = Index(index.offset // divisor, multiples)
         rest = index + whole * -divisor
         bounds = rest.bounds
         if bounds and bounds[0] >= 0 and bounds[1] < divisor:
             return whole, rest
         for axis in rest.axes:
-            inner = math.gcd(axis.extent, divisor // math.gcd(divisor, rest.step(axis)))
+            inner = common_divisor(axis.extent, divisor // common_divisor(divisor, rest.step(axis)))
             if 1 < inner < axis.extent:
                 raise _Refine(axis, inner)
         position = self.position(index)

@@ -2,6 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from meshfuser._base.symbols import (
+    always_divides,
+    always_equal,
+    typical,
+)
 from meshfuser._loops.columns import can_run, has_columns, is_outer, turned
 from meshfuser._loops.matmuls import matmul_axes, matmul_of
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Nodes, coalesced, points, rewritten
@@ -14,18 +19,19 @@ Pieces = dict[Axis, list[Axis]]
 
 def _paired(ours: Sequence[Axis], theirs: Sequence[Axis]) -> Pieces | None:
     """Cuts two sequences of axes into common pieces, so that both count through the same points."""
-    if points(ours) != points(theirs):
+    if not always_equal(points(ours), points(theirs)):
         return None
     pieces: Pieces = {axis: [] for axis in (*ours, *theirs)}
     stacks = list(ours), list(theirs)
     while stacks[0]:
         left = [stack[-1].extent // points(pieces[stack[-1]]) for stack in stacks]
-        if max(left) % min(left):
+        smaller, larger = sorted(left, key=typical)
+        if not always_divides(smaller, larger):
             return None
-        piece = Axis(min(left))
+        piece = Axis(smaller)
         for stack, extent in zip(stacks, left, strict=True):
             pieces[stack[-1]].insert(0, piece)
-            if extent == piece.extent:
+            if always_equal(extent, piece.extent):
                 stack.pop()
     return pieces
 
@@ -37,7 +43,7 @@ def _alignment(first: Nest, second: Nest) -> Pieces | None:
     shared = [(load.detail, load.index) for load in second.loads() if load.detail in touched]
     if not shared:
         return None
-    val, index = max(shared, key=lambda access: (points(access[1].axes), access[0] in stored))
+    val, index = max(shared, key=lambda access: (typical(points(access[1].axes)), access[0] in stored))
     ours, theirs = touched[val].axes, index.axes
     pieces = _paired(ours, theirs)
     if pieces is None:

@@ -11,6 +11,11 @@ from functools import cached_property
 from typing import Any
 
 from meshfuser._base.dtypes import itemsize
+from meshfuser._base.symbols import (
+    always_equal,
+    may_reach,
+    typical,
+)
 from meshfuser._core import DataType, Val
 
 _serials = itertools.count()
@@ -38,7 +43,7 @@ class Index:
         return index
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.offset + other, self.terms)
         terms = dict(self.terms)
         for atom, step in other.terms:
@@ -59,7 +64,7 @@ class Index:
     @property
     def axes(self) -> list[Axis]:
         """The axes among the terms, largest step first."""
-        return [atom for atom, _ in sorted(self.terms, key=lambda term: -term[1]) if isinstance(atom, Axis)]
+        return [atom for atom, _ in sorted(self.terms, key=lambda term: -typical(term[1])) if isinstance(atom, Axis)]
 
     @property
     def bounds(self) -> tuple[int, int] | None:
@@ -220,8 +225,9 @@ def fastest(nest: Nest) -> Axis:
     """Gives the axis along which most bytes are contiguous, preferring one that is long enough for a vector."""
     accesses = [(index, itemsize(val.dtype) * points(index.axes)) for val, index in nest.accesses()]
 
-    def merit(axis: Axis) -> tuple[bool, int, int]:
-        return axis.extent >= 8, sum(size for index, size in accesses if index.step(axis) == 1), axis.extent
+    def merit(axis: Axis) -> tuple[bool, float, float]:
+        contiguous = sum(typical(size) for index, size in accesses if index.step(axis) == 1)
+        return may_reach(axis.extent, 8), contiguous, typical(axis.extent)
 
     is_by_rows = any(node.form is Form.COLUMN for node in nest.nodes)
     candidates = nest.reduced if is_by_rows else [axis for axis in nest.axes if axis is not nest.chunk]
@@ -259,7 +265,7 @@ def coalesced(nest: Nest) -> Nest:
     def merge(axes: Sequence[Axis]) -> tuple[Axis, ...]:
         chains = [[axis] for axis in axes]
         for outer, inner in itertools.permutations(axes, 2):
-            if all(index.step(outer) == index.step(inner) * inner.extent for index in indices):
+            if all(always_equal(index.step(outer), index.step(inner) * inner.extent) for index in indices):
                 above = next((chain for chain in chains if chain[-1] is outer), None)
                 below = next((chain for chain in chains if chain[0] is inner), None)
                 if above and below and above is not below:

@@ -8,6 +8,9 @@ import itertools
 from collections import defaultdict
 from dataclasses import replace
 
+from meshfuser._base.symbols import (
+    may_reach,
+)
 from meshfuser._core import DataType
 from meshfuser._loops.builder import BOTH, CHOICE, WITHIN
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Nodes, Store, index_of, points, rewritten
@@ -61,7 +64,8 @@ def _piece(nest: Nest, axis: Axis, starts: list[int], length: int) -> Nest:
 def _cut(nest: Nest, axis: Axis) -> list[Nest]:
     starts = defaultdict(list)
     for start, end in itertools.pairwise(_boundaries(nest, axis)):
-        starts[end - start].append(start)
+        if end > start:  # two symbols may be equal
+            starts[end - start].append(start)
     if starts == {axis.extent: [0]}:
         return [nest]
     return [_piece(nest, axis, some, length) for length, some in starts.items()]
@@ -69,7 +73,7 @@ def _cut(nest: Nest, axis: Axis) -> list[Nest]:
 
 def pieces(nest: Nest) -> list[Nest]:
     """Gives nests that together do the work of `nest`, with fewer range tests."""
-    most = MAX_NESTS if points(nest.axes) >= WORTH_A_LAUNCH else 1
+    most = MAX_NESTS if may_reach(points(nest.axes), WORTH_A_LAUNCH) else 1
     nests = [nest]
     for axis in nest.parallel:
         cut = [piece for whole in nests for piece in _cut(whole, axis)]

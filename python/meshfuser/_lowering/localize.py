@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from meshfuser._base.dtypes import widened
+from meshfuser._base.dtypes import Kind, kind, widened
 from meshfuser._base.strides import Strides, dense_strides
 from meshfuser._core import Cut, DataType, Expr, Fusion, Layout, Partial, Val
 from meshfuser._ir.factors import Factor, Factors
@@ -34,11 +34,12 @@ class Exchange(Op):
     kind: str = field(repr=False)
     group: tuple[int, ...]
     dtype: DataType = field(repr=False)
-    shapes: tuple[Sequence[int], Sequence[int]] = field(repr=False)  # before and after
-    sends: Sequence[Region] = field(repr=False)
-    receives: Sequence[Region] = field(repr=False)
+    shape: tuple[int, ...] = field(repr=False)  # global
+    sources: tuple[Layout, ...] = field(repr=False)  # of its operands
+    target: Layout = field(repr=False)
+    rank: int = field(repr=False)
     operator: str = field(default="", repr=False)
-    tensor: str = field(default="", repr=False)  # for messages
+    tensor: str = field(default="", repr=False)  # its name and dtype, for messages
     phase: Phase = field(default=Phase.WHOLE, repr=False)
 
     @property
@@ -48,6 +49,34 @@ class Exchange(Op):
     @property
     def communicates(self) -> bool:
         return self.kind not in ("slice", "join")
+
+    @property
+    def is_plain_sum(self) -> bool:
+        is_summed = self.operator == "sum" and kind(self.dtype) in (Kind.INTEGER, Kind.FLOAT)
+        return is_summed and self.kind == "all_reduce" and self.phase is Phase.WHOLE
+
+    @property
+    def title(self) -> str:
+        return f"the {self.kind} of {self.tensor}{self.sources[0].describe(self.shape)}"
+
+    @property
+    def shapes(self) -> tuple[Sequence[int], Sequence[int]]:
+        """Gives this rank's shape before and after."""
+        after = self.target.local_shape(self.shape, self.rank) if self.rank in self.target.mesh else [0]
+        return self.sources[0].local_shape(self.shape, self.rank), after
+
+    def sent_regions(self) -> Sequence[Region]:
+        source, peers = self.sources[0], self.group
+        if self.kind == "send_recv":
+            peers = tuple(peer for peer in peers if self.rank in _sources(source, self.target, peer))
+        return [source.overlap(self.shape, self.rank, self.target, p) if p in peers else None for p in self.group]
+
+    def received_regions(self) -> Sequence[Region]:
+        if self.kind == "join":
+            return [self.target.overlap(self.shape, self.rank, chunk, self.rank) for chunk in self.sources]
+        source = self.sources[0]
+        peers = _sources(source, self.target, self.rank) if self.kind == "send_recv" else self.group
+        return [self.target.overlap(self.shape, self.rank, source, p) if p in peers else None for p in self.group]
 
 
 @dataclass(frozen=True)
@@ -75,29 +104,25 @@ def _sources(source: Layout, target: Layout, receiver: int) -> list[int]:
 
 def _local_reshard(step: Reshard, before: Val, after: Val, rank: int) -> Op:
     shape, source, target = before.shape, before.layout, after.layout
-    shapes = source.local_shape(shape, rank), target.local_shape(shape, rank)
+    between = tuple(shape), (source,), target, rank
     if step.kind == "slice":
         region = source.overlap(shape, rank, target, rank)
         if all(len(runs) <= 1 for runs in region):
             ranges = [runs[0] if runs else (0, 0) for runs in region]
             return Slice(tuple(begin for begin, _ in ranges), tuple(end for _, end in ranges))
-        return Exchange("slice", (rank,), before.dtype, shapes, [region], [])
+        return Exchange("slice", (rank,), before.dtype, *between)
     if step.kind == "send_recv":
         group = sorted({*source.mesh.ranks, *target.mesh.ranks})
-        receivers, senders = [p for p in group if rank in _sources(source, target, p)], _sources(source, target, rank)
     else:
         group = sorted(source.mesh.peers(rank, step.axes))
-        receivers = senders = group
     pending = source.at(step.axes[0]) if step.axes else None
     return Exchange(
         step.kind,
         tuple(group),
         widened(before.dtype) if step.reduces else before.dtype,
-        (shapes[0], shapes[1] if rank in target.mesh else [0]),
-        [source.overlap(shape, rank, target, peer) if peer in receivers else None for peer in group],
-        [target.overlap(shape, rank, source, peer) if peer in senders else None for peer in group],
+        *between,
         pending.op if isinstance(pending, Partial) else "",
-        str(before),
+        f"{before.name}: {before.type.partition('[')[0]}",
     )
 
 
@@ -117,7 +142,8 @@ def _local_join(expr: Expr, chunks: list[Val], result: Val, rank: int) -> tuple[
     runs = [region[window.cut.dim] for region in regions]
     if all(len(ranges) <= 1 for ranges in runs):
         return Cat(window.cut.dim, len(chunks)), [chunks[i] for i in sorted(range(len(chunks)), key=runs.__getitem__)]
-    return Exchange("join", (rank,), result.dtype, ([0], result.shape), [], regions), chunks
+    sources = tuple(chunk.layout for chunk in expr.inputs)
+    return Exchange("join", (rank,), result.dtype, tuple(whole.shape), sources, whole.layout, rank), chunks
 
 
 def _stretched(graph: Graph, expr: Expr, operands: list[Val], results: list[Val]) -> list[Val]:

@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 from meshfuser._base.dtypes import itemsize
+from meshfuser._base.symbols import (
+    typical,
+)
 from meshfuser._core import Expr, Fusion, Val
 from meshfuser._ops.assembly import Cat
 from meshfuser._ops.functions import cost
@@ -69,7 +72,9 @@ def _inlines(expr: Expr, sites: set[tuple[Val, Hashable]], inlined: Counter[Val]
     count = _points(expr.outputs[0])
     for root, _ in sites:
         # A kernel computes a single value before its loops, so that is never repeated.
-        is_repeated = isinstance(op, Pointwise) and count > 1 and _points(root) > MAX_REPEATS[cost(expr)] * count
+        is_repeated = False
+        if isinstance(op, Pointwise) and count > 1:
+            is_repeated = typical(_points(root)) > MAX_REPEATS[cost(expr)] * typical(count)
         if is_repeated or inlined[root] >= MAX_INLINED:
             return False
     return True

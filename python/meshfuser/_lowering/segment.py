@@ -129,7 +129,9 @@ def _as_alias(val: Val, dims: Sequence[Sequence[Axis]], node: Node) -> Alias | N
         return None
     dense = dense_strides(val.shape)
     strides = [dense[dim] if extent == 1 else strides[dim] for dim, extent in enumerate(val.shape)]
-    return Alias(val, node.detail, tuple(strides), node.index.offset) if min(strides, default=0) >= 0 else None
+    return (
+        Alias(val, node.detail, tuple(strides), node.index.offset) if all(stride >= 0 for stride in strides) else None
+    )
 
 
 def _may_alias(alias: Alias, local: Fusion, outputs: Collection[Val], strides: Strides) -> bool:

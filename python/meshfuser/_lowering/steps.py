@@ -58,6 +58,7 @@ class Alias:
 
 
 Step = Fused | Library | Alias
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 # Given an op and the function that runs it, the function to run instead.
 CallWrapper = Callable[[Expr, Callable[..., Any]], Callable[..., Any]]
 
@@ -72,4 +73,3 @@ class HostProgram:
     write_backs: Sequence[tuple[Val, Val]]
     strides: dict[Val, Strides]
     steps: list[Step] = field(default_factory=list)
-    wrapper: CallWrapper | None = None  # is put around each library call

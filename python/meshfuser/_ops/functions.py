@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from meshfuser._base.dtypes import Kind, kind
+from meshfuser._base.symbols import current
 from meshfuser._core import DataType, Expr, Val
 from meshfuser._ir.op import ADDITIVE
 from meshfuser._ops import promotion as rules
@@ -62,6 +63,10 @@ def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor
     return reference
 
 
+def _quotient(a: float, b: float) -> float:
+    return a / b if isinstance(current(a), float) else a // b
+
+
 def _rounding(name: str, function: str) -> Pointwise:
     return declare(name, 1, rules.unchanged, by_kind(function + "({0})", "{0}"), kinds=REAL)
 
@@ -78,16 +83,34 @@ def _in_numerator(operator: str, partial: Sequence[bool]) -> bool:
     return operator in ADDITIVE and not partial[1]
 
 
-add = declare("add", 2, rules.promote, "{0} + {1}", linear=_in_all)
-sub = declare("sub", 2, rules.promote, "{0} - {1}", linear=_in_all)
-mul = declare("mul", 2, rules.promote, "product({0}, {1})", linear=_in_one)
+add = declare("add", 2, rules.promote, "{0} + {1}", linear=_in_all, on_sizes=operator.add)
+sub = declare("sub", 2, rules.promote, "{0} - {1}", linear=_in_all, on_sizes=operator.sub)
+mul = declare("mul", 2, rules.promote, "product({0}, {1})", linear=_in_one, on_sizes=operator.mul)
 _QUOTIENT = by_kind("{0} / {1}", "quotient({0}, {1})")
-div = declare("div", 2, rules.promote, _QUOTIENT, _dividing(torch.div), linear=_in_numerator, cost=Cost.MODERATE)
-truediv = declare("truediv", 2, rules.to_float, "{0} / {1}", torch.div, linear=_in_numerator, cost=Cost.MODERATE)
+div = declare(
+    "div",
+    2,
+    rules.promote,
+    _QUOTIENT,
+    _dividing(torch.div),
+    linear=_in_numerator,
+    on_sizes=_quotient,
+    cost=Cost.MODERATE,
+)
+truediv = declare(
+    "truediv",
+    2,
+    rules.to_float,
+    "{0} / {1}",
+    torch.div,
+    linear=_in_numerator,
+    on_sizes=operator.truediv,
+    cost=Cost.MODERATE,
+)
 declare("pow", 2, rules.promote, _power, cost=Cost.HIGH)
-neg = declare("neg", 1, rules.promote, "-{0}", linear=_in_one)
-declare("reciprocal", 1, rules.to_float, "1 / {0}", cost=Cost.MODERATE)
-sqrt = declare("sqrt", 1, rules.to_float, "sqrt({0})", cost=Cost.MODERATE)
+neg = declare("neg", 1, rules.promote, "-{0}", linear=_in_one, on_sizes=operator.neg)
+declare("reciprocal", 1, rules.to_float, "1 / {0}", cost=Cost.MODERATE, on_sizes=lambda x: 1 / x)
+sqrt = declare("sqrt", 1, rules.to_float, "sqrt({0})", cost=Cost.MODERATE, on_sizes=lambda x: x**0.5)
 rsqrt = declare("rsqrt", 1, rules.to_float, "1 / sqrt({0})", cost=Cost.MODERATE)
 maximum = declare("maximum", 2, rules.promote, "maximum({0}, {1})", kinds=REAL, linear=lambda op, _: op == "max")
 minimum = declare("minimum", 2, rules.promote, "minimum({0}, {1})", kinds=REAL, linear=lambda op, _: op == "min")

@@ -45,7 +45,7 @@ class Lookup(Op):
 
     def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
         table = expr.inputs[0]
-        runs = table.layout.region(table.shape, rank)[self.dim]
+        runs = table.layout.runs(table.shape, self.dim, rank)
         return replace(self, first=runs[0][0] if runs else 0)
 
     def _in_range(self, table: torch.Tensor, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 
-from meshfuser._base.dtypes import TORCH_DTYPE, Kind, kind, number_dtype
+from meshfuser._base.dtypes import TORCH_DTYPE, Kind, Number, converted, kind, number_dtype
+from meshfuser._base.symbols import (
+    is_symbolic,
+)
 from meshfuser._core import DataType, Expr, Val
 from meshfuser._ir.factors import Factors, einsum
 from meshfuser._ir.op import Integers, Op, Sample
@@ -41,6 +44,8 @@ class Function:
     linear: Callable[[str, Sequence[bool]], bool] = lambda operator, partial: False
     public: bool = True
     cost: Cost = Cost.LOW
+    # The same on positive Python numbers, which keeps arithmetic on symbolic sizes symbolic.
+    on_sizes: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,13 @@ class Pointwise(Op):
         tensors = [converted_operand(x, dtype, device) for x, dtype in zip(operands, types, strict=True)]
         return self.function.reference(*tensors).to(TORCH_DTYPE[self.types[1]])
 
+    def folded(self, *operands: Any) -> Number:
+        assert self.types is not None
+        is_plain = kind(self.types[0]) in (Kind.INTEGER, Kind.FLOAT) and not any(type(x) is complex for x in operands)
+        if self.function.on_sizes and is_plain and any(map(is_symbolic, operands)) and all(x > 0 for x in operands):
+            return converted(self.function.on_sizes(*(converted(x, self.types[0]) for x in operands)), self.types[1])
+        return super().folded(*operands)
+
     @property
     def fusible(self) -> bool:
         return self.function.expression is not None
@@ -141,6 +153,9 @@ class Cast(Op):
 
     def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
         return True  # but, like any op, only to the same type or a wider float
+
+    def folded(self, *operands: Any) -> Number:
+        return converted(operands[0], self.dtype) if is_symbolic(operands[0]) else super().folded(*operands)
 
     def reference(self, *operands: Any) -> Any:
         result = converted_operand(operands[0], self.dtype)

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from meshfuser._base.dtypes import TORCH_DTYPE, Kind, kind, widened
+from meshfuser._base.symbols import (
+    maximum,
+)
 from meshfuser._core import DataType, Val
 from meshfuser._ir.factors import Factors
 from meshfuser._ir.graph import Graph
@@ -96,7 +99,7 @@ class VarMean(Op):
         else:
             total = apply(Reduction("sum", dims, x.dtype), x)
         mean, squares = _corrected(graph, x, dims, total)
-        variance = apply(truediv, squares, max(0, _count(x, dims) - self.correction))
+        variance = apply(truediv, squares, maximum(0, _count(x, dims) - self.correction))
         spread = apply(sqrt, variance) if self.takes_root else variance
         if not self.rescales:
             return spread, mean

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshfuser._base.strides import Strides, dense_strides
+from meshfuser._base.symbols import (
+    minimum,
+)
 from meshfuser._core import Cut, DataType, Expr, Val
 from meshfuser._ir.factors import DYNAMIC, Factor, Factors, einsum, own_factors, resized
 from meshfuser._ir.op import Division, Extent, Op, Ref, Sample, static
@@ -162,7 +165,7 @@ class Reshape(View):
     def factors(self, *operands: Val) -> Factors:
         (x,) = operands
         shape = [static(extent) for extent in self.new_shape]
-        if self.new_shape.count(-1) > 1 or min(shape, default=0) < -1:
+        if self.new_shape.count(-1) > 1 or any(extent < -1 for extent in shape):
             raise RuntimeError(f"the shape {shape} may have one -1 and no other negative extent")
         if DYNAMIC not in x.shape and not any(isinstance(extent, Ref) for extent in self.new_shape):
             count, given = math.prod(x.shape), abs(math.prod(shape))
@@ -225,7 +228,7 @@ class Slice(View):
             elif start == 0 and end >= axis.extent and (axis.extent != 1 or axis.broadcast):
                 result.append(axis)
             else:
-                extent = min(end, axis.extent) - min(start, axis.extent)
+                extent = minimum(end, axis.extent) - minimum(start, axis.extent)
                 axes[dim] = replace(axis, whole=True)
                 result.append(Factor(extent, broadcast=extent == 1 or axis.broadcast, whole=True))
         return Factors([axes], [result])
@@ -244,7 +247,7 @@ class Slice(View):
 
     def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
         (x,) = expr.inputs
-        starts = x.layout.local_shape(list(map(min, x.shape, map(static, self.start_indices))), rank)
+        starts = x.layout.local_shape(list(map(minimum, x.shape, map(static, self.start_indices))), rank)
         return Slice(tuple(starts), tuple(start + extent for start, extent in zip(starts, shapes[0], strict=True)))
 
     @classmethod

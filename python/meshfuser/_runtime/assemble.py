@@ -1,50 +1,56 @@
-"""Hands a host program to the native executor."""
+"""Hands a listing to the native executor, for one set of sizes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfuser._base.dtypes import TORCH_DTYPE
-from meshfuser._base.strides import Strides, dense_strides, same_strides
-from meshfuser._codegen.expressions import Word
-from meshfuser._codegen.kernel import Generated, Launch
+from meshfuser._base.strides import same_strides
+from meshfuser._base.symbols import Template
 from meshfuser._comm import world
 from meshfuser._comm.consistency import ConsistencyCheck
-from meshfuser._comm.transport import done
-from meshfuser._core import Expr, Patch, PatchKind, Program, Val
-from meshfuser._loops.builder import ON_HOST
+from meshfuser._core import Code, KernelCall, Patch, Program, Values
 from meshfuser._lowering.confirms import Confirm
-from meshfuser._lowering.localize import Exchange, has_effect
-from meshfuser._lowering.steps import Alias, HostProgram, Library, Step
+from meshfuser._lowering.localize import Exchange
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import View
-from meshfuser._runtime.backend import Starter, backend
-from meshfuser._runtime.collectives import exchange, native_sum, shared_seed
+from meshfuser._runtime import instructions as ins
+from meshfuser._runtime.backend import backend
+from meshfuser._runtime.buffers import arena
+from meshfuser._runtime.collectives import exchange, shared_seed, summer
+from meshfuser._runtime.instructions import Action, Listing, TensorType
 from meshfuser._runtime.memory import allocator
-from meshfuser._runtime.scratch import scratch_offsets
 from meshfuser._sharding.overlap import Phase
 
+NativeAction = KernelCall | Callable[..., Any] | None
 
-def _allocator(val: Val, strides: Strides, device: torch.device) -> Callable[[], Tensor]:
-    return allocator(val.shape, strides, TORCH_DTYPE[val.dtype], device)
+
+def resolved(x: Tensor) -> Tensor:
+    """Gives `x` as plain memory, with no autograd and no pending negation."""
+    return x.detach().resolve_conj().resolve_neg()
+
+
+def _allocator(kind: TensorType, device: torch.device) -> Callable[[], Tensor]:
+    return allocator(kind.shape, kind.strides, TORCH_DTYPE[kind.dtype], device)
 
 
 def _without_repeats(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     return tensor[tuple(slice(None if stride else 1) for stride in strides)]
 
 
-def _conformer(val: Val, strides: Strides, device: torch.device, copies: bool) -> Callable[[Any], Any]:
-    """Kernels were generated for one layout of a library's result, so it must have that one."""
-    if val.is_scalar:
+def _conformer(kind: TensorType | None, device: torch.device, copies: bool) -> Callable[[Any], Any]:
+    """Gives a function that lays a library's result out as the kernels which read it were generated for."""
+    if kind is None:
         return Tensor.item
-    allocate, shape, dtype = _allocator(val, strides, device), tuple(val.shape), TORCH_DTYPE[val.dtype]
+    shape, strides, dtype = kind.shape, kind.strides, TORCH_DTYPE[kind.dtype]
+    allocate = _allocator(kind, device)
 
     def conform(result: Tensor) -> Tensor:
-        assert result.shape == shape and result.dtype is dtype, f"{val} came out as {result.dtype} {result.shape}"
+        assert result.shape == shape and result.dtype is dtype, f"{kind} came out as {result.dtype} {result.shape}"
         laid_out = result.stride() == strides or same_strides(shape, result.stride(), strides)
         if laid_out and not (copies or result.storage_offset()) and result.device == device:
             return result
@@ -55,18 +61,17 @@ def _conformer(val: Val, strides: Strides, device: torch.device, copies: bool) -
     return conform
 
 
-def _library_call(
-    expr: Expr, host: HostProgram, device: torch.device, check: ConsistencyCheck | None
-) -> Callable[..., Any]:
-    op, strides = expr.call.op, host.strides
+def _library_call(action: ins.RunOp, device: torch.device, check: ConsistencyCheck | None) -> NativeAction:
+    op = action.op
     if isinstance(op, Confirm):
-        return check.confirm_values if check else done
-    function = (
-        exchange(op, device) if isinstance(op, Exchange) else shared_seed(op) if isinstance(op, Seed) else op.on(device)
-    )
-    if host.wrapper:
-        function = host.wrapper(expr, function)
-    if any(strides.get(val) == ON_HOST for val in expr.inputs):
+        return check.confirm_values if check else None
+    if isinstance(op, Exchange):
+        function = exchange(op, device)
+    else:
+        function = shared_seed(op) if isinstance(op, Seed) else op.on(device)
+    if action.wrapper:
+        function = action.wrapper(function)
+    if action.moves_operands:
         on_device = function
 
         def function(*operands: Any) -> Any:
@@ -74,20 +79,13 @@ def _library_call(
 
     if op.may_refuse and check:
         function = check.guarded(function)
-    if isinstance(op, Exchange) and op.phase is Phase.START:
+    if not action.results or (isinstance(op, Exchange) and op.phase is Phase.START):
         return function
-    conformers = [_conformer(val, strides[val], device, isinstance(op, View)) for val in expr.outputs]
+    conformers = [_conformer(kind, device, isinstance(op, View)) for kind in action.results]
     if len(conformers) == 1:
         (conform,) = conformers
         return lambda *operands: conform(function(*operands))
-    if not conformers:
-        return function
     return lambda *operands: [f(result) for f, result in zip(conformers, function(*operands), strict=True)]
-
-
-def _view(step: Alias) -> Callable[[Tensor], Tensor]:
-    shape, strides, offset = tuple(step.val.shape), step.strides, step.offset
-    return lambda base: base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
 def _write_back(destination: Tensor, source: Tensor) -> None:
@@ -95,98 +93,60 @@ def _write_back(destination: Tensor, source: Tensor) -> None:
     _without_repeats(destination, strides).copy_(_without_repeats(source, strides))
 
 
-def _native_sums(host: HostProgram, device: torch.device) -> dict[Step, list[tuple[Any, Sequence[Word]]]]:
-    found: dict[Step, list[tuple[Any, Sequence[Word]]]] = {}
-    for step in host.steps:
-        if isinstance(step, Library) and isinstance(op := step.expr.call.op, Exchange):
-            vals = [val for val in (*step.reads, *step.writes) if not val.is_scalar]
-            is_dense = all(same_strides(val.shape, host.strides[val], dense_strides(val.shape)) for val in vals)
-            if is_dense and (call := native_sum(op, device)):
-                named = {"source": (vals[0], PatchKind.address), "result": (vals[1], PatchKind.address)}
-                found[step] = [(call[0], [x if isinstance(x, int) else named[x] for x in call[1]])]
-    return found
+class Assembler:
+    """Holds a listing whose kernels are compiled. Making one involves no other rank."""
 
+    def __init__(self, listing: Listing, device: torch.device) -> None:
+        self.listing, self._device, self._backend = listing, device, backend(device)
+        self._functions = self._backend.load(listing.functions) if listing.functions else {}
+        self._code = Code(listing.slots, listing.inputs, listing.outputs, listing.instructions)
+        self._cells = Template(listing.cells if device.type == "cpu" else ())
+        self._templates = {n: Template(x) for n, x in enumerate(listing.actions) if not isinstance(x, ins.Segment)}
+        self._latest: list[NativeAction] = []  # those that hold no symbol serve every size
 
-def load(kernels: Mapping[Step, Generated], spares: Sequence[Launch], device: torch.device) -> list[Starter]:
-    """For each launch of the kernels, in order. `spares` are compiled too, but not run."""
-    launches = [launch for kernel in kernels.values() for launch in kernel.launches]
-    return backend(device).load([*launches, *spares])[: len(launches)] if launches or spares else []
+    def _connect(self) -> None:
+        """Makes the connections in the order of the collectives, which is the one order that all ranks share."""
+        for action in self.listing.actions:
+            op = action.exchange if isinstance(action, ins.Sum) else getattr(action, "op", None)
+            if isinstance(op, Exchange) and op.communicates:
+                world.world().transport(op.group, self._device)
+            elif isinstance(op, Seed) and len(op.group) > 1 and world.world().rank in op.group:
+                world.world().transport(op.group)
 
+    def _native(self, action: Action, check: ConsistencyCheck | None) -> NativeAction:
+        match action:
+            case ins.RunKernel():
+                starter = self._backend.starter(self._functions[action.name], action)
+                return KernelCall(starter, action.words, [Patch(*patch) for patch in action.patches])
+            case ins.Allocate(kind):
+                return _allocator(kind, self._device)
+            case ins.RunOp():
+                return _library_call(action, self._device, check)
+            case ins.MakeView(shape, strides, offset):
+                return lambda base: base.as_strided(shape, strides, base.storage_offset() + offset)
+            case ins.Sum(op):
+                return summer(op, self._device)
+            case ins.Constant(value):
+                return partial(itemgetter(0), [value])
+            case ins.Resolve():
+                return resolved
+            case ins.WriteBack():
+                return _write_back
+            case ins.Settle() if check:
+                return check.settle
+        return None
 
-def _connect(host: HostProgram, device: torch.device) -> None:
-    """In the order of the collectives, which is the one order that all ranks share."""
-    for op in (step.expr.call.op for step in host.steps if isinstance(step, Library)):
-        if isinstance(op, Exchange) and op.communicates:
-            world.world().transport(op.group, device)
-        elif isinstance(op, Seed) and len(op.group) > 1 and world.world().rank in op.group:
-            world.world().transport(op.group)
-
-
-def assemble(
-    host: HostProgram,
-    kernels: Mapping[Step, Generated],
-    loaded: Sequence[Starter],
-    device: torch.device,
-    preparations: Mapping[int, Callable[[Tensor], Tensor]],
-    check: ConsistencyCheck | None,
-) -> Program:
-    """`preparations` are applied to the inputs at those positions first.
-
-    A check that was started is settled before the first step that sends anything, or writes to an input.
-    """
-    _connect(host, device)
-    starters = iter(loaded)
-    natives = _native_sums(host, device)
-    natives |= {step: [(next(starters), x.words) for x in kernel.launches] for step, kernel in kernels.items()}
-    workspaces: dict[Step, Sequence[Val]] = {step: kernel.workspaces for step, kernel in kernels.items()}
-    uses = {step: [*step.reads, *step.writes, *workspaces.get(step, ())] for step in host.steps}
-    slot = {val: number for number, val in enumerate(dict.fromkeys(chain(host.inputs, *uses.values())))}
-    kept = [*host.outputs, *chain(*host.write_backs)]
-    in_place = {step.writes[0]: step.reads[0] for step, kernel in kernels.items() if kernel.in_place}
-    tensors = {*host.inputs, *kept, *in_place, *chain(*(vals for step, vals in uses.items() if step not in natives))}
-    offsets, scratch_bytes = scratch_offsets(list(uses.values()) if device.type == "cpu" else [], tensors)
-    program = Program(len(slot), len(host.inputs), [slot[val] for val in host.outputs], scratch_bytes)
-
-    def call(function: Callable[..., Any], inputs: Sequence[Val], outputs: Sequence[Val]) -> None:
-        program.add_call(function, [slot[val] for val in inputs], [slot[val] for val in outputs])
-
-    def run_natively(step: Step) -> None:
-        for val in uses[step][len(step.reads) :]:
-            if val in in_place:
-                call(lambda x: x, [in_place[val]], [val])
-            elif val not in offsets:
-                call(_allocator(val, host.strides.get(val, (1,)), device), [], [val])
-        for target, arguments in natives[step]:
-            words = [word if isinstance(word, int) else offsets.get(word[0], 0) for word in arguments]
-            sources = [(position, *word) for position, word in enumerate(arguments) if not isinstance(word, int)]
-            patches = [Patch(i, slot[val], PatchKind.scratch if val in offsets else how) for i, val, how in sources]
-            program.add_kernel(target, words, patches)
-
-    for position, prepare in preparations.items():
-        call(prepare, [host.inputs[position]], [host.inputs[position]])
-    last_use: dict[Val, Step | None] = {val: step for step, vals in uses.items() for val in vals}
-    last_use |= dict.fromkeys([*kept, *offsets])
-    effects = (step for step in host.steps if isinstance(step, Library) and has_effect(step.expr.call.op))
-    first_effect = next(effects, None)
-    for step in host.steps:
-        if check and step is first_effect:
-            call(check.settle, [], [])
-        match step:
-            case _ if step in natives:
-                run_natively(step)
-            case Library(expr):
-                for val in expr.inputs:
-                    if val.value is not None:
-                        call(partial(lambda value: value, val.value), [], [val])
-                call(_library_call(expr, host, device, check), step.reads, step.writes)
-            case Alias(val, base, strides):
-                call(_view(step) if base else _allocator(val, strides, device), step.reads, step.writes)
-        for val in dict.fromkeys(uses[step]):
-            if last_use[val] is step:
-                program.add_free(slot[val])
-        program.add_mark()
-    if check and not first_effect:
-        call(check.settle, [], [])
-    for pair in host.write_backs:
-        call(_write_back, pair, [])
-    return program
+    def assemble(self, values: Values, check: ConsistencyCheck | None) -> Program:
+        """Makes the program for some sizes. All ranks must do so together, always with the same `check`."""
+        if not self._latest:
+            self._connect()
+        natives = self._latest.copy() or [None] * len(self.listing.actions)
+        has_native_sums = True
+        for number, template in self._templates.items():
+            if template.varies or not self._latest:
+                natives[number] = self._native(template.at(values), check)
+            if isinstance(template.data, ins.Sum) and not isinstance(natives[number], KernelCall):
+                has_native_sums = False
+        self._latest = natives
+        offsets, size = arena(self._cells.at(values), has_native_sums)
+        return Program(self._code, natives, offsets or [None] * len(self.listing.cells), size)

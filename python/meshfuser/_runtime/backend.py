@@ -1,9 +1,9 @@
 """What differs between devices at run time: which kernels can be made, and how one is started."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -12,9 +12,10 @@ from meshfuser._base.libraries import address
 from meshfuser._codegen import cxx, nvrtc
 from meshfuser._codegen.cpu import GRAIN, Cpu
 from meshfuser._codegen.cuda import Cuda
-from meshfuser._codegen.kernel import Launch
+from meshfuser._codegen.kernel import Function
 from meshfuser._codegen.tiling import C_TYPE, Target
 from meshfuser._core import DataType, HostFunction
+from meshfuser._runtime.instructions import RunKernel
 
 if TYPE_CHECKING:
     from meshfuser._runtime.driver import Gpu
@@ -30,8 +31,10 @@ class Backend(Protocol):
     def kernel_dtypes(self) -> Collection[DataType]:
         """Empty if nothing can be compiled here."""
 
-    def load(self, launches: Sequence[Launch]) -> list[Starter]:
-        """Compiles what the cache lacks, in one go."""
+    def load(self, functions: Sequence[Function]) -> Mapping[str, Any]:
+        """Compiles what the cache lacks, in one go, and gives a handle of each function by its name."""
+
+    def starter(self, handle: Any, launch: RunKernel) -> Starter: ...
 
 
 def _op_by_op(missing: str, advice: str) -> Collection[DataType]:
@@ -47,14 +50,13 @@ class CpuBackend:
         if not cxx.compiler():
             self.kernel_dtypes = _op_by_op("C++ compiler", "Install g++ or clang++, or name a compiler in CXX")
 
-    def load(self, launches: Sequence[Launch]) -> list[Starter]:
-        addresses = cxx.load(self.target, launches)
+    def load(self, functions: Sequence[Function]) -> Mapping[str, int]:
+        return cxx.load(self.target, functions)
+
+    def starter(self, handle: int, launch: RunKernel) -> Starter:
         # Kernels share torch's threads. A second pool would fight the first for the rank's cores.
         parallel_for = address(torch._C.__file__, "torch_parallel_for")
-        return [
-            HostFunction(addresses[launch.name], parallel_for, launch.tasks, -(-GRAIN * launch.tasks // launch.points))
-            for launch in launches
-        ]
+        return HostFunction(handle, parallel_for, launch.tasks, -(-GRAIN * launch.tasks // launch.points))
 
 
 class CudaBackend:
@@ -72,10 +74,13 @@ class CudaBackend:
 
         return Gpu(self._device.index, partial(_torch.current_raw_stream, self._device.index))
 
-    def load(self, launches: Sequence[Launch]) -> list[Starter]:
+    def load(self, functions: Sequence[Function]) -> Mapping[str, Any]:
         major, minor = torch.cuda.get_device_capability(self._device)
-        cubins = nvrtc.cubins(self.target, launches, f"sm_{major}{minor}")
-        return [self._gpu.launcher(cubins[x.name], x.name, x.blocks, x.tiling.threads) for x in launches]
+        cubins = nvrtc.cubins(self.target, functions, f"sm_{major}{minor}")
+        return {name: self._gpu.function(cubin, name) for name, cubin in cubins.items()}
+
+    def starter(self, handle: Any, launch: RunKernel) -> Starter:
+        return self._gpu.launcher(handle, launch.blocks, launch.threads)
 
 
 @cache

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from meshfuser._base.dtypes import TORCH_DTYPE
 from meshfuser._comm import world
-from meshfuser._comm.transport import NativeCall, Wait, done
+from meshfuser._comm.transport import Wait, done
 from meshfuser._comm.watch import Waiting
+from meshfuser._core import KernelCall, Patch, PatchKind
 from meshfuser._lowering.localize import Exchange
 from meshfuser._ops.random import Seed
 from meshfuser._ops.reductions import REDUCE
@@ -42,34 +43,44 @@ class Request:
 
 
 def _waiting_for(op: Exchange) -> Waiting:
-    return Waiting(f"the {op.kind} of {op.tensor}", op.group)
+    return Waiting(op.title, op.group)
 
 
 def _summable(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
-def native_sum(op: Exchange, device: torch.device) -> NativeCall | None:
-    """An all-reduce that the executor can make itself. For one token, Python's part would be most of a layer's time."""
-    is_plain = (op.kind, op.operator, op.phase) == ("all_reduce", "sum", Phase.WHOLE) and device.type == "cpu"
-    if not is_plain or 0 in op.shapes[1]:
-        return None
-    transport = world.world().transport(op.group, device)
-    if call := transport.native_all_reduce(math.prod(op.shapes[1]), TORCH_DTYPE[op.dtype]):
-        call[0].waiting = _waiting_for(op)
-    return call
+def summer(op: Exchange, device: torch.device) -> KernelCall | Callable[[Tensor, Tensor], None]:
+    """Makes an all-reduce from one dense tensor into another, which the executor calls itself if it can.
+
+    For one token, Python's part would be most of a layer's time.
+    """
+    transport, waiting, count = world.world().transport(op.group, device), _waiting_for(op), math.prod(op.shapes[1])
+    if device.type == "cpu" and count and (native := transport.native_all_reduce(count, TORCH_DTYPE[op.dtype])):
+        function, arguments = native
+        function.waiting = waiting
+        patches = [Patch(arguments.index(name), n, PatchKind.address) for n, name in enumerate(("source", "result"))]
+        return KernelCall(function, [0 if isinstance(x, str) else x for x in arguments], patches)
+
+    def add_up(source: Tensor, result: Tensor) -> None:
+        with waiting:
+            transport.all_reduce(source.view(-1), result.view(-1))()
+
+    return add_up
 
 
 def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
     if op.phase is Phase.FINISH:
         return Request.finish
-    dtype, shape = TORCH_DTYPE[op.dtype], op.shapes[1]
-    sent, received = Pieces(op.sends, op.shapes[0], device), Pieces(op.receives, shape, device)
+    dtype, (shape_before, shape) = TORCH_DTYPE[op.dtype], op.shapes
     if op.kind == "slice":
-        return lambda x: sent.pack(x).view(shape)
+        taken = Pieces(op.sent_regions(), shape_before, device)
+        return lambda x: taken.pack(x).view(shape)
+    received = Pieces(op.received_regions(), shape, device)
     if op.kind == "join":
         return lambda *chunks: received.unpack(torch.cat([chunk.reshape(-1) for chunk in chunks]))
 
+    sent = Pieces(op.sent_regions(), shape_before, device)
     transport, later = world.world().transport(op.group, device), op.phase is Phase.START
     # MPI's max and min may drop a NaN on some ranks and not on others, so only sums are left to a transport.
     sums = op.operator in ("sum", "avg") and dtype is not torch.bool

@@ -31,15 +31,17 @@ class Gpu:
         finally:
             driver.cuCtxPopCurrent()
 
-    def launcher(self, cubin: bytes, name: str, blocks: int, threads: int) -> Callable[[int], None]:
+    def function(self, cubin: bytes, name: str) -> Any:
+        if cubin not in self._modules:
+            self._modules[cubin] = self._in_context(driver.cuModuleLoadData, cubin)
+        return self._in_context(driver.cuModuleGetFunction, self._modules[cubin], name.encode())
+
+    def launcher(self, function: Any, blocks: int, threads: int) -> Callable[[int], None]:
         """A function that takes the address of the kernel's words, and returns without waiting for it."""
         if blocks > MAX_BLOCKS:
             raise RuntimeError(
                 f"a kernel needs {blocks} blocks, but CUDA allows {MAX_BLOCKS}. Shard the tensor further"
             )
-        if cubin not in self._modules:
-            self._modules[cubin] = self._in_context(driver.cuModuleLoadData, cubin)
-        function = self._in_context(driver.cuModuleGetFunction, self._modules[cubin], name.encode())
 
         def launch(words: int) -> None:
             # The kernel's one parameter is the words, by value: the driver copies them before it returns.

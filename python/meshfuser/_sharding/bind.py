@@ -50,7 +50,7 @@ class _Expanding(Graph):
         if (results := op.expand(self, *operands)) is not None:
             return results
         if operands and op.gives_scalar(*operands) and all(val.value is not None for val in operands):
-            return [self.constant(op.reference(*(val.value for val in operands)).item(), dtypes[0])]
+            return [self.constant(op.folded(*(val.value for val in operands)), dtypes[0])]
         return super().apply_many(op, *operands)
 
 

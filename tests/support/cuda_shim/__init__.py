@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from meshfuser._base.dtypes import itemsize
 from meshfuser._codegen import cxx, nvrtc
 from meshfuser._codegen.cache import binaries
 from meshfuser._codegen.cuda import Cuda
@@ -37,20 +36,9 @@ def runtime():
     return library
 
 
-class MeasuringCuda(Cuda):
-    """Remembers how many bytes each tensor spans."""
-
-    def tile(self, nest, vector, buffers):
-        tiling = super().tile(nest, vector, buffers)
-        stored = {store.val for store in nest.stores}
-        extents = {val: ((buffers.span(val) + 1) * itemsize(val.dtype), val in stored) for val, _ in nest.accesses()}
-        object.__setattr__(tiling, "extents", extents)
-        return tiling
-
-
 class ShimBackend:
     kernel_dtypes = C_TYPE
-    target = MeasuringCuda()
+    target = Cuda()
 
     def __init__(self, edit=lambda source: source):
         """`edit` plants a fault."""
@@ -59,7 +47,7 @@ class ShimBackend:
     def build(self, launches):
         entries = [
             f'extern "C" void run_{x.name}(const void* words) '
-            f"{{ mf::in_{x.name}::{x.name}(*(const mf::Arguments<{len(x.words)}>*)words); }}"
+            f"{{ mf::in_{x.name}::{x.name}(*(const mf::Arguments<{x.word_count}>*)words); }}"
             for x in launches
         ]
         source = "\n".join([self.edit(translation_unit(self.target, launches)), *entries])
@@ -80,7 +68,7 @@ class ShimBackend:
             toolchain = (HERE / "device.h").read_text() + translation_unit(self.target, []) + fault
             built = binaries(launches, toolchain, self.build)
             assert all(cubin.startswith(b"\x7fELF") for cubin in compiled.result().values())
-        return [self.starter(cxx.library(built[launch.name]), launch) for launch in launches]
+        return {name: cxx.library(binary) for name, binary in built.items()}
 
     @staticmethod
     def starter(library, launch):
@@ -89,21 +77,20 @@ class ShimBackend:
 
         def start(address):
             words, ranges = (ctypes.c_int64 * len(launch.words)).from_address(address), []
-            for word, source in zip(words, launch.words, strict=True):
-                if isinstance(source, tuple) and source[1] is PatchKind.address:
-                    size, writable = launch.tiling.extents[source[0]]
-                    ranges += [word, word + size, writable]
+            for word, operand, kind in launch.patches:
+                if kind is PatchKind.address:
+                    ranges += [words[word], words[word] + launch.spans[operand], operand >= launch.reads]
             failure = runtime().shim_launch(
                 library[f"run_{launch.name}"],
                 words,
                 len(words),
                 ctypes.c_int64(launch.blocks),
-                launch.tiling.threads,
+                launch.threads,
                 (ctypes.c_int64 * len(ranges))(*ranges),
                 len(ranges) // 3,
                 *shared,
             )
             if failure:
-                raise KernelFault(f"{failure.decode()} in {launch.definition}")
+                raise KernelFault(f"{failure.decode()} in {launch.name}")
 
         return start

@@ -72,10 +72,10 @@ class FusionExecutorCache:
 
     def get_output_shardings(self) -> list[Sharding]:
         """For each output of the last execution; none if the fusion has no mesh."""
-        plan = self._executable.last_plan
-        if plan is None:
+        runnable = self._executable.latest
+        if runnable is None:
             raise RuntimeError("output shardings are known only after an execution")
-        return [Sharding(val.layout) for val in plan.returned()] if self._executable.definition.meshes() else []
+        return [Sharding(val.layout) for val in runnable.returned()] if self._executable.definition.meshes() else []
 
 
 class KernelExecutor:
@@ -84,7 +84,7 @@ class KernelExecutor:
     _executable: Executable | None = None
 
     def is_compiled(self) -> bool:
-        return self._executable is not None and self._executable.last_plan is not None
+        return self._executable is not None and self._executable.latest is not None
 
 
 @dataclass

@@ -16,7 +16,6 @@ from meshfuser._comm import failures, world
 from meshfuser._compiler import dtensors
 from meshfuser._compiler.executable import PLAIN, Executable
 from meshfuser._compiler.inputs import CallOptions, check_inputs
-from meshfuser._compiler.profile import FusionProfile
 from meshfuser._core import DataType
 from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.caches import FusionCache
@@ -31,6 +30,7 @@ from meshfuser._frontends.nvfuser.values import Scalar, TensorView, Val, Vector,
 from meshfuser._ir.definition import Definition
 from meshfuser._ir.factors import DYNAMIC, Factor
 from meshfuser._reports.plan import Plan
+from meshfuser._runtime.profile import FusionProfile
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 
@@ -303,7 +303,9 @@ class FusionDefinition:
             state.profile = profiler.profile
         else:
             outputs = executable.run(inputs, options)
-        state.debug_output = str(Plan(executable.last_plan)) if capture_debug_output and executable.last_plan else None
+        state.debug_output = (
+            str(Plan(executable.latest.lowered)) if capture_debug_output and executable.latest else None
+        )
         return outputs
 
     def plan(self, inputs: Sequence[Any], target: Device = None, *, global_shapes: GlobalShapes = None) -> Plan:
@@ -433,6 +435,6 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
         if len(names) != 1:
             raise RuntimeError(f"needs DTensors whose meshes have the same axis names, but got {names or 'no DTensor'}")
         executable = fd._executable_in_use()
-    outputs, plan = executable.run_with_plan(in_dtensors, CallOptions(for_dtensors=True))
-    pairs = zip(outputs, plan.returned(), strict=True)
+    outputs, runnable = executable.run_and_tell(in_dtensors, CallOptions(for_dtensors=True))
+    pairs = zip(outputs, runnable.returned(), strict=True)
     return [dtensors.wrap(local, val.shape, val.layout, given[0]) for local, val in pairs]

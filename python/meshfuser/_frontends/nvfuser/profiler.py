@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
 
-from meshfuser._compiler import profile
-from meshfuser._compiler.profile import FusionProfile
+from meshfuser._runtime import profile
+from meshfuser._runtime.profile import FusionProfile
 
 
 def get_fusion_profile() -> FusionProfile:

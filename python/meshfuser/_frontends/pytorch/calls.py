@@ -14,13 +14,14 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from meshfuser._base import _torch
 from meshfuser._comm.consistency import caller
-from meshfuser._compiler import dtensors, profile
+from meshfuser._compiler import dtensors
 from meshfuser._compiler.executable import Executable
 from meshfuser._compiler.explicit import ForwardThread, Rules
 from meshfuser._compiler.inputs import CallOptions
 from meshfuser._compiler.pipeline import Lowered
+from meshfuser._compiler.plans import Returned
 from meshfuser._compiler.runnable import Runnable
-from meshfuser._core import Layout, Shortcut, Signer, Val
+from meshfuser._core import Layout, Shortcut, Signer
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.autograd import Differentiated
 from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
@@ -32,6 +33,7 @@ from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._frontends.pytorch.values import OwnDTensor
 from meshfuser._ir.definition import Definition
 from meshfuser._ops.placing import has_local_work, is_replicated
+from meshfuser._runtime import profile
 
 # Gives the shards of tensors and all that a trace and its program assume of them, or None if one is no tensor.
 _signer = Signer(Tensor, (DTensor, OwnDTensor), *_torch.DTENSOR_ATTRIBUTES)
@@ -69,9 +71,9 @@ def with_known_placements(x: Tensor, rules: Rules | None) -> Tensor:
 
 
 def _wrappers(
-    trace: Trace, plan: Lowered, device: torch.device, results: Sequence[Result]
+    trace: Trace, runnable: Runnable, device: torch.device, results: Sequence[Result]
 ) -> list[Callable[[Tensor], Tensor]]:
-    def wrapper(result: Result, val: Val) -> Callable[[Tensor], Tensor]:
+    def wrapper(result: Result, val: Returned) -> Callable[[Tensor], Tensor]:
         if result.own_spec:
             return result.own_spec.wrap
         if result.is_dtensor:
@@ -81,7 +83,7 @@ def _wrappers(
             )
         return (lambda x: x) if result.device == device else (lambda x: x.to(result.device))
 
-    return list(map(wrapper, results, plan.returned()))
+    return list(map(wrapper, results, runnable.returned()))
 
 
 def _bytes_spanned(x: Tensor) -> int:
@@ -120,7 +122,7 @@ class CompiledCall:
     def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> CallOptions:
         shapes = tuple(tuple(val.shape) for val in definition.fusion.inputs)
         arrivals = tuple((i, layout) for i, layout in enumerate(layouts) if layout is not None and layout.mesh)
-        return CallOptions(shapes, self._device, arrivals, is_explicit=is_explicit, sizes_vary=self._sizes_vary)
+        return CallOptions(shapes, self._device, arrivals, is_explicit=is_explicit)
 
     def captured_shards(self) -> list[Tensor]:
         return unwrapped(self.captured)[0]
@@ -149,7 +151,7 @@ class CompiledCall:
 
     def compile(self, shards: list[Tensor]) -> None:
         runnable = Executable(self.trace.definition).compile(shards, self._context)
-        self._wrappers = _wrappers(self.trace, runnable.plan, self._device, self.trace.results)
+        self._wrappers = _wrappers(self.trace, runnable, self._device, self.trace.results)
         self._spans = list(map(_bytes_spanned, shards))
         self._runnable, self.group = runnable, runnable.group
 
@@ -243,7 +245,7 @@ class CompiledCall:
             if any(x is not y for x, y in zip(known, tangents, strict=True)):
                 return self.backward(saved, written, known, thread)
             definition, results = trace.backward.definition(present)
-            kept: list[Any] = [val.layout for val in self._runnable.plan.returned()[len(trace.results) :]]
+            kept: list[Any] = [val.layout for val in self._runnable.returned()[len(trace.results) :]]
             if has_local_work(trace.definition.fusion):  # those that pass for replicated may be each rank's own
                 kept = [None if is_replicated(layout) else layout for layout in kept]
             layouts = self.to_save([x.layout for x in trace.inputs], kept)  # type: ignore[misc]
@@ -251,7 +253,7 @@ class CompiledCall:
             layouts += [dtensors.layout_of("a gradient", x) if dtensors.is_dtensor(x) else None for x in given]
             options = self._context_for(definition, layouts, rules is not None)
             runnable = Executable(definition).compile(shards, options)
-            wrappers = _wrappers(trace, runnable.plan, self._device, list(results.values()))
+            wrappers = _wrappers(trace, runnable, self._device, list(results.values()))
             self._backwards[key] = runnable, dict(zip(results, wrappers, strict=True))
         runnable, by_position = self._backwards[key]
         saved.clear()
