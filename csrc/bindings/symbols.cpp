@@ -111,7 +111,10 @@ void bind_symbol(nb::module_& m) {
       .def("__index__", [](nb::handle self) { return checked(PyNumber_Index(pinned(self).ptr())); })
       .def("__int__", [](nb::handle self) { return nb::int_(pinned(self)); })
       .def("__float__", [](nb::handle self) { return nb::float_(pinned(self)); })
-      .def("__round__", [](nb::handle self, nb::handle digits) { return pinned(self).attr("__round__")(digits); }, "digits"_a = nb::none())
+      .def(
+          "__round__",
+          [](nb::handle self, nb::handle digits) { return pinned(self).attr("__round__")(digits); },
+          "digits"_a = nb::none())
       .def("__format__", [](nb::handle self, nb::str how) { return pinned(self).attr("__format__")(how); })
       .def("__repr__", [](nb::handle self) { return nb::repr(pinned(self)); })
       // So a set or a dict takes it for different from another number that merely has the same current value.
@@ -176,6 +179,11 @@ void bind_symbols(nb::module_& m) {
           [](const Symbols& self) { return std::vector(self.conditions().begin(), self.conditions().end()); })
       .def("input", &Symbols::input, "position"_a)
       .def("at", &Symbols::at, "term"_a)
+      .def("now",
+           [](Symbols& self) {
+             return Values{self.shared_from_this(),
+                           self.evaluate(Shape(self.inputs().begin(), self.inputs().end())).value()};
+           })
       .def("seal", &Symbols::seal)
       .def(
           "evaluate",

@@ -65,9 +65,12 @@ bool compare(const Symbolic& a, const Symbolic& b, bool is_less) {
   return is_less ? a.bits < b.bits : a.bits == b.bits;
 }
 
-Symbols& owner(const Symbolic& a, const Symbolic& b) {
-  require(!a.symbols || !b.symbols || a.symbols == b.symbols, "sizes of two traces or plans have met");
-  return a.symbols ? *a.symbols : *b.symbols;
+// It is null if both are constants by now.
+Symbols* owner(const Symbolic& a, const Symbolic& b) {
+  if (!a.symbols && !b.symbols) return nullptr;
+  Symbols *first = a.simplified().symbols.get(), *second = b.simplified().symbols.get();
+  require(!first || !second || first == second, "sizes of two traces or plans have met");
+  return first ? first : second;
 }
 
 }  // namespace
@@ -87,7 +90,8 @@ double Symbolic::typical() const {
 }
 
 Symbolic Symbolic::pinned() const {
-  if (symbols) symbols->record(symbols->term_of(*this), symbols->term_of(current(*this)), false, true);
+  if (simplified().symbols)
+    symbols->record(symbols->term_of(*this), symbols->term_of(current(*this)), false, true);
   return current(*this);
 }
 
@@ -98,24 +102,21 @@ Symbolic apply(Operator op, const Symbolic& a, const Symbolic& b) {
   if (!result && op == Operator::multiply)
     require(false, "the size ", a, " x ", b, " does not fit in 64 bits");
   require(result.has_value(), "arithmetic on the sizes ", a, " and ", b, " overflows or divides by zero");
-  if (!a.symbols && !b.symbols) return *result;
-  Symbols& symbols = owner(a, b);
-  const uint32_t first = symbols.term_of(a), second = symbols.term_of(b);
-  if (symbols.is_constant(first) && symbols.is_constant(second)) return *result;
-  return symbols.at(symbols.add({op, first, second}));
+  Symbols* symbols = owner(a, b);
+  if (!symbols) return *result;
+  return symbols->at(symbols->add({op, symbols->term_of(a), symbols->term_of(b)}));
 }
 
 bool operator==(const Symbolic& a, const Symbolic& b) {
   const bool answer = compare(a, b, false);
-  if (a.symbols || b.symbols)
-    owner(a, b).record(owner(a, b).term_of(a), owner(a, b).term_of(b), false, answer);
+  if (Symbols* symbols = owner(a, b))
+    symbols->record(symbols->term_of(a), symbols->term_of(b), false, answer);
   return answer;
 }
 
 bool operator<(const Symbolic& a, const Symbolic& b) {
   const bool answer = compare(a, b, true);
-  if (a.symbols || b.symbols)
-    owner(a, b).record(owner(a, b).term_of(a), owner(a, b).term_of(b), true, answer);
+  if (Symbols* symbols = owner(a, b)) symbols->record(symbols->term_of(a), symbols->term_of(b), true, answer);
   return answer;
 }
 
@@ -153,7 +154,7 @@ Symbols::Samples Symbols::samples_of(const Term& term) const {
   const auto [op, a, b] = term;
   if (op == Operator::input) return {{inputs_.at(a), 2 + a % 3, 1009 + 74 * (a % 101)}, false};
   if (op == Operator::integer || op == Operator::real) return {{a, a, a}, op == Operator::real};
-  const Samples &first = samples_.at(a), &second = samples_.at(b);
+  const Samples &first = samples_[representative(a)], &second = samples_[representative(b)];
   Samples samples;
   for (size_t i = samples.first.size(); i-- > 0;) {
     const Outcome value =
@@ -176,20 +177,25 @@ uint32_t Symbols::append(const Term& term) {
 uint32_t Symbols::add(const Term& term) {
   if (const auto known = by_term_.find(term); known != by_term_.end()) return known->second;
   const uint32_t index = append(term);
-  if (is_constant(index)) return index;
-  const auto [values, is_real] = samples_[index];
-  const uint32_t twin = by_samples_.emplace(samples_[index], index).first->second;
-  if (std::get<0>(term) == Operator::input) return index;
-  if (std::ranges::count(values, values[0]) == std::ssize(values)) {
-    record(index, term_of(constant(values[0], is_real)), false, true);
-  } else {
-    record(index, representative(twin), false, true);
+  if (std::get<0>(term) == Operator::input) {
+    by_samples_.emplace(samples_[index], index);
+  } else if (!is_constant(index)) {
+    simplify(index);
   }
   return index;
 }
 
+void Symbols::simplify(uint32_t term) {
+  const auto [values, is_real] = samples_[term];
+  if (std::ranges::count(values, values[0]) == std::ssize(values)) {
+    record(term, term_of(constant(values[0], is_real)), false, true);
+  } else {
+    record(term, representative(by_samples_.emplace(samples_[term], term).first->second), false, true);
+  }
+}
+
 uint32_t Symbols::term_of(const Symbolic& number) {
-  if (number.symbols) return representative(number.term);
+  if (number.symbols.get() == this) return representative(number.term);
   return add({number.is_real ? Operator::real : Operator::integer, number.bits, 0});
 }
 
@@ -210,6 +216,15 @@ void Symbols::record(uint32_t a, uint32_t b, bool is_less, bool answer) {
   if (is_less || !answer || samples_[a].second != samples_[b].second) return;
   if (is_constant(a) || (!is_constant(b) && a < b)) std::swap(a, b);
   equals_[a] = b;
+  if (std::get<0>(terms_[a]) != Operator::input) return;
+  for (uint32_t later = a + 1; later < terms_.size();
+       ++later) {  // what came of that input may now be simpler
+    if (equals_[later] != later || std::get<0>(terms_[later]) <= Operator::real) continue;
+    const Samples samples = samples_of(terms_[later]);
+    if (samples == samples_[later]) continue;
+    samples_[later] = samples;
+    simplify(later);
+  }
 }
 
 std::optional<std::vector<Symbolic>> Symbols::evaluate(const Shape& inputs) const {

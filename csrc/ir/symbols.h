@@ -128,6 +128,7 @@ class Symbols : public std::enable_shared_from_this<Symbols> {
   Samples samples_of(const Term& term) const;
   uint32_t append(const Term& term);
   uint32_t add(const Term& term);
+  void simplify(uint32_t term);
   uint32_t term_of(const Symbolic& number);
   uint32_t representative(uint32_t term) const;
   bool is_constant(uint32_t term) const;

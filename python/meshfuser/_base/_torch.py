@@ -92,9 +92,9 @@ def set_data(x: Tensor, other: Tensor) -> None:
         TensorBase.data.__set__(x, other)
 
 
-def take_geometry(wrapper: Tensor, meta: Tensor) -> None:
+def take_geometry(wrapper: Tensor, other: Tensor) -> None:
     """Gives a tensor that has no data the shape, strides and offset of another."""
-    geometry = meta.shape, meta.stride(), meta.storage_offset()
+    geometry = other.shape, other.stride(), other.storage_offset()
     set_data(wrapper, make_wrapper(type(wrapper), *geometry, dtype=wrapper.dtype, device=wrapper.device))
 
 

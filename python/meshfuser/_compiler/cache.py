@@ -10,7 +10,7 @@ from meshfuser._core import Symbols, Values
 T = TypeVar("T")
 
 MAX_FORMS = 64
-MAX_VARIANTS = 32  # of one form
+MAX_VARIANTS = 16  # of one form
 
 
 class Recent(Generic[T]):
@@ -69,6 +69,9 @@ class Variants(Generic[T]):
             return set()
         pairs = enumerate(zip(known.first_sizes, sizes, strict=True))
         return known.changed | {position for position, (first, size) in pairs if first != size}
+
+    def values(self) -> list[T]:
+        return [variant for known in self._forms.values() for _, variant in known.variants]
 
     def add(self, form: Hashable, sizes: Sequence[int], symbols: Symbols, variant: T) -> None:
         known = self._forms.get(form) or self._forms.put(form, _Form(sizes))

@@ -77,10 +77,11 @@ def layout_for(title: str, shape: Sequence[int], mesh: DeviceMesh, placements: S
     return layout
 
 
-def layout_of(title: str, x: Any) -> Layout:
+def layout_of(title: str, x: Any, shape: Sequence[int] | None = None) -> Layout:
+    """Gives how a DTensor lies, or would lie if it had that shape."""
     if spec := own_spec(x):
         return spec.layout
-    return layout_for(title, x.shape, mesh_of(x.device_mesh), x.placements)
+    return layout_for(title, x.shape if shape is None else shape, mesh_of(x.device_mesh), x.placements)
 
 
 def placements_of(shape: Sequence[int], layout: Layout) -> tuple[Any, ...]:

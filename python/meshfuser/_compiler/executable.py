@@ -70,12 +70,16 @@ class Executable:
         """A fusion with no mesh never waits for other ranks."""
         return world.world().rank if options.arrivals or self.definition.meshes() else 0
 
+    def definition_for(self, options: CallOptions) -> Definition:
+        """Gives the definition with numbers in place of its symbols."""
+        return resized(self.definition, options.symbol_values) if self.definition.symbols else self.definition
+
     def plan(
         self, inputs: Sequence[Any], options: CallOptions, target: torch.device | None = None, rank: int | None = None
     ) -> Lowered:
         """Lowers the definition for exactly these inputs. It compiles and keeps nothing."""
         inputs, options = _flattened(inputs, options)
-        definition = resized(self.definition, options.symbol_values) if self.definition.symbols else self.definition
+        definition = self.definition_for(options)
         rank = self._rank(options) if rank is None else rank
         return lower(definition, check_inputs(definition, inputs, options, rank, target))
 

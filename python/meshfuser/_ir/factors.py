@@ -74,11 +74,12 @@ def match(
     factors = {
         name: Factor(*_common_extent(users), (reduced or {}).get(name), name in whole) for name, users in axes.items()
     }
+    # The extents are compared first, so that symbolic ones which are equal now must stay so.
     stretched = {
         (position, dim)
         for position, (val, names) in enumerate(zip(operands, labels, strict=True))
         for dim, name in enumerate(names)
-        if val.broadcast[dim] and (not factors[name].broadcast or val.shape[dim] != factors[name].extent)
+        if val.broadcast[dim] and (val.shape[dim] != factors[name].extent or not factors[name].broadcast)
     }
     return Factors(
         [[factors[name] for name in names] for names in labels],

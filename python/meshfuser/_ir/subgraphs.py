@@ -85,11 +85,7 @@ def extract(
 def resized(traced: Definition, inputs: Sequence[int]) -> Definition:
     """Copies a symbolic trace for other inputs of its symbols, which may be symbols of a plan."""
     values = traced.symbols.evaluate(inputs) if traced.symbols else None
-    if values is None:
-        raise RuntimeError(
-            "the backward of a compiled function depends on sizes in a way that its forward did not foresee. "
-            "Use all of the function's differentiable results in the loss, or compile it anew for these sizes"
-        )
+    assert values is not None
 
     def sized(data: T) -> T:
         return Template(data).at(values)

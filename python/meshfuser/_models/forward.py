@@ -17,7 +17,7 @@ from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
 from meshfuser._frontends.pytorch.calls import CompiledCall
 from meshfuser._frontends.pytorch.compiled import Compiled
-from meshfuser._frontends.pytorch.trace import Outputs
+from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._models.sharded import as_sharded, running_a_model
 from meshfuser._models.spec import from_first_rank, spec_of
@@ -92,7 +92,7 @@ class CompiledModel(Compiled):
     def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
         super().__init__(function, Outputs(gathers=True), watched=[model])
 
-    def _trace(self, *details: Any) -> CompiledCall:
+    def _trace(self, *details: Any) -> Trace:
         with running_a_model():
             return super()._trace(*details)
 

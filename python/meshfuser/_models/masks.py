@@ -21,14 +21,13 @@ class _Regular(NamedTuple):
     """Stands for a tensor whose rows count up from zero, or hold only ones."""
 
     counts: bool
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
+    like: Tensor  # has no elements, and carries the sizes so that they may be symbolic
 
     def tensor(self) -> Tensor:
+        shape, dtype, device = self.like.shape[:2], self.like.dtype, self.like.device
         if self.counts:
-            return torch.arange(self.shape[1], dtype=self.dtype, device=self.device).repeat(self.shape[0], 1)
-        return torch.ones(self.shape, dtype=self.dtype, device=self.device)
+            return torch.arange(shape[1], dtype=dtype, device=device).repeat(shape[0], 1)
+        return torch.ones(shape, dtype=dtype, device=device)
 
 
 def with_constants(named: dict[str, Any]) -> dict[str, Any]:
@@ -37,7 +36,7 @@ def with_constants(named: dict[str, Any]) -> dict[str, Any]:
     for name in (*_MASKS, "position_ids"):
         x = named.get(name)
         if type(x) is Tensor and x.ndim == 2 and not x.requires_grad and not x.is_meta:
-            regular = _Regular(name not in _MASKS, tuple(x.shape), x.dtype, x.device)
+            regular = _Regular(name not in _MASKS, x.new_empty(*x.shape, 0))
             if torch.equal(x, regular.tensor()):
                 found[name] = regular
     return found

@@ -14,7 +14,6 @@ from meshfuser._base import _torch
 from meshfuser._comm.failures import FailingTogether
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch import dtensor_methods
-from meshfuser._frontends.pytorch.calls import CompiledCall
 from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._models import hugging_face
@@ -76,8 +75,9 @@ class Steps:
         self._model, self._forward, self._mesh = model, forward, mesh
         self._parameters = list(inspect.signature(forward).parameters)
         self._step = CompiledModel(self._traced_step, model)
+        self._step.may_vary = False  # a probe notes the shapes of its buffers while it is traced
         # What each trace of a step with no buffers has found out: those that it needs, and if it takes chunks.
-        self._probes = weakref.WeakKeyDictionary[CompiledCall, tuple[list[Buffer], bool]]()
+        self._probes = weakref.WeakKeyDictionary[Trace, tuple[list[Buffer], bool]]()
         self._noted: list[Buffer] = []
         self._failed: dict[tuple[Any, ...], str] = {}
 
@@ -156,10 +156,10 @@ class Steps:
         given = {name: x[:, :1].repeat_interleave(2, 1) for name, x in tokens.items()}
         given["attention_mask"] = first.new_ones(len(first), capacity, dtype=torch.bool)
         call, *_ = self._prepare(count, [], 0, given)
-        if call not in self._probes:
+        if call.trace not in self._probes:
             ids = [val for val in call.trace.definition.fusion.inputs if val.name in tokens and val.ndim == 2]
-            self._probes[call] = self._noted, not _surveys_the_prompt(call.trace, ids)
-        return self._probes[call]
+            self._probes[call.trace] = self._noted, not _surveys_the_prompt(call.trace, ids)
+        return self._probes[call.trace]
 
     def _make_room(self, cache: Any, tokens: dict[str, Tensor], needed: int) -> list[Stored]:
         old, first = stored_layers(cache), next(iter(tokens.values()))

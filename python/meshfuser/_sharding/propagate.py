@@ -1,7 +1,7 @@
-"""Infers a layout for every tensor that the user did not fix, by nvFuser's rules.
+"""Infers a layout for every tensor that the user did not fix: once forward through the ops, and once backward.
 
-A torch program has no annotations to put a poor guess right, so three rules differ for it: the largest operand is
-followed, a product is contracted only if no operand must move for that, and a cut goes backward only where it is free.
+A policy answers the questions on which the frontends differ. `AsAnnotated` has nvFuser's rules. A torch program has no
+annotations to put a poor guess right, so `LeastMovement` is more careful.
 """
 
 import math
@@ -12,9 +12,11 @@ from meshfuser._ir.op import Division, Placement
 from meshfuser._ops.matmul import Contraction
 from meshfuser._sharding.bind import Bound
 
+Divisions = dict[int, Division]  # by mesh axis
+
 
 def cuts(layout: Layout) -> dict[int, Cut]:
-    """By mesh axis, counted from the end."""
+    """Gives a layout's cuts by mesh axis, counted from the end."""
     placements = layout.placements
     return {axis: cut for axis, cut in enumerate(placements, -len(placements)) if isinstance(cut, Cut)}
 
@@ -23,24 +25,81 @@ def agree_on(axis: int, a: DeviceMesh, b: DeviceMesh) -> bool:
     return -axis <= min(a.ndim, b.ndim) and a.shape[axis] == b.shape[axis]
 
 
-def divisions(expr: Expr, port: int, val: Val) -> dict[int, Division]:
-    """By mesh axis, the divisions of `expr` that suit `val` as it lies."""
+def divisions(expr: Expr, port: int, val: Val) -> Divisions:
+    """Gives the divisions of `expr` that suit `val` as it lies."""
     options = {axis: expr.call.op.divide(expr, port, cut) for axis, cut in cuts(val.layout).items()}
     return {axis: division for axis, division in options.items() if division}
 
 
-def _most_parallel_first(bound: Bound, vals: list[Val]) -> list[int]:
-    def parallelism(val: Val) -> tuple[int, int, int]:
-        size = math.prod(val.shape) if bound.is_from_torch else 0
-        return size, len(cuts(val.layout)) + (val in bound.streams), val.layout.mesh.ndim
+class AsAnnotated:
+    """Follows the most parallel operand, and takes every cut backward as far as it goes."""
 
-    return sorted(range(len(vals)), key=lambda i: parallelism(vals[i]), reverse=True)
+    def __init__(self, bound: Bound) -> None:
+        self._bound = bound
+
+    def rank(self, val: Val, among: list[Val]) -> tuple[int, ...]:
+        """Gives a key by which the highest of an op's operands, or of its results, is followed first."""
+        return len(cuts(val.layout)) + (val in self._bound.streams), val.layout.mesh.ndim
+
+    def followed(self, expr: Expr, port: int, chosen: Divisions) -> tuple[Divisions, bool]:
+        """Gives the divisions that an operand suggests, and whether those that reduce may join the `chosen` ones."""
+        options = divisions(expr, port, expr.inputs[port])
+        return options, all(options.get(axis) == division for axis, division in chosen.items())
+
+    def passed_back(self, operand: Val, wanted: dict[int, Placement]) -> dict[int, Placement]:
+        """Gives the cuts that an operand takes at once, of those that one of its consumers wants."""
+        return wanted
+
+    def agreed(self, val: Val) -> dict[int, Placement] | None:
+        """Gives the cuts that a value takes once all its consumers have been seen."""
+        return None
+
+
+class LeastMovement(AsAnnotated):
+    """Follows the largest operand, contracts a matmul only if no operand must move for that, and takes a cut backward
+    only to a value whose every consumer wants it."""
+
+    def __init__(self, bound: Bound) -> None:
+        super().__init__(bound)
+        self._wanted: dict[Val, dict[int, Placement]] = {}
+
+    def rank(self, val: Val, among: list[Val]) -> tuple[int, ...]:
+        # Sizes may be symbolic, so they are compared only where that can change a layout.
+        matters = cuts(val.layout) or any(other.layout.mesh and other.layout.mesh != val.layout.mesh for other in among)
+        return math.prod(val.shape) if matters and val.layout.mesh else 0, *super().rank(val, among)
+
+    def followed(self, expr: Expr, port: int, chosen: Divisions) -> tuple[Divisions, bool]:
+        options = divisions(expr, port, expr.inputs[port])
+        if isinstance(expr.call.op, Contraction) and port < 2:
+            others = divisions(expr, 1 - port, expr.inputs[1 - port])
+            options = {axis: d for axis, d in options.items() if not d.reduces or others.get(axis, d).reduces}
+        return {axis: division for axis, division in options.items() if axis not in chosen}, True
+
+    def passed_back(self, operand: Val, wanted: dict[int, Placement]) -> dict[int, Placement]:
+        earlier = self._wanted.get(operand, wanted)
+        self._wanted[operand] = {
+            axis: placement for axis, placement in wanted.items() if earlier.get(axis) == placement
+        }
+        return {}
+
+    def agreed(self, val: Val) -> dict[int, Placement] | None:
+        return None if self._bound.is_explicit else self._wanted.get(val)
+
+
+def _policy(bound: Bound) -> AsAnnotated:
+    return LeastMovement(bound) if bound.is_from_torch else AsAnnotated(bound)
+
+
+def _highest_first(policy: AsAnnotated, vals: list[Val]) -> list[int]:
+    if len(vals) == 1:
+        return [0]
+    return sorted(range(len(vals)), key=lambda i: policy.rank(vals[i], vals), reverse=True)
 
 
 def references(bound: Bound, expr: Expr) -> list[tuple[int, Val]]:
-    """The operands that have a mesh, with their positions, in the order in which they are followed."""
+    """Lists the operands that have a mesh, with their positions, in the order in which they are followed."""
     operands = expr.inputs
-    order = expr.call.op.precedence(len(operands)) or _most_parallel_first(bound, operands)
+    order = expr.call.op.precedence(len(operands)) or _highest_first(_policy(bound), operands)
     return [(i, operands[i]) for i in order if operands[i].layout.mesh]
 
 
@@ -59,60 +118,44 @@ def _offer(bound: Bound, target: Val, reference: Val, offered: Mapping[int, Plac
     target.layout = layout
 
 
-def _followed(bound: Bound, expr: Expr, port: int, reference: Val) -> dict[int, Division]:
-    options = divisions(expr, port, reference)
-    if not (bound.is_from_torch and isinstance(expr.call.op, Contraction) and port < 2):
-        return options
-    others = divisions(expr, 1 - port, expr.inputs[1 - port])
-    return {axis: d for axis, d in options.items() if not d.reduces or others.get(axis, d).reduces}
-
-
-def _forward(bound: Bound, exprs: Iterable[Expr]) -> None:
+def _forward(bound: Bound, policy: AsAnnotated, exprs: Iterable[Expr]) -> None:
     for expr in exprs:
         results = [(i, val) for i, val in enumerate(expr.outputs) if val not in bound.fixed and not val.is_scalar]
         for port, reference in references(bound, expr) if results else ():
-            mesh, options = reference.layout.mesh, _followed(bound, expr, port, reference)
-            layout = results[0][1].layout
+            mesh, layout = reference.layout.mesh, results[0][1].layout
             reductions = bound.reductions.setdefault(expr, {})
-            if bound.is_from_torch:
-                options = {axis: division for axis, division in options.items() if axis not in reductions}
-            if bound.is_from_torch or all(options.get(axis) == division for axis, division in reductions.items()):
-                for axis, division in options.items():
-                    if division.reduces and axis not in cuts(layout) and agree_on(axis, mesh, layout.mesh or mesh):
-                        reductions[axis] = division
+            options, may_reduce = policy.followed(expr, port, reductions)
+            for axis, division in options.items() if may_reduce else ():
+                if division.reduces and axis not in cuts(layout) and agree_on(axis, mesh, layout.mesh or mesh):
+                    reductions[axis] = division
             for position, result in results:
-                _offer(
-                    bound, result, reference, {axis: division.results[position] for axis, division in options.items()}
-                )
+                offered = {axis: division.results[position] for axis, division in options.items()}
+                _offer(bound, result, reference, offered)
 
 
-def _backward(bound: Bound, exprs: Iterable[Expr]) -> None:
+def _backward(bound: Bound, policy: AsAnnotated, exprs: Iterable[Expr]) -> None:
     inputs = set(bound.fusion.inputs)
-    agreed: dict[Val, dict[int, Placement]] = {}  # the cuts that all consumers would take
     for expr in exprs:
         operands, results = expr.inputs, expr.outputs
-        if len(results) == 1 and results[0] in agreed and not bound.is_explicit:
-            _offer(bound, results[0], results[0], agreed[results[0]])
-        position = _most_parallel_first(bound, results)[0]
+        if len(results) == 1 and (agreed := policy.agreed(results[0])) is not None:
+            _offer(bound, results[0], results[0], agreed)
+        position = _highest_first(policy, results)[0]
         if not results[position].layout.mesh:
             continue
         options = divisions(expr, len(operands) + position, results[position]) | bound.reductions.get(expr, {})
         for port, operand in enumerate(operands):
             if operand not in bound.fixed and not operand.is_scalar:
-                offered = {} if operand in inputs else {axis: d.operands[port] for axis, d in options.items()}
-                if bound.is_from_torch:
-                    earlier = agreed.get(operand, offered)
-                    agreed[operand] = {axis: p for axis, p in offered.items() if earlier.get(axis) == p}
-                _offer(bound, operand, results[position], {} if bound.is_from_torch else offered)
+                wanted = {} if operand in inputs else {axis: d.operands[port] for axis, d in options.items()}
+                _offer(bound, operand, results[position], policy.passed_back(operand, wanted))
 
 
 def propagate(bound: Bound) -> Bound:
-    exprs = bound.fusion.live_exprs()
-    _forward(bound, exprs)
-    _backward(bound, reversed(exprs))
+    exprs, policy = bound.fusion.live_exprs(), _policy(bound)
+    _forward(bound, policy, exprs)
+    _backward(bound, policy, reversed(exprs))
     for val, alias in zip(bound.fusion.outputs, bound.fusion.aliases, strict=True):
         if alias and not alias.layout.mesh:
             alias.layout = Layout(val.layout.mesh)
     # The backward step may have given a mesh to an operand of an op that neither step reached.
-    _forward(bound, (expr for expr in exprs if not all(val.layout.mesh for val in expr.outputs)))
+    _forward(bound, policy, (expr for expr in exprs if not all(val.layout.mesh for val in expr.outputs)))
     return bound

@@ -12,11 +12,13 @@ from torch.autograd.graph import get_gradient_edge
 from meshfuser._base import _torch
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aten import data_type
+from meshfuser._frontends.pytorch.geometry import Geometry
 from meshfuser._frontends.pytorch.recorder import Recorder
 from meshfuser._frontends.pytorch.recording import recording
 from meshfuser._frontends.pytorch.results import Handover, Result
 from meshfuser._frontends.pytorch.saving import is_free, worth_saving
 from meshfuser._frontends.pytorch.state.watch import Watch
+from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable
 from meshfuser._ir.definition import Definition
 from meshfuser._ir.subgraphs import between, extract, in_shared_order
@@ -122,8 +124,8 @@ class Backward:
         b.applied.clear()  # sharing an op with the forward would keep its result alive
         recorder.checks, recorder.memories_read = [], set()
         outputs = [x for x, is_present in zip(self._outputs, present, strict=True) if is_present]
-        vals = [b.input(data_type(x.dtype), x.shape, f"grad{i}") for i, x in enumerate(outputs)]
-        metas = [Result.like(x, False).meta for x in outputs]
+        vals = [b.input(data_type(x.dtype), ours(x.shape), f"grad{i}") for i, x in enumerate(outputs)]
+        geometries = [Geometry.of(x).dense() for x in outputs]
         try:
             with (
                 _as_leaves([x for x in self._leaves.values() if not isinstance(x, Traced)]),
@@ -132,8 +134,8 @@ class Backward:
                 torch.autocast(outputs[0].device.type, enabled=False),
             ):
                 tangents = [
-                    Traced.of(meta, x.device, Memory(val, meta), val, recorder.traced(x).mesh)
-                    for x, val, meta in zip(outputs, vals, metas, strict=True)
+                    Traced.of(geometry, x.device, Memory(val, geometry), val, recorder.traced(x).mesh)
+                    for x, val, geometry in zip(outputs, vals, geometries, strict=True)
                 ]
                 with watching:
                     found = torch.autograd.grad(outputs, self._edges, tangents, retain_graph=True, allow_unused=True)
@@ -151,7 +153,7 @@ class Backward:
         twins = {}
         for position, gradient in gradients.items():
             x = self._recorder.inputs[position]
-            key = id(gradient), x.layout, x.traced.stride(), x.traced.device
+            key = id(gradient), x.layout, x.traced.geometry.strides, x.traced.device
             if x.own_spec is None and first.setdefault(key, position) != position:
                 twins[position] = first[key]
         return twins
@@ -179,4 +181,4 @@ class Backward:
             results[key] = replace(Result.like(x.traced, is_dtensor=x.layout is not None), own_spec=x.own_spec)
             outputs.append(hand_over(val, results[key], layout=resolved(x.layout or recorder.replicated())))
         anchors = [*recorded.tangents, *recorded.checks]  # this order also recomputes each value only when it is due
-        return extract(inputs, [*outputs, *recorded.checks], anchors=anchors), results
+        return extract(inputs, [*outputs, *recorded.checks], anchors=anchors, symbols=recorder.symbols), results

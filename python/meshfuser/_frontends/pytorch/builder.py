@@ -1,10 +1,12 @@
 """A definition whose sizes are all known, with shorthands for its ops."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from meshfuser._base.dtypes import Number, widened
+from meshfuser._base.symbols import current
 from meshfuser._core import DataType, Layout, Val
 from meshfuser._ir.definition import Definition
 from meshfuser._ir.factors import Factor
@@ -23,7 +25,7 @@ class Builder(Definition):
     def __init__(self) -> None:
         super().__init__()
         self.is_from_torch = True
-        self.applied: dict[Hashable, Sequence[Val]] = {}
+        self.applied: dict[Hashable, list[tuple[object, Sequence[Val]]]] = defaultdict(list)
 
     def __getattr__(self, name: str) -> Callable[..., Val]:
         if name not in FUNCTIONS:
@@ -33,12 +35,18 @@ class Builder(Definition):
     def apply_many(self, op: Op, *arguments: Val | Number) -> Sequence[Val]:
         if isinstance(op, Drawing):
             return super().apply_many(op, *arguments)
-        key = op, *(x.id if isinstance(x, Val) else repr(x) for x in arguments)
-        if key not in self.applied:
-            self.applied[key] = super().apply_many(op, *arguments)
-            if isinstance(op, Place) and op.result_layout is not None:
-                self.applied[key][0].layout = Layout(op.result_layout.mesh)
-        return self.applied[key]
+        # Attributes and numbers are compared and not hashed, so that a symbol matches a number that it is equal to.
+        numbers = [x for x in arguments if not isinstance(x, Val)]
+        details = op, numbers, [(type(current(x)), math.copysign(1, current(x).real)) for x in numbers]
+        earlier = self.applied[op.name, *(x.id if isinstance(x, Val) else None for x in arguments)]
+        for known, results in earlier:
+            if known == details:
+                return results
+        results = super().apply_many(op, *arguments)
+        if isinstance(op, Place) and op.result_layout is not None:
+            results[0].layout = Layout(op.result_layout.mesh)
+        earlier.append((details, results))
+        return results
 
     def input(self, dtype: DataType, shape: Sequence[int], name: str | None = None) -> Val:
         return self.add_input(self.tensor(dtype, [Factor(extent, extent == 1) for extent in shape], name))

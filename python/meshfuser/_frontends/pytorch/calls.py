@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.distributed.tensor import DTensor, Replicate
 
 from meshfuser._base import _torch
+from meshfuser._base.symbols import Template
 from meshfuser._comm.consistency import caller
 from meshfuser._compiler import dtensors
 from meshfuser._compiler.executable import Executable
@@ -21,14 +22,14 @@ from meshfuser._compiler.inputs import CallOptions
 from meshfuser._compiler.pipeline import Lowered
 from meshfuser._compiler.plans import Returned
 from meshfuser._compiler.runnable import Runnable
-from meshfuser._core import Layout, Shortcut, Signer
+from meshfuser._core import Layout, Shortcut, Signer, Values
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.autograd import Differentiated
+from meshfuser._frontends.pytorch.backward import Present
 from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
 from meshfuser._frontends.pytorch.results import Result
-from meshfuser._frontends.pytorch.state.guards import is_same
-from meshfuser._frontends.pytorch.state.holders import MISSING, Getter
-from meshfuser._frontends.pytorch.structures import rebuild
+from meshfuser._frontends.pytorch.state.holders import Getter
+from meshfuser._frontends.pytorch.structures import at_sizes, rebuild
 from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._frontends.pytorch.values import OwnDTensor
 from meshfuser._ir.definition import Definition
@@ -79,7 +80,7 @@ def _wrappers(
         if result.is_dtensor:
             layout = val.layout if val.layout.mesh else Layout(next(iter(trace.meshes)))
             return _torch.dtensor_maker(
-                trace.meshes[layout.mesh], dtensors.placements_of(val.shape, layout), result.meta
+                trace.meshes[layout.mesh], dtensors.placements_of(val.shape, layout), result.geometry.meta()
             )
         return (lambda x: x) if result.device == device else (lambda x: x.to(result.device))
 
@@ -91,19 +92,68 @@ def _bytes_spanned(x: Tensor) -> int:
     return reach * x.itemsize if x.numel() else 0
 
 
-class CompiledCall:
-    def __init__(self, trace: Trace, is_explicit: bool, sizes_vary: bool, is_model: bool) -> None:
-        self.trace, self._sizes_vary = trace, sizes_vary
+class CompiledTrace:
+    """A trace with its plans, which the calls of all the sizes that it serves share."""
+
+    def __init__(self, trace: Trace, is_explicit: bool, is_model: bool) -> None:
+        self.trace = trace
         real = [x.traced for x in trace.inputs if not x.is_literal]
         devices = [x.device for x in real if x.ndim or x.device.type != "cpu"] + [x.device for x in trace.results]
-        self._device = next(iter(devices), torch.device("cpu"))
+        self.device = next(iter(devices), torch.device("cpu"))
         self.captured = [
-            x.captured.to(self._device) if x.is_literal else x.captured for x in trace.inputs if x.captured is not None
+            x.captured.to(self.device) if x.is_literal else x.captured for x in trace.inputs if x.captured is not None
         ]
         _, self._captured_key = unwrapped(self.captured)
-        self._context = self._context_for(trace.definition, [x.layout for x in trace.inputs], is_explicit)
-        if is_model:
-            self._context = replace(self._context, model_arguments=len(trace.inputs) - len(self.captured))
+        arguments = len(trace.inputs) - len(self.captured) if is_model else None
+        self.options = CallOptions(device=self.device, is_explicit=is_explicit, model_arguments=arguments)
+        self.forward = Executable(trace.definition)
+        self.sized = Template(([x.layout for x in trace.inputs], trace.results, trace.views))
+        self.is_in_doubt = False  # it serves only the call that it was made for
+        self._backwards: dict[Present, tuple[Executable, Template[dict[int, Result]]]] = {}
+
+    def shards_if_valid(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        """Gives the shards of the captured tensors, unless something that the trace read has changed."""
+        if self.is_in_doubt or not self.trace.is_current(tensors):
+            return None
+        if not self.captured:
+            return []
+        shards, key = unwrapped(self.captured)
+        return shards if key == self._captured_key else None
+
+    def release_resized(self) -> None:
+        """Drops autograd's node of each parameter that has been resized, which would reject its gradients."""
+        for x in self.trace.inputs:
+            real = x.captured
+            if real is not None and x.layout is None and real.is_leaf and real.shape != x.traced.shape:
+                _torch.forget_accumulator(real)
+
+    @cached_property
+    def has_local_work(self) -> bool:
+        return has_local_work(self.trace.definition.fusion)
+
+    def backward(self, present: Present) -> tuple[Executable, Template[dict[int, Result]]]:
+        """Gives the backward for the results that have a gradient, and its own results."""
+        if present not in self._backwards:
+            definition, results = self.trace.backward.definition(present)
+            self._backwards[present] = Executable(definition), Template(results)
+        return self._backwards[present]
+
+
+def _arrivals(layouts: Sequence[Layout | None]) -> tuple[tuple[int, Layout], ...]:
+    return tuple((position, layout) for position, layout in enumerate(layouts) if layout is not None and layout.mesh)
+
+
+class CompiledCall:
+    """A trace at the sizes of one kind of arguments."""
+
+    def __init__(self, compiled: CompiledTrace, sizes: Sequence[int], values: Values) -> None:
+        self.compiled, self.trace, self.captured = compiled, compiled.trace, compiled.captured
+        trace, self._device = self.trace, compiled.device
+        self._layouts, self._results, self._views = compiled.sized.at(values)
+        self._structure = at_sizes(trace.structure, values)
+        self._writes = [replace(write, value=at_sizes(write.value, values)) for write in trace.writes]
+        symbol_values = tuple(sizes) if trace.symbols else ()
+        self._options = replace(compiled.options, arrivals=_arrivals(self._layouts), symbol_values=symbol_values)
         self._backwards: dict[Hashable, tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]] = {}
         self._written = trace.copied_back + trace.overwritten
         self._is_differentiable = any(result.requires_grad for result in trace.results)
@@ -116,43 +166,18 @@ class CompiledCall:
         self._runnable: Runnable | None = None
         self._shortcut: Callable[..., Any] | None = None
         self.group: Sequence[int] | None = None  # its ranks, once it is compiled
-        self._spans: list[int] = []
-        self.is_in_doubt = False  # it serves only the call that it was made for
-
-    def _context_for(self, definition: Definition, layouts: Sequence[Layout | None], is_explicit: bool) -> CallOptions:
-        shapes = tuple(tuple(val.shape) for val in definition.fusion.inputs)
-        arrivals = tuple((i, layout) for i, layout in enumerate(layouts) if layout is not None and layout.mesh)
-        return CallOptions(shapes, self._device, arrivals, is_explicit=is_explicit)
-
-    def captured_shards(self) -> list[Tensor]:
-        return unwrapped(self.captured)[0]
-
-    def shards_if_valid(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
-        """Gives the shards of the captured tensors, unless something that the trace read has changed."""
-        if self.is_in_doubt or self.trace.guards.first_broken() is not None:
-            return None
-        for (position, name), value in self.trace.attributes.items():
-            if not is_same(getattr(tensors[position], name, MISSING), value):
-                return None
-        if not self.captured:
-            return []
-        shards, key = unwrapped(self.captured)
-        return shards if key == self._captured_key else None
-
-    def release_resized(self) -> None:
-        """The trace keeps autograd's node of each parameter alive, which would reject gradients of a new shape."""
-        for x in self.trace.inputs:
-            real = x.captured
-            if real is not None and x.layout is None and real.is_leaf and real.shape != x.traced.shape:
-                _torch.forget_accumulator(real)
 
     def plan(self, shards: list[Tensor]) -> Lowered:
-        return Executable(self.trace.definition).plan(shards, self._context)
+        return self.compiled.forward.plan(shards, self._options)
+
+    def definition(self) -> Definition:
+        """Gives the trace's definition at these sizes."""
+        return self.compiled.forward.definition_for(self._options)
 
     def compile(self, shards: list[Tensor]) -> None:
-        runnable = Executable(self.trace.definition).compile(shards, self._context)
-        self._wrappers = _wrappers(self.trace, runnable, self._device, self.trace.results)
-        self._spans = list(map(_bytes_spanned, shards))
+        runnable = self.compiled.forward.compile(shards, self._options)
+        self._wrappers = _wrappers(self.trace, runnable, self._device, self._results)
+        self._spans = list(map(_bytes_spanned, shards)) if self._written else []
         self._runnable, self.group = runnable, runnable.group
 
     def __call__(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Any:
@@ -174,10 +199,10 @@ class CompiledCall:
                 inputs[position].copy_(result)
         values = [*results, *inputs]
         returned = map(values.__getitem__, trace.returned)
-        result = rebuild(trace.structure, returned)
+        result = rebuild(self._structure, returned)
         if trace.writes:
             with ONE_AT_A_TIME:  # or a trace in another thread would take these writes for its own
-                for write in trace.writes:
+                for write in self._writes:
                     write.apply(returned)
         return result
 
@@ -215,13 +240,37 @@ class CompiledCall:
         assert self._runnable is not None
         outputs = self._runnable.run(shards, rules)
         results = [wrap(x) for wrap, x in zip(self._wrappers, outputs, strict=False)]
-        for position, view in self.trace.views.items():
+        for position, view in self._views.items():
             results[position] = view.of(results[view.base])
         return results, outputs[len(results) :]
 
-    def to_save(self, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> list[Any]:
+    def to_save(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         positions, remaining = self.trace.saved_inputs, iter(outputs)
         return [inputs[positions[val]] if val in positions else next(remaining) for val in self.trace.backward.saved]
+
+    def _compile_backward(
+        self, present: Present, shards: list[Tensor], layouts: list[Layout | None], is_explicit: bool
+    ) -> tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]:
+        """Takes the `layouts` of the inputs that come after the saved values."""
+        assert self._runnable is not None
+        trace, sizes = self.trace, self._options.symbol_values
+        executable, template = self.compiled.backward(present)
+        results = template.data
+        if trace.symbols:  # recording this backward may have added conditions
+            if (values := trace.symbols.evaluate(sizes)) is None or not trace.holds_at(sizes):
+                raise RuntimeError(
+                    "the backward of a compiled function branches on sizes when some results have no gradient. "
+                    "Use every differentiable result in the loss, or detach those that are not needed"
+                )
+            results = template.at(values)
+        kept: list[Any] = [x.layout for x in self._runnable.returned()[len(trace.results) :]]
+        if self.compiled.has_local_work:  # those that pass for replicated may be each rank's own
+            kept = [None if is_replicated(layout) else layout for layout in kept]
+        arrivals = _arrivals([*self.to_save(self._layouts, kept), *layouts])
+        options = CallOptions(device=self._device, arrivals=arrivals, is_explicit=is_explicit, symbol_values=sizes)
+        runnable = executable.compile(shards, options)
+        wrappers = _wrappers(trace, runnable, self._device, list(results.values()))
+        return runnable, dict(zip(results, wrappers, strict=True))
 
     def backward(
         self, saved: list[Tensor], written: dict[int, Tensor], tangents: Sequence[Tensor | None], thread: ForwardThread
@@ -244,17 +293,9 @@ class CompiledCall:
             known = [x if x is None else with_known_placements(x, rules) for x in tangents]
             if any(x is not y for x, y in zip(known, tangents, strict=True)):
                 return self.backward(saved, written, known, thread)
-            definition, results = trace.backward.definition(present)
-            kept: list[Any] = [val.layout for val in self._runnable.returned()[len(trace.results) :]]
-            if has_local_work(trace.definition.fusion):  # those that pass for replicated may be each rank's own
-                kept = [None if is_replicated(layout) else layout for layout in kept]
-            layouts = self.to_save([x.layout for x in trace.inputs], kept)  # type: ignore[misc]
-            layouts += [trace.inputs[position].layout for position in written]
-            layouts += [dtensors.layout_of("a gradient", x) if dtensors.is_dtensor(x) else None for x in given]
-            options = self._context_for(definition, layouts, rules is not None)
-            runnable = Executable(definition).compile(shards, options)
-            wrappers = _wrappers(trace, runnable, self._device, list(results.values()))
-            self._backwards[key] = runnable, dict(zip(results, wrappers, strict=True))
+            layouts = [dtensors.layout_of("a gradient", x) if dtensors.is_dtensor(x) else None for x in given]
+            layouts[:0] = [self._layouts[position] for position in written]
+            self._backwards[key] = self._compile_backward(present, shards, layouts, rules is not None)
         runnable, by_position = self._backwards[key]
         saved.clear()
         found = {i: wrap(x) for (i, wrap), x in zip(by_position.items(), runnable.run(shards, rules), strict=False)}

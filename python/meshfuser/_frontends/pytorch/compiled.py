@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import logging
 import operator
 import sys
 import threading
@@ -19,10 +20,12 @@ from torch.distributed.tensor import DeviceMesh, Placement
 from meshfuser._base import _torch
 from meshfuser._comm import failures
 from meshfuser._compiler import dtensors
+from meshfuser._compiler.cache import Recent, Variants
 from meshfuser._compiler.explicit import Rules, current_rules
-from meshfuser._core import checks_started
+from meshfuser._core import Symbols, checks_started
 from meshfuser._frontends.pytorch import dtensor_methods
-from meshfuser._frontends.pytorch.calls import CompiledCall, unwrapped, with_known_placements
+from meshfuser._frontends.pytorch.arguments import form_and_sizes, symbolic_geometries
+from meshfuser._frontends.pytorch.calls import CompiledCall, CompiledTrace, unwrapped, with_known_placements
 from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
 from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.state.writes import Write
@@ -33,9 +36,12 @@ from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.dtensor_forms import nearest_form
 
-MAX_SIGNATURES = 64
+MAX_SIGNATURES = 256
 MAX_STATES = 8  # of what a function reads besides its arguments, such as a module's `training`
 TRACES_BEFORE_WARNING = 3  # in a row, each because the call before had changed what it reads
+
+
+_logger = logging.getLogger("meshfuser")
 
 
 def _settings() -> tuple[object, ...]:
@@ -69,7 +75,9 @@ def _may_include_other_threads(trace: Trace, earlier: Trace | None) -> bool:
 
 
 class Compiled:
-    """A function that is traced once for each kind of arguments."""
+    """A function that is traced for each form of arguments, and once more with symbols if their sizes then change."""
+
+    may_vary = True  # otherwise each shape gets a trace of its own
 
     def __init__(self, function: Callable[..., Any], outputs: Outputs, watched: Sequence[Any] | None = ()) -> None:
         """`watched` is as for a Trace."""
@@ -78,10 +86,11 @@ class Compiled:
         self.__wrapped__ = function
         self._outdated = "", 0  # what has made the latest traces necessary, and how many in a row
         self._identified: dict[Hashable, list[int]] = {}  # by key, the positions of arguments whose identity matters
-        self._calls: dict[Hashable, list[CompiledCall]] = {}
+        self._traces = Variants[CompiledTrace]()
+        self._calls = Recent[list[CompiledCall]](MAX_SIGNATURES)
         self._latest: tuple[object, list[CompiledCall]] = None, []
         self._shortcut: Callable[[tuple[Any, ...]], Tensor | None] | None = None  # to the latest call
-        self._shapes: dict[Hashable, set[Hashable]] = {}
+        self._fixed_forms: set[Hashable] = set()  # those that could not be traced with symbols
 
     def prepare(
         self, args: Sequence[Any], kwargs: dict[str, Any], kept: Collection[int] = ()
@@ -98,9 +107,9 @@ class Compiled:
         key = key, structure, rules is None, _settings()
         latest_key, calls = self._latest
         if key != latest_key:  # comparing is several times as fast as hashing
-            self._latest = key, (calls := self._calls.get(key, []))
+            self._latest = key, (calls := self._calls.get(key) or [])
         for call in calls:
-            if (captured := call.shards_if_valid(tensors)) is not None:
+            if (captured := call.compiled.shards_if_valid(tensors)) is not None:
                 self._outdated = "", 0
                 return call, tensors, shards + captured, rules
         if key in self._identified:
@@ -109,20 +118,29 @@ class Compiled:
         known = [with_known_placements(x, rules) for x in tensors]
         if any(x is not y for x, y in zip(known, tensors, strict=True)):
             return self.prepare(*rebuild(structure, iter(known)))
-        if calls:
-            self._warn_if_always_outdated(calls[0].trace)
-        try:
-            with ONE_AT_A_TIME:
-                call = self._trace(structure, tensors, _names(self._function, self._watched or (), args, kwargs), rules)
-        except IdentityMatters as matter:
-            self._identified[key] = [position for position, x in enumerate(tensors) if id(x) in matter.ids]
-            return self.prepare(args, kwargs, kept)
-        call.is_in_doubt = _may_include_other_threads(call.trace, calls[0].trace if calls else None)
-        if len(self._calls) >= MAX_SIGNATURES:
-            self._calls.pop(next(iter(self._calls)), None)
-        self._calls[key] = [call, *calls][:MAX_STATES]
-        self._latest = key, self._calls[key]
-        return call, tensors, shards + call.captured_shards(), rules
+        form, sizes = form_and_sizes(tensors)
+        form = form, *key[1:]
+        for compiled, values in self._traces.fitting(form, sizes):
+            if (captured := compiled.shards_if_valid(tensors)) is not None and compiled.trace.holds_at(sizes):
+                call = CompiledCall(compiled, sizes, values)
+                break
+        else:
+            if calls:
+                self._warn_if_always_outdated(calls[0].trace)
+            names = _names(self._function, self._watched or (), args, kwargs)
+            try:
+                with ONE_AT_A_TIME:
+                    trace = self._trace(form, sizes, structure, tensors, names)
+            except IdentityMatters as matter:
+                self._identified[key] = [position for position, x in enumerate(tensors) if id(x) in matter.ids]
+                return self.prepare(args, kwargs, kept)
+            compiled = CompiledTrace(trace, is_explicit=rules is not None, is_model=self._outputs.gathers)
+            compiled.is_in_doubt = _may_include_other_threads(trace, calls[0].trace if calls else None)
+            symbols = trace.symbols or Symbols(sizes)
+            self._traces.add(form, sizes, symbols, compiled)
+            call, captured = CompiledCall(compiled, sizes, symbols.now()), unwrapped(compiled.captured)[0]
+        self._latest = key, self._calls.put(key, [call, *calls][:MAX_STATES])
+        return call, tensors, shards + captured, rules
 
     def _warn_if_always_outdated(self, latest: Trace) -> None:
         name, (earlier, count) = latest.guards.first_broken(), self._outdated
@@ -137,19 +155,27 @@ class Compiled:
             )
 
     def _trace(
-        self, structure: Structure, tensors: list[Tensor], names: dict[int, str], rules: Rules | None
-    ) -> CompiledCall:
-        for calls in self._calls.values():
-            for call in calls:
-                call.release_resized()
-        trace = Trace(self._function, structure, tensors, names, self._outputs, self._watched)
-        seen = self._shapes.setdefault((tuple(x.dtype for x in tensors), _settings()), set())
-        starts_to_vary = len(seen) == 1 and tuple(x.shape for x in tensors) not in seen
-        if len(seen) < 2:
-            seen.add(tuple(x.shape for x in tensors))
-        return CompiledCall(
-            trace, is_explicit=rules is not None, sizes_vary=starts_to_vary, is_model=self._outputs.gathers
-        )
+        self, form: Hashable, sizes: list[int], structure: Structure, tensors: list[Tensor], names: dict[int, str]
+    ) -> Trace:
+        for compiled in self._traces.values():
+            compiled.release_resized()
+        trace = functools.partial(Trace, self._function, structure, tensors, names, self._outputs, self._watched)
+        changed = self._traces.changed(form, sizes)
+        if not (changed and self.may_vary) or form in self._fixed_forms:
+            return trace()
+        try:
+            symbols = Symbols(sizes)
+            symbolic = trace(symbols, symbolic_geometries(tensors, symbols, changed))
+            if symbolic.backward.error is None:
+                return symbolic
+            raise symbolic.backward.error
+        except IdentityMatters:
+            raise
+        except Exception:  # parts of torch take only plain sizes. If the call itself is wrong, it will raise again
+            _logger.debug("a trace with symbolic sizes failed", exc_info=True)
+        fixed = trace()
+        self._fixed_forms.add(form)
+        return fixed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (shortcut := self._shortcut) and not kwargs and (result := shortcut(args)) is not None:
@@ -182,7 +208,7 @@ class Compiled:
 
     def ranks(self, *arguments: Any) -> set[int]:
         """Those that a call concerns, as far as can be told without a trace."""
-        groups = [call.group for calls in list(self._calls.values()) for call in calls if call.group is not None]
+        groups = [call.group for calls in self._calls.values() for call in calls if call.group is not None]
         if groups:  # earlier calls have shown which of the DTensors within reach it uses
             return dtensors.ranks_among(list(reachable(arguments))).union(*groups)
         found = list(reachable([self._function, *(self._watched or ()), *arguments]))
@@ -197,9 +223,10 @@ class Compiled:
     def suggest_placements(self, mesh: Any, *args: Any, memory_limit: float | None = None, **kwargs: Any) -> list[Any]:
         """For each tensor among the arguments, in order, the placements on `mesh` that are expected to be fastest."""
         call, tensors, *_ = self.prepare(args, kwargs)
-        shapes = [x.val.shape for x in call.trace.inputs]
+        definition = call.definition()
+        shapes = [val.shape for val in definition.fusion.inputs]
         request = Request(dtensors.mesh_of(mesh), MACHINES[mesh.device_type], range(len(tensors)), {}, memory_limit)
-        layouts = choose_layouts(call.trace.definition, shapes, request)[: len(tensors)]
+        layouts = choose_layouts(definition, shapes, request)[: len(tensors)]
         return [dtensors.placements_of(n, nearest_form(n, x)) for n, x in zip(shapes, layouts, strict=False)]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -47,7 +47,7 @@ class Composites(TorchFunctionMode):
     def _one_hot(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Torch leaves out its check of the classes, and would give a row of zeros for one out of range."""
         result, recorder, b = function(*args, **kwargs), self._recorder, self._recorder.b
-        classes, count = recorder.read(args[0] if args else kwargs["input"]), result.shape[-1]
+        classes, count = recorder.read(args[0] if args else kwargs["input"]), int(result.shape[-1])
         recorder.note_origin("one_hot")
         message = (
             f"{b.origin}: Class values must be non-negative and smaller than num_classes, {count}, but got {{value}}. "

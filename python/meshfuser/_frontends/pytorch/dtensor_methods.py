@@ -14,7 +14,9 @@ from meshfuser._base import _torch
 from meshfuser._base.strides import dense_strides, memory_order
 from meshfuser._compiler import dtensors
 from meshfuser._core import Cut, Layout, Val
+from meshfuser._frontends.pytorch.geometry import Geometry
 from meshfuser._frontends.pytorch.recorder import Recorder
+from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._frontends.pytorch.values import Memory, Traced, TracedDTensor, Untraceable
 from meshfuser._ir.subgraphs import between, extract
 from meshfuser._ops.placing import Place, Relabel
@@ -60,7 +62,7 @@ class Methods:
         return known.get(val) or recorder.replicated()
 
     def _layout_of(self, x: Tensor) -> Layout:
-        return nearest_form(x.shape, self.inferred_layout(x))
+        return nearest_form(ours(x.shape), self.inferred_layout(x))
 
     def _layout_for(self, title: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Layout:
         self._recorder.note_origin(title)
@@ -74,22 +76,20 @@ class Methods:
             val: Val = recorder.b.apply(op, recorder.read(x))
             assert op.result_layout is not None
             recorder.layouts[val] = op.result_layout
-            with _torch.without_modes():
-                strides = dense_strides(val.shape, memory_order(x.stride()))
-                meta = torch.empty_strided(val.shape, strides, dtype=x.dtype, device="meta")
-            memory = recorder.traced(x).memory if isinstance(op, Relabel) else Memory(val, meta)
-            return Traced.of(meta, x.device, memory, val, mesh, is_local=mesh is None)
+            geometry = Geometry(x.dtype, tuple(val.shape), dense_strides(val.shape, memory_order(ours(x.stride()))))
+            memory = recorder.traced(x).memory if isinstance(op, Relabel) else Memory(val, geometry)
+            return Traced.of(geometry, x.device, memory, val, mesh, is_local=mesh is None)
 
         return apply
 
     def assume(self, x: Any, placements: Sequence[Any]) -> None:
         """Makes these the answer of `placements`."""
         self._recorder.layouts[self._recorder.read(x)] = self._layout_for(
-            "a DTensor", x.shape, x.device_mesh, placements
+            "a DTensor", ours(x.shape), x.device_mesh, placements
         )
 
     def placements(self, x: Tensor) -> tuple[Any, ...]:
-        return dtensors.placements_of(x.shape, self._layout_of(x))
+        return dtensors.placements_of(ours(x.shape), self._layout_of(x))
 
     def redistribute(
         self,
@@ -104,7 +104,7 @@ class Methods:
         if placements is None:
             raise RuntimeError("redistribute needs placements")
         mesh, x = device_mesh or x.device_mesh, x.to(forward_dtype or x.dtype)
-        there = Place(layout=self._layout_for("redistribute", x.shape, mesh, placements), is_written=True)
+        there = Place(layout=self._layout_for("redistribute", ours(x.shape), mesh, placements), is_written=True)
         back = Place(layout=resolved(self._layout_of(x)), is_written=True) if x.requires_grad else there
         undo, dtype = self._applied(back, x.device_mesh), x.dtype
         return _Step.apply(x, self._applied(there, mesh), lambda grad: undo(grad.to(backward_dtype or dtype)).to(dtype))
@@ -112,14 +112,14 @@ class Methods:
     def _relabelled(self, x: Tensor, there: Relabel, gradient_layout: Layout, mesh: Any, to_local: bool) -> Tensor:
         whole = Layout(gradient_layout.mesh)
         before, after = (whole, gradient_layout) if to_local else (gradient_layout, whole)
-        back = Relabel(layout=before, shape=tuple(x.shape), becomes=after, is_written=True)
+        back = Relabel(layout=before, shape=tuple(ours(x.shape)), becomes=after, is_written=True)
         meshes = (None, mesh) if to_local else (mesh, None)
         return _Step.apply(x, self._applied(there, meshes[0]), self._applied(back, meshes[1]))
 
     def to_local(self, x: Any, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
         mesh, layout = x.device_mesh, self._layout_of(x)
-        of_gradient = self._layout_for("to_local", x.shape, mesh, grad_placements or self.placements(x))
-        shape = tuple(layout.local_shape(x.shape, mesh.get_rank()))
+        of_gradient = self._layout_for("to_local", ours(x.shape), mesh, grad_placements or self.placements(x))
+        shape = tuple(layout.local_shape(ours(x.shape), mesh.get_rank()))
         there = Relabel(layout=layout, shape=shape, becomes=Layout(layout.mesh), is_written=True)
         return self._relabelled(x, there, of_gradient if grad_placements else resolved(layout), mesh, to_local=True)
 
@@ -139,17 +139,18 @@ class Methods:
     ) -> Tensor:
         if run_check:
             raise Untraceable("from_local cannot check other ranks within a compiled function. Pass run_check=False")
+        shape = ours(shape)
         if shape is None:
-            shape = list(local_tensor.shape)
+            shape = list(ours(local_tensor.shape))
             local = self._layout_for("from_local", shape, device_mesh, placements)
             for cut, parts in zip(local.placements, local.mesh.shape, strict=True):
                 if isinstance(cut, Cut):
                     shape[cut.dim] *= parts
         layout = self._layout_for("from_local", shape, device_mesh, placements)
-        if (expected := layout.local_shape(shape, device_mesh.get_rank())) != list(local_tensor.shape):
+        if (expected := layout.local_shape(shape, device_mesh.get_rank())) != list(ours(local_tensor.shape)):
             raise RuntimeError(
                 f"{self._recorder.b.origin}: this rank's part of {layout.describe(shape)} has the shape {expected}, "
-                f"but got {list(local_tensor.shape)}"
+                f"but got {list(ours(local_tensor.shape))}"
             )
         of_gradient = (
             self._layout_for("from_local", shape, device_mesh, grad_placements) if grad_placements else resolved(layout)

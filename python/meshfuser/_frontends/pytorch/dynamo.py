@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -49,13 +49,29 @@ def _is_boxed_float(node: Node) -> bool:
     )
 
 
+class _Size(NamedTuple):
+    """Carries an integer of a dynamic graph as the length of an empty tensor, so that a trace may make it symbolic."""
+
+    carrier: torch.Tensor
+
+
+def _packed(x: Any, device: torch.device) -> Any:
+    return _Size(torch.empty(x, 0, device=device)) if type(x) is int and x > 1 else x
+
+
+def _unpacked(x: Any) -> Any:
+    return x.carrier.shape[0] if isinstance(x, _Size) else x
+
+
 def backend(graph: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     (output,) = graph.graph.find_nodes(op="output")
     examples = [x for x in map(_example, output.args[0]) if isinstance(x, torch.Tensor)]
     placements = list(map(_traced_placements, examples))
     boxed = [_is_boxed_float(node) for node in graph.graph.find_nodes(op="placeholder")]
     outputs = Outputs(lambda _: placements, wraps_plain=False)
-    compiled = Compiled(lambda *args: _Replay(graph).run(*args), outputs, watched=None)
+    compiled = Compiled(lambda *args: _Replay(graph).run(*map(_unpacked, args)), outputs, watched=None)
+    devices = (x.device for x in (*example_inputs, *examples) if isinstance(x, torch.Tensor) and x.ndim)
+    device = next(devices, torch.device("cpu"))
     is_traceable = True
 
     def run(*args: Any) -> Any:
@@ -63,7 +79,7 @@ def backend(graph: GraphModule, example_inputs: Sequence[Any], **options: Any) -
         if is_traceable:
             with FailingTogether(lambda: compiled.ranks(args)):
                 try:
-                    numbers = [x.item() if box else x for x, box in zip(args, boxed, strict=True)]
+                    numbers = [x.item() if box else _packed(x, device) for x, box in zip(args, boxed, strict=True)]
                     call, *arguments = compiled.prepare(numbers, {})
                 except (Untraceable, dtensors.ForeignPlacement, NotImplementedError) as error:
                     reason, is_traceable = str(error).splitlines()[0], False

@@ -1,7 +1,7 @@
 """Records the ATen ops that a function dispatches, below autograd, as ops of a definition. It runs none of them."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,16 +10,20 @@ from torch import Tensor
 from meshfuser._base import _torch
 from meshfuser._base._torch import OpOverload
 from meshfuser._base.callers import callers_line
+from meshfuser._base.symbols import current, pinned
 from meshfuser._compiler import dtensors
 from meshfuser._compiler.executable import Executable
-from meshfuser._compiler.inputs import CallOptions
-from meshfuser._core import Layout, Val
+from meshfuser._core import Layout, Symbols, Val
 from meshfuser._frontends.pytorch import aliasing
 from meshfuser._frontends.pytorch.aten import DECOMPOSITIONS, RULES, Context, data_type, foreign
 from meshfuser._frontends.pytorch.builder import Builder
+from meshfuser._frontends.pytorch.constants import KnownNumber, computed
+from meshfuser._frontends.pytorch.geometry import Geometry, replaced
+from meshfuser._frontends.pytorch.inference import Inference
 from meshfuser._frontends.pytorch.state import observer
 from meshfuser._frontends.pytorch.state.holders import MISSING
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
+from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable, mesh_of, refuse_values
 from meshfuser._ir.subgraphs import between, extract
 
@@ -35,11 +39,6 @@ class Input:
     own_spec: dtensors.OwnSpec | None
     captured: Tensor | None = None  # the real one, unless it is an argument
     is_literal: bool = False  # `torch.tensor` made it within the function
-
-
-def meta_like(x: Tensor) -> Tensor:
-    with _torch.without_modes():
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
 def _real(device: torch.device) -> torch.device:
@@ -63,8 +62,10 @@ def _twin(op: OpOverload) -> Any:
 
 
 class Recorder(_torch.TorchDispatchMode):
-    def __init__(self, names: dict[int, str]) -> None:
+    def __init__(self, names: dict[int, str], symbols: Symbols | None) -> None:
         super().__init__()
+        self.symbols, self._inference = symbols, Inference()
+        self.known_numbers: list[KnownNumber] = []
         self.b = Builder()
         self.inputs: list[Input] = []
         self.layouts: dict[Val, Layout] = {}  # those that are known
@@ -97,15 +98,16 @@ class Recorder(_torch.TorchDispatchMode):
     def replicated(self) -> Layout:
         return Layout(next(iter(self.meshes))) if self.meshes else Layout()
 
-    def stand_in(self, x: Any, name: str, **details: Any) -> Traced:
+    def stand_in(self, x: Any, name: str, geometry: Geometry | None = None, **details: Any) -> Traced:
+        """Makes an input like `x`. A `geometry` has its sizes, as symbols."""
         if x.layout is not torch.strided or x.is_nested:
             raise Untraceable(f"{name} must be a dense tensor, but is {x.layout}. Call .to_dense()")
-        val, mesh, layout = self.b.input(data_type(x.dtype), x.shape, name), mesh_of(x), None
+        geometry = geometry or replace(Geometry.of(x), offset=0)
+        val, mesh, layout = self.b.input(data_type(x.dtype), geometry.shape, name), mesh_of(x), None
         if mesh is not None:
             self.use_mesh(mesh)
-            layout = self.layouts[val] = dtensors.layout_of(name, x)
-        meta = meta_like(x)
-        traced = Traced.of(meta, _real(x.device), Memory(val, meta), val, mesh)
+            layout = self.layouts[val] = dtensors.layout_of(name, x, geometry.shape)
+        traced = Traced.of(geometry, _real(x.device), Memory(val, geometry), val, mesh)
         self.inputs.append(Input(traced, val, layout, dtensors.own_spec(x), **details))
         return traced
 
@@ -139,14 +141,13 @@ class Recorder(_torch.TorchDispatchMode):
             )
         aliasing.write(self.b, self.traced(x), self.b.cast(val, data_type(x.dtype)))
 
-    def _computed(self, val: Val, known: dict[Val, Any], may_draw: bool = False) -> Tensor | None:
-        """Works a value out now, unless an input goes into it that is not `known`."""
+    def _source_of(self, val: Val, known: dict[Val, Any], may_draw: bool) -> tuple[Executable, list[Tensor]] | None:
+        """Gives a program for a value, and its inputs, unless an input goes into it that is not `known`."""
         starts, exprs = between([val], lambda _: False)
         draws = any(expr.outputs[0] in drawn for expr in exprs for drawn in self.draws.values())
         if not known.keys() >= set(starts) or (draws and not may_draw):
             return None
-        with _torch.without_modes():
-            return Executable(extract(starts, [val])).run([known[x] for x in starts], CallOptions(fuses=False))[0]
+        return Executable(extract(starts, [val], symbols=self.symbols)), [known[x] for x in starts]
 
     def _literals(self) -> dict[Val, Any]:
         return {given.val: given.captured for given in self.inputs if given.is_literal}
@@ -156,10 +157,13 @@ class Recorder(_torch.TorchDispatchMode):
         return self._literals().keys() >= set(between([self.read(x)], lambda _: False)[0])
 
     def _item(self, x: Tensor) -> Any:
-        value = self._computed(self.read(x), self._literals())
-        if value is None:
+        source = self._source_of(self.read(x), self._literals(), may_draw=False)
+        if source is None:
             refuse_values(f"the Python number or condition at {callers_line()}")
-        return value.item()
+        number = computed(*source, self.symbols.inputs if self.symbols else ()).item()
+        if self.symbols:
+            self.known_numbers.append(KnownNumber(*source, number))
+        return number
 
     def settle(self, x: Traced) -> None:
         """Makes a stand-in that a `functools.cache` keeps stand for a real tensor, unless an argument goes into it."""
@@ -168,8 +172,11 @@ class Recorder(_torch.TorchDispatchMode):
         if x.owner is not self or x.requires_grad or x.memory in self._settled:
             return
         with _torch.without_modes(), _torch.without_function_modes():
-            if (value := self._computed(self.read(x), known, may_draw=True)) is not None:
-                real = torch.empty_like(x.meta, device=x.device).copy_(value)
+            if source := self._source_of(self.read(x), known, may_draw=True):
+                sizes = self.symbols.inputs if self.symbols else ()
+                for position in range(len(sizes)):  # the cache will give the same at any other
+                    pinned(self.symbols and self.symbols.input(position))
+                real = torch.empty_like(x.geometry.meta(), device=x.device).copy_(computed(*source, sizes))
                 self._become(x, self.traced(real))
                 self._settled[x.memory] = x, real
 
@@ -228,15 +235,20 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _literal(self, x: Tensor) -> Traced:
         is_number = x.numel() == 1 and not (isinstance(x, Traced) or x.is_meta)
-        val = self.b.full(x.shape, x.item(), data_type(x.dtype)) if is_number else self.traced(x, is_literal=True).val
-        return self._results(meta_like(x), [val], x.device, [])
+        val = (
+            self.b.full(ours(x.shape), x.item(), data_type(x.dtype))
+            if is_number
+            else self.traced(x, is_literal=True).val
+        )
+        return self._results(replace(Geometry.of(x), offset=0), [val], x.device, [])
 
     def _unshared(self, op: OpOverload, result: Any, args: Any) -> Any:
         """A decomposition may hand back an operand, or a view, where the op makes a new tensor."""
         tensors = tensors_in(result)
-        metas = mapped(lambda x: torch.empty_like(self.traced(x).meta), result)
+        like = torch.ops.aten.empty_like.default
+        outline = mapped(lambda x: self._inference.at_current_sizes(like, [[self.traced(x).geometry], {}]), result)
         device = next((x.device for x in tensors), torch.device("cpu"))
-        return self._results(metas, list(map(self.read, tensors)), device, tensors_in(args))
+        return self._results(outline, list(map(self.read, tensors)), device, tensors_in(args))
 
     def _record_write(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Records an op that writes its first operand or its `out=` arguments, by the twin that returns them instead.
@@ -281,7 +293,7 @@ class Recorder(_torch.TorchDispatchMode):
         if list(shape) == list(x.shape) and memory_format is None:
             return x
         meta = torch.empty(shape, dtype=x.dtype, device="meta", memory_format=memory_format)
-        allocated = self.traced(x).memory.meta.numel()
+        allocated = self.traced(x).memory.geometry.count
         if 0 < allocated < x.storage_offset() + meta.numel():
             raise Untraceable(f"{self.b.origin} needs more memory than the tensor has. Make a new tensor instead")
         with self:
@@ -297,8 +309,8 @@ class Recorder(_torch.TorchDispatchMode):
     def _become(self, x: Tensor, other: Traced) -> None:
         if not isinstance(x, Traced) or any(x is given.traced for given in self.inputs):
             raise Untraceable(f"{self.b.origin} changes the shape of an input. Use the op that returns a view instead")
-        x.meta, x.memory, x.val, x.base = other.meta, other.memory, other.val, other.base
-        _torch.take_geometry(x, other.meta)
+        x.geometry, x.memory, x.val, x.base = other.geometry, other.memory, other.val, other.base
+        _torch.take_geometry(x, other)
 
     def _lower(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = tensors_in([args, kwargs])
@@ -306,24 +318,28 @@ class Recorder(_torch.TorchDispatchMode):
         device = _real(torch.device(kwargs.get("device") or next(iter(devices), "cpu")))
         if kwargs.get("generator") is not None:
             raise Untraceable(f"{self.b.origin} has a generator of its own. Leave it out, and use torch.manual_seed")
-        val_args, val_kwargs = mapped(self.read, [args, kwargs])
-        meta_args, meta_kwargs = mapped(lambda x: self.traced(x).meta, [args, kwargs])
+        plain = ours([args, kwargs])
+        val_args, val_kwargs = mapped(self.read, plain)
+        geometries = mapped(lambda x: self.traced(x).geometry, plain)
         is_view = op.is_view or op is aten._unsafe_view.default  # only autograd is not told of that one
         memory = self.traced(args[0]).memory if is_view else None
-        context = Context(self.b, device, self.draws, memory, self._within, self.checks)
+        context = Context(
+            self.b, device, self.draws, memory, self._within, self.checks, self._inference, op, geometries
+        )
         vals: Any = NotImplemented
         if rule := RULES.get(op.overloadpacket):
-            metas = context.infer(op, meta_args, meta_kwargs)
+            outline = context.out if is_view else context.outline
             vals = rule(context, *val_args, **val_kwargs)
+            outline = vars(context).get("out", outline)
         if vals is NotImplemented:
-            metas, vals, written = foreign(context, op, args, kwargs, lambda x: self.traced(x).meta, self.read)
+            outline, vals, written = foreign(context, op, args, kwargs, lambda x: self.traced(x).geometry, self.read)
             for target, val in written:
                 self._write(target, val, operands)
-        return self._results(metas, [vals] if isinstance(vals, Val) else vals, device, operands, memory)
+        return self._results(outline, [vals] if isinstance(vals, Val) else vals, device, operands, memory)
 
     def _results(
         self,
-        metas: Any,
+        outline: Any,
         vals: Sequence[Val],
         device: torch.device,
         operands: Sequence[Tensor],
@@ -332,9 +348,11 @@ class Recorder(_torch.TorchDispatchMode):
         mesh = next((mesh for x in operands if (mesh := mesh_of(x)) is not None), None)
         is_local, remaining = any(getattr(x, "is_local", False) for x in operands), iter(vals)
 
-        def result(meta: Tensor) -> Traced:
-            val = self.b.rounded(next(remaining), data_type(meta.dtype))
-            assert val.shape == list(meta.shape), f"{self.b.origin} gave {val}, not {meta.shape}"
-            return Traced.of(meta, device, memory or Memory(val, meta), val, mesh, is_local)
+        def result(geometry: Geometry) -> Traced:
+            val = self.b.rounded(next(remaining), data_type(geometry.dtype))
+            if self.symbols and not geometry.is_symbolic and tuple(map(current, val.shape)) == geometry.shape:
+                geometry = geometry.stretched(val.shape)
+            assert tuple(val.shape) == geometry.shape, f"{self.b.origin} gave {val}, not {geometry.shape}"
+            return Traced.of(geometry, device, memory or Memory(val, geometry), val, mesh, is_local)
 
-        return mapped(result, metas)
+        return replaced(outline, result, lambda x: x)

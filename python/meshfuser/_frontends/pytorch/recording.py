@@ -14,6 +14,7 @@ from meshfuser._base import _torch
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.composites import Composites
 from meshfuser._frontends.pytorch.recorder import Recorder
+from meshfuser._frontends.pytorch.symints import as_numbers
 from meshfuser._frontends.pytorch.values import current
 
 ONE_AT_A_TIME = threading.RLock()  # some of these settings are not per thread
@@ -62,6 +63,8 @@ def recording(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]))
         stack.enter_context(_torch.compiling())
+        if recorder.symbols:
+            stack.enter_context(as_numbers())
         stack.enter_context(dtensor_methods.diverted_to(recorder))
         stack.enter_context(Composites(recorder))
         stack.enter_context(recorder)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser._base import _torch
-from meshfuser._base.strides import dense_strides, memory_order, same_strides
+from meshfuser._base.strides import memory_order, same_strides
 from meshfuser._compiler.dtensors import OwnSpec
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.builder import Builder
+from meshfuser._frontends.pytorch.geometry import Geometry
 from meshfuser._frontends.pytorch.values import Memory, Traced
 from meshfuser._ops.placing import Place
 from meshfuser._ops.views import Reshape, viewed
@@ -19,7 +19,7 @@ from meshfuser._ops.views import Reshape, viewed
 
 @dataclass(frozen=True)
 class Result:
-    meta: Tensor
+    geometry: Geometry
     device: torch.device
     is_dtensor: bool
     requires_grad: bool = False
@@ -28,10 +28,7 @@ class Result:
     @staticmethod
     def like(x: Tensor, is_dtensor: bool, requires_grad: bool = False) -> "Result":
         """In the same order in memory, with no gaps or repeats."""
-        strides = dense_strides(x.shape, None if x.is_contiguous() else memory_order(x.stride()))
-        with _torch.without_modes():
-            meta = torch.empty_strided(x.shape, strides, dtype=x.dtype, device="meta")
-        return Result(meta, x.device, is_dtensor, requires_grad)
+        return Result(Geometry.of(x).dense(), x.device, is_dtensor, requires_grad)
 
 
 @dataclass(frozen=True)
@@ -54,11 +51,12 @@ def views_of_results(results: Mapping[int, Traced]) -> dict[int, ViewOfResult]:
     """
     bases: dict[Memory, int] = {}
     for position, x in results.items():
-        is_dense = same_strides(x.shape, x.stride(), Result.like(x, False).meta.stride())
-        if is_dense and x.nbytes == x.memory.meta.nbytes > 0 and not x.storage_offset():
+        own, whole = x.geometry, x.memory.geometry
+        is_dense = same_strides(own.shape, own.strides, own.dense().strides)
+        if is_dense and own.count * own.dtype.itemsize == whole.count * whole.dtype.itemsize > 0 and not own.offset:
             bases.setdefault(x.memory, position)
     return {
-        position: ViewOfResult(base, tuple(x.shape), x.stride(), int(x.storage_offset()))
+        position: ViewOfResult(base, x.geometry.shape, x.geometry.strides, x.geometry.offset)
         for position, x in results.items()
         if (base := bases.get(x.memory, position)) != position and x.dtype is results[base].dtype and not x.is_complex()
     }
@@ -78,4 +76,4 @@ class Handover:
             val = b.apply(Reshape(tuple(val.shape)), val)  # its repeats must become elements
         copies = source in self._taken and not may_share
         self._taken.add(source)
-        return b.apply(Place(order=tuple(memory_order(result.meta.stride())), copies=copies, **placing), val)
+        return b.apply(Place(order=tuple(memory_order(result.geometry.strides)), copies=copies, **placing), val)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from meshfuser._base.dtypes import itemsize
+from meshfuser._base.symbols import typical
 from meshfuser._core import Expr, Val
 from meshfuser._ir.subgraphs import between
 from meshfuser._ops.factories import Factory
@@ -32,7 +33,7 @@ def _is_cheap(val: Val) -> bool:
 
 
 def _bytes(val: Val) -> int:
-    return math.prod(val.shape) * itemsize(val.dtype)
+    return int(typical(math.prod(val.shape))) * itemsize(val.dtype)
 
 
 def _needed_as_they_were(backward: Sequence[Expr]) -> set[Val]:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from meshfuser._base import _torch
+from meshfuser._core import Symbol, Values
+from meshfuser._frontends.pytorch.symints import is_varying, ours
 
 _BY_REPR = (bool, int, float, complex, slice, numpy.generic)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
 
@@ -34,6 +36,8 @@ Structure = Container | Constant | None  # None stands for a tensor
 
 
 def _constant(x: Any) -> Constant:
+    if is_varying(x):
+        return Constant(ours(x), ours(x))
     if isinstance(x, numpy.ndarray):
         raise TypeError("a compiled function cannot take or return a NumPy array. Convert it with torch.from_numpy")
     return Constant((type(x), repr(x) if isinstance(x, _BY_REPR) else x if isinstance(x, Hashable) else id(x)), x)
@@ -94,6 +98,15 @@ def rebuild(structure: Structure, tensors: Iterator[Any]) -> Any:
     if isinstance(structure, Constant):
         return structure.value
     return structure.build([rebuild(child, tensors) for child in structure.children])
+
+
+def at_sizes(structure: Structure, values: Values) -> Structure:
+    """Gives the structure with numbers in place of its symbols."""
+    if isinstance(structure, Container):
+        return dataclasses.replace(structure, children=tuple(at_sizes(x, values) for x in structure.children))
+    if structure is not None and isinstance(structure.value, Symbol):
+        return _constant(values[structure.value])
+    return structure
 
 
 def constants(structure: Structure) -> list[Any]:

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from meshfuser._base import _torch
 from meshfuser._compiler import dtensors
-from meshfuser._core import DeviceMesh, Val
+from meshfuser._core import DeviceMesh, Symbols, Val
 from meshfuser._frontends.pytorch.backward import Backward
+from meshfuser._frontends.pytorch.geometry import Geometry
 from meshfuser._frontends.pytorch.recorder import Input, Recorder
 from meshfuser._frontends.pytorch.recording import recording
 from meshfuser._frontends.pytorch.results import Handover, Result, views_of_results
-from meshfuser._frontends.pytorch.state.guards import Guards
+from meshfuser._frontends.pytorch.state.guards import Guards, is_same
+from meshfuser._frontends.pytorch.state.holders import MISSING
 from meshfuser._frontends.pytorch.state.reach import holds_traced
 from meshfuser._frontends.pytorch.state.watch import Watch
 from meshfuser._frontends.pytorch.structures import Structure, classes, constants, flatten, rebuild
@@ -54,7 +56,7 @@ class _NoLeaf(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Traced) -> Tensor:
-        return Traced.of(x.meta, x.device, x.memory, x.val, x.mesh)
+        return Traced.of(x.geometry, x.device, x.memory, x.val, x.mesh)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -81,8 +83,12 @@ class Trace:
         names: dict[int, str],
         wanted: Outputs,
         watched: Sequence[Any] | None = (),
+        symbols: Symbols | None = None,
+        geometries: Sequence[Geometry] = (),
     ) -> None:
-        self._recorder = recorder = Recorder(names)
+        """With `symbols` come the arguments' `geometries` in terms of those."""
+        self._recorder = recorder = Recorder(names, symbols)
+        self.symbols, self._geometries = symbols, geometries
         if wanted.mesh:
             recorder.meshes[wanted.mesh] = None
         arguments = [(x, "an argument") for x in (*constants(structure), *classes(structure))]
@@ -107,6 +113,8 @@ class Trace:
             raise Untraceable(f"the function stores tensors in the {holders[0]} that it was given. Return them instead")
         if any(watch.has_listed(self.inputs[i].captured) for i in self.copied_back + self.overwritten):
             refuse_values("tolist()")
+        if symbols and watch.may_test_exact_types():
+            raise Untraceable("the function may tell a symbolic size from an int")
         self.returned = [len(chosen) + ~place if place < 0 else place for place in places]
         self.definition = self._definition(chosen, checks)
         self.guards = watch.guards([x.captured for x in self.inputs if x.captured is not None])
@@ -114,9 +122,21 @@ class Trace:
         for slot in watch.read_by_backward_alone():
             self.backward_guards.add(slot.name, slot.get)
 
+    def holds_at(self, sizes: Sequence[int]) -> bool:
+        """Tells whether the numbers that it took from constant tensors are the same at other sizes."""
+        return all(number.holds_at(sizes) for number in self._recorder.known_numbers)
+
+    def is_current(self, tensors: Sequence[Tensor]) -> bool:
+        """Tells whether the Python state that it read, and the attributes of the arguments, are as they were."""
+        if self.guards.first_broken() is not None:
+            return False
+        attributes = self.attributes.items()
+        return all(is_same(getattr(tensors[i], name, MISSING), value) for (i, name), value in attributes)
+
     def _stand_in(self, x: Tensor, name: str) -> Tensor:
         recorder = self._recorder
-        given: Tensor = recorder.stand_in(x, name)
+        geometry = self._geometries[len(recorder.arguments)] if self.symbols else None
+        given: Tensor = recorder.stand_in(x, name, geometry)
         given = given.requires_grad_(x.requires_grad) if x.is_leaf else _NoLeaf.apply(given.requires_grad_())
         if isinstance(x, torch.nn.Parameter):
             _torch.mark_as_parameter(given)
@@ -202,7 +222,7 @@ class Trace:
         if _is_free(target):
             return {"keeps_partial": target is KEEP_PARTIAL}
         mesh = recorder.replicated().mesh if x.mesh is None else recorder.use_mesh(x.mesh)
-        return {"layout": dtensors.layout_for(f"output {position}", x.shape, mesh, target), "is_written": True}
+        return {"layout": dtensors.layout_for(f"output {position}", x.geometry.shape, mesh, target), "is_written": True}
 
     def _definition(self, chosen: list[tuple[Tensor, Any]], checks: list[Val]) -> Definition:
         recorder, b, saved = self._recorder, self._recorder.b, self.backward.saved
@@ -224,4 +244,4 @@ class Trace:
         for target in map(self.inputs.__getitem__, self.overwritten):
             val, layout = target.traced.memory.val, target.layout or recorder.replicated()
             written.append((target.val, b.apply(Place(layout=layout, copies=viewed(val) in changed), val)))
-        return extract(list(positions), [*outputs, *checks], written, anchors)
+        return extract(list(positions), [*outputs, *checks], written, anchors, self.symbols)

@@ -12,8 +12,10 @@ from torch.distributed.tensor import DTensor
 from meshfuser._base import _torch
 from meshfuser._base.callers import callers_line
 from meshfuser._core import Val
+from meshfuser._frontends.pytorch.geometry import Geometry
 from meshfuser._frontends.pytorch.state.usage import is_infrastructure
 from meshfuser._frontends.pytorch.structures import mapped
+from meshfuser._frontends.pytorch.symints import theirs
 
 TRACED = "Traced("  # how a stand-in starts when it is made into text
 
@@ -27,7 +29,7 @@ class Memory:
     """One allocation. Its views share it, and so see each other's writes."""
 
     val: Val  # what it holds now
-    meta: Tensor  # the tensor that it was allocated as
+    geometry: Geometry  # of the tensor that it was allocated as
 
 
 def refuse_values(what: str) -> NoReturn:
@@ -60,7 +62,7 @@ current = _Current()
 
 class Traced(Tensor):
     owner: Owner
-    meta: Tensor  # on the meta device, with its shape and strides
+    geometry: Geometry
     memory: Memory
     val: Val
     base: Val  # what its memory held when `val` was worked out
@@ -69,10 +71,14 @@ class Traced(Tensor):
     __torch_function__ = _torch.no_torch_function
 
     @staticmethod
-    def of(meta: Tensor, device: torch.device, memory: Memory, val: Val, mesh: Any, is_local: bool = False) -> "Traced":
+    def of(
+        geometry: Geometry, device: torch.device, memory: Memory, val: Val, mesh: Any, is_local: bool = False
+    ) -> "Traced":
         kind = Traced if mesh is None else TracedDTensor
-        x = _torch.make_wrapper(kind, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device)
-        x.meta, x.memory, x.val, x.base, x.mesh, x.is_local = meta, memory, val, memory.val, mesh, is_local
+        x = _torch.make_wrapper(
+            kind, *theirs((geometry.shape, geometry.strides, geometry.offset)), dtype=geometry.dtype, device=device
+        )
+        x.geometry, x.memory, x.val, x.base, x.mesh, x.is_local = geometry, memory, val, memory.val, mesh, is_local
         x.owner = current.recorder
         return x
 

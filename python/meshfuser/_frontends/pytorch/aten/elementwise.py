@@ -115,7 +115,7 @@ def pow_(c: Context, x: Any, exponent: Any) -> Val:
 def _divisor(c: Context, x: Any) -> Any:
     """On the CPU, eager refuses to divide an integer by zero."""
     x = _rounded(c, x)
-    if kind(c.dtype) is not Kind.INTEGER or c.device.type != "cpu" or 0 in c.shape:
+    if kind(c.dtype) is not Kind.INTEGER or c.device.type != "cpu" or 0 in c.outline.shape:
         return x
     message = "ZeroDivisionError: an integer is divided by 0. Replace such divisors first, as with torch.where"
     if isinstance(x, Val):

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from meshfuser._base import _torch
+from meshfuser._base.symbols import current, pinned
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.batching import Batching, batching
 from meshfuser._frontends.pytorch.aten.lists import FUSED_OPTIMIZERS
 from meshfuser._frontends.pytorch.aten.table import Context, data_type, on_device, rule
+from meshfuser._frontends.pytorch.geometry import Geometry, replaced
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
+from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._frontends.pytorch.values import refuse_values
-from meshfuser._ops.foreign import Foreign, Shapes
+from meshfuser._ops.foreign import Foreign, Labels, Shapes
 from meshfuser._ops.random import Uniform
 from meshfuser._ops.reductions import Reduction
 
@@ -43,6 +46,8 @@ def check_errors(c: Context, info: Val, api_name: str, is_matrix: bool) -> Any:
     if is_matrix or not count:
         return NotImplemented
 
+    count = pinned(count)
+
     def check(device: torch.device, shapes: Shapes, first: Tensor) -> list[Tensor]:
         if (failure := int(first)) != _NO_FAILURE:
             position, code = divmod(failure, _CODES)
@@ -58,19 +63,28 @@ def check_errors(c: Context, info: Val, api_name: str, is_matrix: bool) -> Any:
     return []
 
 
-def _inferred(c: Context, op: _torch.OpOverload, arguments: Any, meta_of: Callable[[Tensor], Tensor]) -> Any:
-    """Fake tensors know the shapes and types that differ between devices."""
+def _inferred(c: Context, op: _torch.OpOverload, arguments: Any, geometry_of: Callable[[Tensor], Geometry]) -> Any:
+    """Gives the results at the current sizes, from fake tensors, which know what differs between devices."""
 
     def like(x: Tensor, device: Any) -> Tensor:
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+        now = (Geometry.of(x) if device == "meta" else geometry_of(x)).mapped(current)
+        return torch.empty_strided(now.shape, now.strides, dtype=now.dtype, device=device)
 
     try:
         with _torch.FakeTensorMode():
-            args, kwargs = mapped(lambda x: like(meta_of(x), x.device), arguments)
+            args, kwargs = mapped(lambda x: like(x, x.device), arguments)
             fakes = op(*args, **kwargs)
     except _torch.DATA_DEPENDENT_ERRORS:
         refuse_values(f"the result of {c.b.origin}")
     return mapped(lambda x: like(x, "meta"), fakes)
+
+
+def _pin_unless_labelled(vals: Sequence[Val], labels: Sequence[Labels]) -> None:
+    """Only along an axis that may be sharded is a library call known to work alike at other sizes."""
+    for val, names in zip(vals, labels, strict=False):
+        for extent, label in zip(val.shape, names, strict=True):
+            if label is None:
+                pinned(extent)
 
 
 def _is_plain(x: Any) -> bool:
@@ -82,10 +96,11 @@ def foreign(
     op: _torch.OpOverload,
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    meta_of: Callable[[Tensor], Tensor],
+    geometry_of: Callable[[Tensor], Geometry],
     read: Callable[[Tensor], Val],
 ) -> tuple[Any, list[Val], list[tuple[Tensor, Val]]]:
-    """The results on the meta device, their values, and the new value of each operand that the op writes."""
+    """Gives the results' current geometries, their values, and the new value of each operand that the op writes."""
+    args, kwargs = replaced(ours([args, kwargs]), id, pinned)
     parameters, operands = _torch.schema(op).arguments, tensors_in([args, kwargs])
     passed = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
     named = {x.name: x.default_value for x in parameters} | passed
@@ -93,15 +108,16 @@ def foreign(
     firsts = [next(i for i, other in enumerate(operands) if other is x) for x in operands]  # one may come twice
     written = sorted({firsts[i] for i, x in enumerate(operands) if any(x is target for target in targets)})
     only_writes = written and not _torch.schema(op).returns
-    metas = None if only_writes else _inferred(c, op, [args, kwargs], meta_of)
+    metas = None if only_writes else _inferred(c, op, [args, kwargs], geometry_of)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     template, count = mapped(lambda _: torch.empty(0), passed), len(operands)
     by_position = list(passed)[: len(args)]
 
     outputs = [*tensors_in(metas), *(operands[position] for position in written)]
-    results = [(data_type(x.dtype), tuple(x.shape)) for x in outputs] or [(DataType.Float, ())]
+    results = [(data_type(x.dtype), tuple(map(current, ours(x.shape)))) for x in outputs] or [(DataType.Float, ())]
     vals = [*map(read, operands), *(c.draw(Uniform((), DataType.Double), 0.0, 1.0) if is_random else ())]
     axes = _batching(op, named, list(passed), metas, [*(val.shape for val in vals), *(shape for _, shape in results)])
+    _pin_unless_labelled(vals, axes.labels)
 
     def call(device: torch.device, shapes: Shapes, *given: Tensor) -> list[Tensor]:
         tensors = list(given[:count])
@@ -134,7 +150,7 @@ def foreign(
         c.checks.append(found[0])
     returned = len(tensors_in(metas))
     return (
-        metas,
+        mapped(Geometry.of, metas),
         list(found[:returned]),
         [(operands[i], val) for i, val in zip(written, found[returned:], strict=False)],
     )

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from meshfuser._base.dtypes import Kind, kind
+from meshfuser._base.dtypes import Kind, converted, kind
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.table import Context, rule
 from meshfuser._ops.factories import Iota
@@ -30,8 +30,8 @@ def full(c: Context, *args: Any, **options: Any) -> Val:
 @rule("arange")
 def arange(c: Context, *args: Any, **options: Any) -> Val:
     start, step = args[0] if len(args) > 1 else 0, args[2] if len(args) > 2 else 1
-    number = float if kind(c.dtype) is Kind.FLOAT else int
-    return c.b.apply(Iota(c.shape[0], c.dtype), number(start), number(step))
+    exact = DataType.Double if kind(c.dtype) is Kind.FLOAT else DataType.Int
+    return c.b.apply(Iota(c.shape[0], c.dtype), converted(start, exact), converted(step, exact))
 
 
 def _drawn(c: Context, distribution: type[Uniform | Normal], dtype: DataType, first: float, second: float) -> Val:

@@ -8,7 +8,7 @@ import torch
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aten.elementwise import scaled
 from meshfuser._frontends.pytorch.aten.table import Context, data_type, rule
-from meshfuser._frontends.pytorch.structures import tensors_in
+from meshfuser._frontends.pytorch.geometry import geometries_in
 from meshfuser._ops.attention import Attention, AttentionBackward, SdpfaBwd, SdpfaFwd
 from meshfuser._ops.decoding import CachedAttention
 from meshfuser._ops.matmul import Linear, Matmul
@@ -127,7 +127,7 @@ def gpu_attention(
     scale: float | None = None,
 ) -> list[Val]:
     output, logsumexp, *state = c.draw(SdpfaFwd(dropout_p, is_causal, scale), *_operands(c, query, key, value))
-    debug = tensors_in(c.out)[-1]
+    debug = geometries_in(c.out)[-1]
     return [output, logsumexp, *state, c.b.full(debug.shape, 0, data_type(debug.dtype))]
 
 

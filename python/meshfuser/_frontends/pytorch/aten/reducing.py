@@ -20,7 +20,7 @@ def _axes(x: Val, dims: Dims) -> tuple[int, ...]:
 
 
 def _kept(c: Context, reduced: Val, axes: Sequence[int]) -> Val:
-    return c.b.unsqueeze(reduced, axes) if len(c.shape) > reduced.ndim else reduced
+    return c.b.unsqueeze(reduced, axes) if c.ndim > reduced.ndim else reduced
 
 
 def _reduction(operator: str) -> Callable[..., Val]:

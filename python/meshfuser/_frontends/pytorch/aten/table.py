@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 
 from meshfuser._base import _torch
 from meshfuser._base.dtypes import DATA_TYPE, TORCH_DTYPE, Number
+from meshfuser._base.symbols import is_symbolic, pinned
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.builder import Builder
-from meshfuser._frontends.pytorch.structures import tensors_in
+from meshfuser._frontends.pytorch.geometry import geometries_in
+from meshfuser._frontends.pytorch.inference import Inference
 from meshfuser._frontends.pytorch.values import Memory, Untraceable, refuse_values
 from meshfuser._ir.op import Op
 from meshfuser._ops.checks import Require
@@ -51,22 +54,36 @@ class Context:
     memory: Memory | None  # that of a view's operand
     within: Sequence[_torch.OpOverload]  # the ops that are being recorded, outermost first
     checks: list[Val]  # of ops that are run only because they may raise
-    out: Any = None  # the results, on the meta device
+    inference: Inference
+    op: _torch.OpOverload
+    arguments: list[Any]  # its positional and its keyword arguments, with geometries for tensors
 
-    def infer(self, op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op is torch.ops.aten.index.Tensor and any(x.dtype is torch.bool for x in tensors_in(args[1])):
+    @cached_property
+    def outline(self) -> Any:
+        """Gives the geometries of the results at the current sizes. Only their dtypes and orders hold at others."""
+        args, kwargs = self.arguments
+        if self.op is torch.ops.aten.index.Tensor and any(x.dtype is torch.bool for x in geometries_in(args[1])):
             refuse_values(f"the shape of {self.b.origin}")
-        self.out = op(*args, **on_device(op, kwargs, "meta"))
-        return self.out
+        return self.inference.at_current_sizes(self.op, [args, on_device(self.op, kwargs, "meta")])
+
+    @cached_property
+    def out(self) -> Any:
+        """Gives the geometries of the results, which for symbolic sizes takes longer than their `outline`."""
+        args, kwargs = self.arguments
+        return self.inference.exact(self.op, [args, on_device(self.op, kwargs, "meta")])
 
     @property
     def shape(self) -> list[int]:
-        """That of the first result."""
-        return list(tensors_in(self.out)[0].shape)
+        """Gives the shape of the first result."""
+        return list(geometries_in(self.out)[0].shape)
 
     @property
+    def ndim(self) -> int:
+        return len(geometries_in(self.outline)[0].shape)
+
+    @cached_property
     def dtype(self) -> DataType:
-        return data_type(tensors_in(self.out)[0].dtype)
+        return data_type(geometries_in(self.outline)[0].dtype)
 
     def require(self, x: Val, holds: Val, message: str) -> None:
         """Makes every rank raise when the program runs, unless `holds` is true for each element of `x`."""
@@ -82,6 +99,9 @@ class Context:
     def fitting(self, number: Number) -> Number:
         """Raises, as eager does, if the result's type cannot hold a number that is to be stored in it."""
         dtype = TORCH_DTYPE[self.dtype]
+        if is_symbolic(number) and dtype.itemsize >= 4 and abs(number) < 2**31:
+            return number
+        number = pinned(number)
         try:
             torch.full([2], number, dtype=dtype, device="cpu")  # of a single element, torch checks less
         except RuntimeError as error:

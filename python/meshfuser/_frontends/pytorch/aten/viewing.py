@@ -8,7 +8,8 @@ from meshfuser._base.strides import dense_strides, memory_order, same_strides
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aliasing import with_slice
 from meshfuser._frontends.pytorch.aten.table import Context, rule
-from meshfuser._frontends.pytorch.structures import tensors_in
+from meshfuser._frontends.pytorch.geometry import geometries_in
+from meshfuser._frontends.pytorch.inference import clamped
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._ops.assembly import Cat, Pad
 from meshfuser._ops.indexing import IndexSelect
@@ -63,7 +64,10 @@ def _rows(c: Context, x: Val, dim: int, chosen: range) -> Val:
 
 @rule("slice")
 def slice_(c: Context, x: Val, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Val:
-    return _rows(c, x, dim % x.ndim, range(x.shape[dim])[start:end:step])
+    if step != 1:
+        return _rows(c, x, dim % x.ndim, range(x.shape[dim])[start:end:step])
+    length = c.shape[dim]
+    return c.b.narrow(x, dim % x.ndim, clamped(start, x.shape[dim], 0) if length else 0, length)
 
 
 @rule("select")
@@ -78,25 +82,28 @@ def unbind(c: Context, x: Val, dim: int = 0) -> list[Val]:
 
 @rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
 def split(c: Context, x: Val, sizes: Any, dim: int = 0) -> list[Val]:
-    lengths = [piece.shape[dim] for piece in tensors_in(c.out)]
+    lengths = [piece.shape[dim] for piece in geometries_in(c.out)]
     return [c.b.narrow(x, dim % x.ndim, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
 
 
 @rule("as_strided")
 def as_strided(c: Context, x: Val, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Val:
     assert c.memory is not None
-    b, base = c.b, c.memory.meta
-    order = memory_order(base.stride())
-    if not same_strides(base.shape, base.stride(), dense_strides(base.shape, order)):
+    b, base = c.b, c.memory.geometry
+    order = memory_order(base.strides)
+    if not same_strides(base.shape, base.strides, dense_strides(base.shape, order)):
         raise Untraceable(f"{b.origin} reads a tensor that has gaps in memory. Call .contiguous() first")
     steps = [b.positions(shape, dim, stride) for dim, stride in enumerate(strides)]
-    index = reduce(b.add, steps, b.full([], c.out.storage_offset(), b.constant(0).dtype))
+    index = reduce(b.add, steps, b.full([], c.out.offset, b.constant(0).dtype))
     return b.apply(IndexSelect(0), b.flatten(b.permute(c.memory.val, order)), index)
 
 
 @rule("flip")
 def flip(c: Context, x: Val, dims: Sequence[int]) -> Val:
-    return reduce(lambda x, dim: _rows(c, x, dim % x.ndim, range(x.shape[dim])[::-1]), dims if x.ndim else [], x)
+    for dim in dims if x.ndim else []:
+        if (extent := x.shape[dim]) > 1:
+            x = c.b.apply(IndexSelect(dim % x.ndim), x, c.b.add(c.b.positions([extent], 0, -1), extent - 1))
+    return x
 
 
 @rule("repeat")
@@ -111,7 +118,7 @@ def cat(c: Context, pieces: Sequence[Val], dim: int = 0) -> Val:
     pieces = [c.b.cast(x, c.dtype) for x in pieces if 0 not in x.shape]
     if len(pieces) < 2:
         return pieces[0] if pieces else c.b.full(c.shape, 0, c.dtype)
-    return c.b.apply(Cat(dim % len(c.shape)), *pieces)
+    return c.b.apply(Cat(dim % c.ndim), *pieces)
 
 
 @rule("constant_pad_nd")
@@ -124,7 +131,7 @@ def slice_scatter(
     c: Context, x: Val, part: Val, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Val:
     starts = [0] * x.ndim
-    starts[dim] = range(x.shape[dim])[start:end].start
+    starts[dim] = clamped(start, x.shape[dim], 0)
     return with_slice(c.b, x, starts, c.b.cast(part, x.dtype)) if step == 1 else NotImplemented
 
 

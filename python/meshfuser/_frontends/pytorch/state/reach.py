@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from meshfuser._frontends.pytorch.state.usage import is_infrastructure, is_installed
+from meshfuser._frontends.pytorch.symints import is_varying
 from meshfuser._frontends.pytorch.values import Traced
 
 
@@ -61,5 +62,5 @@ def reachable(roots: Iterable[Any], through_code: bool = True) -> Iterator[Any]:
 
 
 def holds_traced(root: Any) -> bool:
-    """Tells whether a stand-in for a tensor is within an object."""
-    return any(isinstance(x, Traced) for x in reachable([root], through_code=False))
+    """Tells whether a stand-in for a tensor or for a size is within an object."""
+    return any(isinstance(x, Traced) or is_varying(x) for x in reachable([root], through_code=False))

@@ -63,6 +63,7 @@ class Usage:
     imports: set[str] = field(default_factory=set)
     pairs: set[tuple[str, str]] = field(default_factory=set)  # ("os", "environ") for `os.environ`
     compares_identities: bool = False  # it has `a is b` or `id(a)`
+    tests_exact_types: bool = False  # it may have `type(x) is int`
     is_reflective: bool = False  # it may use attributes that it does not name, as `getattr(x, name)` does
 
 
@@ -130,6 +131,7 @@ def usage_of(code: CodeType) -> Usage:
         if name in _REFLECTIVE or (name in _BY_STRING and not _names_a_literal(following)):
             usage.is_reflective = True
     usage.compares_identities |= "id" in usage.globals
+    usage.tests_exact_types = "type" in usage.globals and not usage.globals.isdisjoint(["int", "float"])
     if ("sys", "modules") in usage.pairs or not usage.loaded.isdisjoint(["import_module", "__import__"]):
         usage.imports.update(x for x in code.co_consts if isinstance(x, str))
     return usage

@@ -136,6 +136,7 @@ class Walk:
             self.usage.stored |= usage.stored
             self.usage.accumulated |= usage.accumulated
             self.usage.compares_identities |= usage.compares_identities and not is_installed(code.co_filename)
+            self.usage.tests_exact_types |= usage.tests_exact_types and not is_installed(code.co_filename)
             for name in usage.loaded | usage.stored | usage.accumulated | {code.co_name}:
                 self._use(name)
             for pair in usage.pairs - self.usage.pairs:

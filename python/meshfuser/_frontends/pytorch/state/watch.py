@@ -87,6 +87,10 @@ class Watch:
         """Tells whether the function may have asked if an argument is some tensor that it knows."""
         return self._walk.usage.compares_identities and (isinstance(x, nn.Parameter) or self._walk.has_met(x))
 
+    def may_test_exact_types(self) -> bool:
+        """Tells whether the user's code may have asked `type(size) is int`, which a symbolic size would fail."""
+        return self._walk.usage.tests_exact_types
+
     def has_run(self, function: Any) -> bool:
         return self._walk.has_run(function.__code__)
 
