@@ -82,7 +82,7 @@ def test_indices_are_64_bit_only_when_needed():
 )
 def test_few_long_rows_still_fill_the_card(shape, dims):
     (first, _), _ = planned(lambda x: ops.sum(x, dims), ghost(*shape))
-    assert first.blocks >= 2 * 132 and first.blocks * first.tiling.threads >= 132 * 1024
+    assert (blocks := -(-first.tasks // first.tiling.teams)) >= 2 * 132 and blocks * first.tiling.threads >= 132 * 1024
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,7 @@ def test_too_many_chunks_or_stripes():
     fd.fusion.outputs()[0].axis(0).parallelize(ParallelType.stream)
     with pytest.raises(RuntimeError, match="at most 4096"):
         fd.plan([x])
-    fd = define(lambda x: ops.neg(split(x, DeviceMesh([0, 1]), 0, inner=True)), x, static=True)
+    fd = define(lambda x: ops.slice(split(x, DeviceMesh([0, 1]), 0, inner=True), [1], [9]), x, static=True)
     with pytest.raises(RuntimeError, match="at most 16777216 stripes"):
         fd.plan([x[: 2**39]])
 

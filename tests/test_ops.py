@@ -13,7 +13,7 @@ import torch
 
 from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, _core, ops
 from meshfuser._base.dtypes import TORCH_DTYPE
-from meshfuser._compiler.inputs import Context
+from meshfuser._compiler.inputs import CallOptions
 from meshfuser._frontends.nvfuser.values import apply_many
 from meshfuser._frontends.pytorch import aten  # noqa: F401 (some ops are imported only by it)
 from meshfuser._ir.op import Integers, Op
@@ -114,7 +114,7 @@ def test_every_op_that_a_definition_can_hold_has_samples():
     concrete = {cls for cls in op_classes() if cls.__module__.startswith("meshfuser._ops")}
     # These come only from the expansion of others, give scalars, or have no reference of their own.
     unsampled = {cls.__name__ for cls in concrete - {type(case.op) for case in cases(False)}}
-    assert unsampled == {"Attention", "AttentionBackward", "Seed", "Size", "Foreign", "Relabel"}
+    assert unsampled == {"Attention", "AttentionBackward", "Seed", "Foreign", "Relabel"}
     assert set(FUNCTIONS) <= sampled
 
 
@@ -230,7 +230,7 @@ def check_partial(case, operator, ports):
                     )
                 )
             executable = fd._executable_in_use()
-            results = executable.run(inputs, Context(arrivals=tuple((i, pending) for i in positions)))
+            results = executable.run(inputs, CallOptions(arrivals=tuple((i, pending) for i in positions)))
             assert_matches(
                 results, executable.run(tensors(operands)) if results[0].shape != expected[0].shape else expected[0]
             )

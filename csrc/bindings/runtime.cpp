@@ -1,8 +1,8 @@
 #include "bindings/bindings.h"
+#include "runtime/bound.h"
 #include "runtime/checksum.h"
 #include "runtime/guards.h"
 #include "runtime/mailbox.h"
-#include "runtime/shortcut.h"
 #include "runtime/waits.h"
 
 namespace meshfuser {
@@ -76,11 +76,11 @@ void bind_runtime(nb::module_& m) {
       .def(nb::init<nb::callable, nb::callable, nb::callable, nb::callable>(), "try_to_lock"_a, "unlock"_a,
            "start_check"_a, "on_error"_a);
 
-  nb::class_<Shortcut>(m, "Shortcut")
+  nb::class_<BoundProgram>(m, "BoundProgram")
       .def(nb::init<Signer, nb::tuple, nb::tuple, const Program&, std::optional<Company>, nb::callable>(),
            "signer"_a, "arguments"_a, "captured"_a, "program"_a, "company"_a.none(), "finish"_a,
            nb::keep_alive<1, 5>())
-      .def("call", &Shortcut::call, "conditions"_a, "captured"_a, "arguments"_a);
+      .def("call", &BoundProgram::call, "conditions"_a, "captured"_a, "arguments"_a);
 
   m.def("mark_wait", &mark_wait, "what"_a.none());
   m.def("marked_wait", &marked_wait);

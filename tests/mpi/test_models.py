@@ -151,6 +151,7 @@ def test_prompts_that_differ_between_ranks_are_refused(line):
 @pytest.mark.ranks(2, 4)
 def test_explain_predicts_the_bytes_that_are_sent(line, monkeypatch):
     from meshfuser._cli.commands import plan_for
+    from meshfuser._reports.plan import Plan
 
     measured, connect = [], World.transport
 
@@ -167,7 +168,7 @@ def test_explain_predicts_the_bytes_that_are_sent(line, monkeypatch):
 
     with torch.device("meta"):
         empty = tiny("GPT2LMHeadModel")
-    predicted = plan_for(empty, (line.size(),), line.device_type, 16, None).collectives
+    predicted = Plan(plan_for(empty, (line.size(),), line.device_type, 16, None)).collectives
     model = meshfuser.parallelize(tiny("GPT2LMHeadModel"), line)
     monkeypatch.setattr(World, "transport", lambda self, *at: (Meter if at[1:] else lambda t: t)(connect(self, *at)))
     with torch.no_grad():

@@ -33,7 +33,7 @@ def on_cpu(line):
 
 @pytest.fixture
 def checks(monkeypatch):
-    return lambda level: monkeypatch.setattr(world().agreement(world().everyone), "checks", level)
+    return lambda level: monkeypatch.setattr(world().check(world().everyone), "checks", level)
 
 
 def differing(name):

@@ -159,6 +159,18 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def saves_by_hooks() -> bool:
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def mode_counts() -> tuple[int, int]:
+    """Counts the active function modes and dispatch modes."""
+    return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+
+
+MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
+
+
 def version(x: Tensor) -> int:
     """Counts the writes to a tensor. One made in inference mode has no counter."""
     return 0 if x.is_inference() else x._version

@@ -15,7 +15,7 @@ from meshfuser._codegen.tiling import C_TYPE, Buffers, Tiling, most_kept, regist
 from meshfuser._codegen.transposes import transposition
 from meshfuser._core import DataType, Val
 from meshfuser._loops.columns import MAX_COLUMNS
-from meshfuser._loops.matmuls import MatmulProblem, matmul_of
+from meshfuser._loops.matmuls import FEW_ROWS, MEMORY_BOUND_ROWS, MatmulProblem, matmul_of
 from meshfuser._loops.nest import Axis, Index, Nest, points
 
 SLOTS = 1024  # at most 64 KiB of stack for each value that a normalization keeps
@@ -27,11 +27,9 @@ MIN_BANDS = 32
 GRAIN = 1 << 15
 WORTH_GROUPING = 1 << 17  # in points; for less, the time to compile the groups would not be won back
 MATMUL_TASK = 288, 48  # rows and columns
-FEW_ROWS = 32  # with more, the library's float32 product pays for its packing
 # These mark AMD's CPUs with AVX-512. torch's library leaves it unused there, and ours is a quarter faster.
 UNDERUSED = frozenset({"sse4a", "avx512bw"})
 MANY_COLUMNS = 192  # with fewer, ours may spend that gain on padding
-MEMORY_BOUND_ROWS = 4  # with so few, no instruction makes a product faster
 # With one of these, the library multiplies 16-bit floats as they are, which beats converting them.
 HALF_INSTRUCTIONS = {
     DataType.BFloat16: ("avx512_bf16", "amx_bf16", "bf16"),
@@ -98,7 +96,7 @@ class Cpu:
         if matmul.dtype not in (DataType.Float, *HALF_INSTRUCTIONS):
             return False
         if matmul.dtype is DataType.Float:
-            return matmul.rows <= FEW_ROWS or (matmul.columns >= MANY_COLUMNS and cpu_features() >= UNDERUSED)
+            return matmul.rows <= FEW_ROWS or (cpu_features() >= UNDERUSED and may_reach(matmul.columns, MANY_COLUMNS))
         return matmul.rows <= MEMORY_BOUND_ROWS or cpu_features().isdisjoint(HALF_INSTRUCTIONS[matmul.dtype])
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
@@ -134,8 +132,8 @@ class Cpu:
             return []
         matmul, lanes = node.detail, self.vector_bytes // 4
         element, along_depth = C_TYPE[matmul.dtype], str(matmul.right.strides[0] == 1).lower()
-        if matmul.dtype is DataType.Float and matmul.rows > FEW_ROWS:
+        if matmul.dtype is DataType.Float and tiling.matmul_rows > FEW_ROWS:
             method = f"Panels<{lanes}>"
         else:
-            method = f"Products<{element}, {lanes}, {1 if matmul.rows == 1 else 4}, {along_depth}>"
+            method = f"Products<{element}, {lanes}, {1 if tiling.matmul_rows == 1 else 4}, {along_depth}>"
         return [f"using Multiplier = Tiles<{element}, {method}>;"]

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from meshfuser._base.symbols import (
@@ -17,7 +17,7 @@ from meshfuser._ir.factors import Factor
 from meshfuser._ir.graph import Graph
 from meshfuser._loops.chunks import chunked
 from meshfuser._loops.columns import Workspace, banded, has_columns
-from meshfuser._loops.matmuls import matmul_of
+from meshfuser._loops.matmuls import MatmulProblem, matmul_of, row_classes
 from meshfuser._loops.nest import Form, Nest, coalesced, fastest, points
 from meshfuser._loops.pieces import pieces
 from meshfuser._lowering.steps import Step
@@ -38,6 +38,7 @@ class Launch(Function):
     tiling: Tiling
     tasks: int
     points: int
+    applies: int = 1  # a symbol that is 0 for the sizes at which it is left out
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,9 @@ def function(declarations: Sequence[str], body: str, words: int) -> tuple[str, s
     return name, "\n".join(lines), words
 
 
-def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
+def _launch(nest: Nest, target: Target, buffers: Buffers, matmul_rows: int = 0) -> Launch:
     nest, vector = arranged(nest)
-    tiling = target.tile(nest, vector, buffers)
+    tiling = replace(target.tile(nest, vector, buffers), matmul_rows=matmul_rows)
     printer = Printer(nest, tiling, partial(target.is_aligned, buffers=buffers))
     body = target.with_pointers(printer.body(), printer.pointers)
     declarations = [f"using Index = {tiling.index_type};", f"constexpr int W = {tiling.width};"]
@@ -88,8 +89,6 @@ def _launch(nest: Nest, target: Target, buffers: Buffers) -> Launch:
 
 def _kind(nest: Nest) -> str:
     """In the words of nvFuser's SchedulerType."""
-    if matmul_of(nest):
-        return "matmul"
     if has_columns(nest):
         return "inner_outer_persistent"
     passes = nest.passes()
@@ -115,13 +114,26 @@ def _spread(nest: Nest, target: Target, buffers: Buffers, workspace: Workspace) 
     return [part if part.reduced else coalesced(part) for part in parts]
 
 
+def _matmul_launches(nest: Nest, problem: MatmulProblem, target: Target, buffers: Buffers) -> list[Launch]:
+    """Gives a launch for each method that some number of rows would get."""
+    launches: dict[str, Launch] = {}
+    for rows in row_classes(problem):
+        if target.multiplies(rows.problem):
+            launch = _launch(nest, target, buffers, rows.problem.rows)
+            earlier = launches[launch.name].applies if launch.name in launches else 0
+            launches[launch.name] = replace(launch, applies=earlier + rows.applies)
+    return list(launches.values())
+
+
 def generate(nest: Nest, target: Target, buffers: Buffers) -> Generated:
+    if matmul := matmul_of(nest):
+        return Generated("matmul", _matmul_launches(nest, matmul.detail, target, buffers))
     scratch, workspaces = Graph(prefix="workspace"), []
 
     def workspace(dtype: DataType, size: int) -> Val:
         workspaces.append(scratch.tensor(dtype, [Factor(size)]))
         return workspaces[-1]
 
-    wholes = [nest] if matmul_of(nest) or has_columns(nest) else pieces(nest)
+    wholes = [nest] if has_columns(nest) else pieces(nest)
     parts = [part for whole in wholes for part in _spread(whole, target, buffers, workspace)]
     return Generated(_kind(nest), [_launch(part, target, buffers) for part in parts], workspaces)

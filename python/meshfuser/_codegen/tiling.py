@@ -56,6 +56,7 @@ class Tiling:
     members: int = 1
     teams: int = 1
     matmul_task: tuple[int, int] = (0, 0)  # around a matrix product, the most rows and columns of a task
+    matmul_rows: int = 0  # the number that its method is chosen for
     # With this a task is a tile, of `side` by `side` points.
     transposition: Transposition | None = None
     side: int = 0

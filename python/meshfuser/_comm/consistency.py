@@ -4,6 +4,7 @@ Each sends a digest of its claim. Only if those differ do the claims themselves 
 the digest goes a checksum of the replicated inputs; see checksums.py.
 """
 
+import copy
 import hashlib
 import itertools
 import json
@@ -26,7 +27,7 @@ from meshfuser._core import CheckRound
 Fact = tuple[str, str]
 TOKEN_BYTES = 16
 _VOTE_BYTES = TOKEN_BYTES + 8  # with the checksum
-_FAILED, _SOUND = b"!", b"."
+_FAILED, _SOUND, _PROVISIONAL = b"!", b".", b"?"
 _PARTIES_SHOWN = 3
 _SHARED = "_meshfuser_told_the_other_ranks"
 CHECK = "the check that starts a call"
@@ -46,6 +47,10 @@ _SETTINGS = {"0": Checks.NOTHING, "plans": Checks.PLANS, "all": Checks.ALL_VALUE
 
 class Disagreement(RuntimeError):
     """Another rank has failed, or does something else."""
+
+
+class PlannedApart(Disagreement):
+    """The ranks' plans differ, and every one of them has said that it can plan its call again."""
 
 
 def is_known_to_all(error: BaseException) -> bool:
@@ -75,6 +80,12 @@ class Fingerprint:
     def failure(cls, error: BaseException) -> "Fingerprint":
         text = f"failed with {type(error).__name__}: {error}"[:4000]
         return cls(lambda: [fact(text)], has_failed=True)
+
+    def provisional(self) -> "Fingerprint":
+        """Gives the same for a rank that will plan again if the others differ."""
+        twin = copy.copy(self)
+        twin._mark, twin._latest = _PROVISIONAL, ("", b"")
+        return twin
 
     def token(self, thread: str) -> bytes:
         if self._latest[0] != thread or not self._latest[1]:
@@ -213,12 +224,16 @@ class ConsistencyCheck:
         return call
 
     def _verdict(self, fingerprint: Fingerprint, inputs: Sequence[Any]) -> Disagreement | None:
+        tokens = [bytes(self._everyone[at * _VOTE_BYTES :][:TOKEN_BYTES]) for at in range(len(self._group))]
         parties: dict[bytes, list[int]] = {}
-        for position, rank in enumerate(self._group):
-            parties.setdefault(bytes(self._everyone[position * _VOTE_BYTES :][:TOKEN_BYTES]), []).append(rank)
-        text = (
-            self._plans_differ(fingerprint, parties) if len(parties) > 1 else self._values_differ(fingerprint, inputs)
-        )
+        for token, rank in zip(tokens, self._group, strict=True):
+            parties.setdefault(token if token.startswith(_FAILED) else _SOUND + token[1:], []).append(rank)
+        if len(parties) == 1:
+            text = self._values_differ(fingerprint, inputs)
+        elif all(token.startswith(_PROVISIONAL) for token in tokens):
+            return PlannedApart("the ranks do not run the same plan")
+        else:
+            text = self._plans_differ(fingerprint, parties)
         if fingerprint.values:
             fingerprint.values.forget()
         return Disagreement(text) if text else None
@@ -264,7 +279,7 @@ class ConsistencyCheck:
         rows = itertools.zip_longest(*claims.values(), fillvalue=fact("does no more"))
         row = next((row for row in rows if len({compared for compared, _ in row}) > 1), None)
         if row is None:
-            return f"{' and '.join(claims)} have planned the same call in different ways. This is a fault of meshfuser"
+            return f"{' and '.join(claims)} have planned one call in different ways, which is a fault of meshfuser"
         lines = [f"  {who}: {sentence}" for who, (_, sentence) in zip(claims, row, strict=True)]
         advice = "Make the same calls in the same order on every rank, with the same global shapes and options"
         return "\n".join(["the ranks do not run the same plan:", *reversed(lines), advice])

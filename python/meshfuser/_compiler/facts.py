@@ -13,8 +13,9 @@ from meshfuser._base.symbols import (
 )
 from meshfuser._compiler.pipeline import Arguments
 from meshfuser._core import Cut, DataType, Expr, Fusion, Symbol, Val, Values
+from meshfuser._ir.call import PlannedCall
 from meshfuser._ir.definition import Definition
-from meshfuser._ir.op import Placement
+from meshfuser._ir.op import Op, Placement
 from meshfuser._loops.builder import word
 from meshfuser._lowering.confirms import with_confirms
 from meshfuser._ops.placing import Relabel, is_replicated
@@ -89,7 +90,12 @@ def facts(definition: Definition, arguments: Arguments, sharded: Fusion) -> Iter
     yield _said(f"is {'in' if arguments.is_explicit else 'outside'} explicit mode")
     yield _said(f"asks for {'DTensors' if arguments.for_dtensors else 'its own layouts'}")
     yield _said("fuses" if arguments.fuses else "runs op by op, to validate")
-    inputs, exprs = shared_part(definition, arguments, sharded)
+    for position, number in arguments.scalars.items():
+        yield _said("has", number, f"for input {position}, which decides a shape")
+    yield from _graph_facts(sharded, *shared_part(definition, arguments, sharded))
+
+
+def _graph_facts(sharded: Fusion, inputs: Sequence[Val], exprs: Sequence[Expr]) -> Iterator[Fact]:
     numbers, meshes = dict[Val, str](), dict[object, int]()
 
     def placed(val: Val) -> tuple[Any, ...]:
@@ -105,9 +111,7 @@ def facts(definition: Definition, arguments: Arguments, sharded: Fusion) -> Iter
     yield _said(f"has {len(inputs)} inputs")
     for mesh in meshes:
         yield _said(f"uses {mesh}")
-    for position, number in arguments.scalars.items():
-        yield _said("has", number, f"for input {position}, which decides a shape")
-    count = 0
+    count, bodies = 0, dict[Op, int]()
     for expr in exprs:
         for val in (val for val in expr.inputs if val not in numbers and val.value is None):
             numbers[val], count = str(count), count + 1
@@ -118,6 +122,12 @@ def facts(definition: Definition, arguments: Arguments, sharded: Fusion) -> Iter
             continue
         numbers.update((val, f"{count}.{port}") for port, val in enumerate(expr.outputs))
         count += 1
+        if isinstance(op, PlannedCall):
+            if op not in bodies:
+                bodies[op] = len(bodies)
+                yield from _graph_facts(op.body, op.body.inputs, op.body.live_exprs())
+            yield (bodies[op], operands), partial(_computes, expr)
+            continue
         compared = op.name, list(op.attributes().items()), operands, list(map(placed, expr.outputs))
         yield compared, partial(_computes, expr)
     for mesh in meshes:

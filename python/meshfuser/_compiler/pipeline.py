@@ -87,12 +87,15 @@ def lower(definition: Definition, arguments: Arguments) -> Lowered:
     sharded, annotated = decompose(bound, arguments.for_dtensors)
     local, target = localize(sharded, arguments.rank, arguments.strides, len(arguments.ranks) > 1), device.target
     kernel_dtypes = device.kernel_dtypes if arguments.fuses else ()
-    host = segment(local, arguments.strides, kernel_dtypes, target.multiplies)
-    buffers = Buffers(host.strides, {host.inputs[position] for position in arguments.misaligned})
+    host = segment(local, arguments.strides, arguments.misaligned, kernel_dtypes, target.multiplies)
     generated: dict[Step, Generated] = {}
-    for step in host.steps:
-        if isinstance(step, Fused):
-            generated[step] = generate(step.nest, target, buffers)
-        elif isinstance(step, Library) and kernel_dtypes and (kernel := routine(step.expr, host.strides, target)):
-            generated[step] = kernel
+    for program in (host, *host.bodies()):
+        buffers = Buffers(program.strides, program.misaligned)
+        for step in program.steps:
+            if isinstance(step, Fused | Library) and step.nest:
+                generated[step] = generate(step.nest, target, buffers)
+            elif (
+                isinstance(step, Library) and kernel_dtypes and (kernel := routine(step.expr, program.strides, target))
+            ):
+                generated[step] = kernel
     return Lowered(sharded, annotated, arguments.rank, host, generated, target)

@@ -63,7 +63,9 @@ class Runnable:
         kinds = self._loaded.kinds.at(self._values)
         return [kinds[number] for number in self._loaded.plan.returned]
 
-    def run(self, inputs: list[Any], rules: Rules | None, compile_seconds: float = 0) -> list[Tensor]:
+    def run(
+        self, inputs: list[Any], rules: Rules | None, compile_seconds: float = 0, may_start_again: bool = False
+    ) -> list[Tensor]:
         if rules:
             rules.enforce(self.lowered.implicit_moves)
         if not self.group:
@@ -71,9 +73,10 @@ class Runnable:
         self._job.take_turn(self.group)
         try:
             if self._program is None:
-                self._connect(inputs)
+                self._connect(inputs, may_start_again)
             elif self._check:
-                self._check.starter(self._fingerprint)(inputs)  # the program settles it before it sends anything
+                # The program settles the check before it sends anything.
+                self._check.starter(self._provisional if may_start_again else self._fingerprint)(inputs)
             outputs = self._run(inputs, compile_seconds)
         except BaseException as error:
             self._break_off(error)
@@ -95,7 +98,7 @@ class Runnable:
         assert self._program is not None
         if not self.group:
             return self._program, None
-        start: Callable[[list[Any]], object] = self._check.starter(self._fingerprint) if self._check else len
+        start: Callable[[list[Any]], object] = self._check.starter(self._provisional) if self._check else len
         turns = self._job.turns
         return self._program, Company(turns.try_to_acquire, turns.release, start, self._break_off)
 
@@ -113,13 +116,14 @@ class Runnable:
         contiguous = {position for position, x in tensors.items() if x.is_contiguous()}
         return Checksums(found, self._job.rank, on_gpu, contiguous, check.rounds)
 
-    def _connect(self, inputs: list[Any]) -> None:
+    def _connect(self, inputs: list[Any], may_start_again: bool) -> None:
         """Connections are made together, so the first run's check comes before everything."""
         check = self._job.check(self.group)
         if check.checks > Checks.PLANS:
             self._fingerprint.values = self._fingerprints(check, inputs)
+        self._provisional = self._fingerprint.provisional()
         if check.checks:
-            check.confirm(self._fingerprint, inputs=inputs)
+            check.confirm(self._provisional if may_start_again else self._fingerprint, inputs=inputs)
             self._check = check
         self._program = self._loaded.assembler.assemble(self._values, self._check)
 

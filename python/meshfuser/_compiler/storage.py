@@ -23,6 +23,7 @@ from meshfuser._codegen.cpu import cpu_features
 from meshfuser._compiler.pipeline import Arguments
 from meshfuser._compiler.plans import CompiledPlan
 from meshfuser._core import Cut, DeviceMesh, Layout, Partial, Replicate, Symbol, Symbols, Val, Window
+from meshfuser._ir.call import Call
 from meshfuser._ir.definition import Definition
 from meshfuser._ops.pointwise import FUNCTIONS, Function
 from meshfuser._runtime.backend import backend
@@ -117,7 +118,7 @@ def _build() -> str:
     return digest.hexdigest()
 
 
-def _described(definition: Definition) -> Iterator[Any]:
+def _described(definition: Definition, bodies: dict[Call, int]) -> Iterator[Any]:
     def describe(val: Val) -> tuple[Any, ...]:
         return val.id, val.name, val.dtype, val.value, val.shape, val.broadcast, val.layout, val.domain.fingerprint()
 
@@ -126,7 +127,11 @@ def _described(definition: Definition) -> Iterator[Any]:
     for expr in fusion.live_exprs():
         holders = [holder for val in expr.outputs for holder in (val, *definition.rfactors.get(val, ()))]
         operands = [val.id if val.value is None else describe(val) for val in expr.inputs]
-        yield expr.call.op, expr.call.origin, operands, list(map(describe, holders))
+        op = expr.call.op
+        if isinstance(op, Call) and op not in bodies:
+            bodies[op] = len(bodies)
+            yield op.title, op.streams, list(_described(op.body, bodies))
+        yield bodies[op] if isinstance(op, Call) else op, expr.call.origin, operands, list(map(describe, holders))
     yield [val.id for val in fusion.outputs], [val and val.id for val in fusion.aliases]
     yield [Layout(mesh) for _, mesh in definition.meshes()]
 
@@ -139,7 +144,7 @@ def _key(definition: Definition, arguments: Arguments, symbols: Symbols) -> str:
         "ranks": sorted(arguments.ranks),
         "device": [arguments.device.type, type(device).__name__, repr(device.target), bool(device.kernel_dtypes)],
     }
-    parts = _build(), symbols.terms, encode(tuple(named.items())), encode(tuple(_described(definition)))
+    parts = _build(), symbols.terms, encode(tuple(named.items())), encode(tuple(_described(definition, {})))
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 

@@ -1,11 +1,14 @@
 """Takes one definition out of a larger one."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from meshfuser._base.symbols import Template
-from meshfuser._core import Expr, Symbols, Val
+from meshfuser._core import Expr, Symbols, Val, Values
+from meshfuser._ir.call import Call
 from meshfuser._ir.definition import Definition
+from meshfuser._ir.op import Op
 
 T = TypeVar("T")
 
@@ -54,6 +57,16 @@ def in_shared_order(ends: Sequence[Val], starts: Collection[Val], anchors: Colle
     return list(order)
 
 
+def copy_ops(definition: Definition, exprs: Iterable[Expr], twins: dict[Val, Val]) -> None:
+    """Applies the ops of another graph to the `twins` of their operands, and adds their results to those."""
+    for expr in exprs:
+        operands = [definition.like(val) if val.is_scalar else twins[val] for val in expr.inputs]
+        definition.origin = expr.call.origin
+        for val, twin in zip(expr.outputs, definition.apply_many(expr.call.op, *operands), strict=True):
+            twin.name, twin.layout = val.name, val.layout
+            twins.setdefault(val, twin)
+
+
 def extract(
     inputs: Sequence[Val],
     outputs: Sequence[Val],
@@ -69,12 +82,8 @@ def extract(
     definition.is_from_torch, definition.symbols = True, symbols
     twins = {val: definition.add_input(definition.like(val)) for val in inputs}
     given, ends = set(inputs), [*outputs, *(val for _, val in written)]
-    for expr in between(ends, given.__contains__)[1] if anchors is None else in_shared_order(ends, given, anchors):
-        operands = [definition.like(val) if val.is_scalar else twins[val] for val in expr.inputs]
-        definition.origin = expr.call.origin
-        for val, twin in zip(expr.outputs, definition.apply_many(expr.call.op, *operands), strict=True):
-            twin.name, twin.layout = val.name, val.layout
-            twins.setdefault(val, twin)
+    exprs = between(ends, given.__contains__)[1] if anchors is None else in_shared_order(ends, given, anchors)
+    copy_ops(definition, exprs, twins)
     for val in outputs:
         definition.fusion.add_output(twins[val])
     for target, val in written:
@@ -86,9 +95,19 @@ def resized(traced: Definition, inputs: Sequence[int]) -> Definition:
     """Copies a symbolic trace for other inputs of its symbols, which may be symbols of a plan."""
     values = traced.symbols.evaluate(inputs) if traced.symbols else None
     assert values is not None
+    return _resized(traced, values, {})
 
+
+def _resized(traced: Definition, values: Values, ops: dict[Op, Op]) -> Definition:
     def sized(data: T) -> T:
         return Template(data).at(values)
+
+    def sized_op(op: Op) -> Op:
+        if not isinstance(op, Call):
+            return sized(op)
+        if op not in ops:
+            ops[op] = replace(op, body=_resized(op.body, values, ops))
+        return ops[op]
 
     definition, fusion = Definition(), traced.fusion
     definition.is_from_torch = True
@@ -96,7 +115,7 @@ def resized(traced: Definition, inputs: Sequence[int]) -> Definition:
     for expr in fusion.live_exprs():
         operands = [twins[x] if x.value is None else definition.constant(sized(x.value), x.dtype) for x in expr.inputs]
         definition.origin = expr.call.origin
-        for val, twin in zip(expr.outputs, definition.apply_many(sized(expr.call.op), *operands), strict=True):
+        for val, twin in zip(expr.outputs, definition.apply_many(sized_op(expr.call.op), *operands), strict=True):
             twin.name, twin.layout = val.name, val.layout
             twins[val] = twin
     for val, alias in zip(fusion.outputs, fusion.aliases, strict=True):

@@ -1,9 +1,14 @@
 """A matrix product as a node of a loop nest. The product's own loops then run the nest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from meshfuser._base.symbols import is_symbolic, maximum, minimum
 from meshfuser._core import DataType, Val
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node
+
+MEMORY_BOUND_ROWS = 4  # with so few, no instruction makes a matmul faster
+FEW_ROWS = 32  # with more, the library's float32 matmul pays for its packing
+ROW_LIMITS = MEMORY_BOUND_ROWS, FEW_ROWS  # a target's choices may change only just above these
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,23 @@ class MatmulProblem:
     @property
     def vals(self) -> tuple[Val, Val]:
         return self.left.val, self.right.val
+
+
+@dataclass(frozen=True)
+class RowClass:
+    """Some numbers of rows for which a target does a matmul in one way."""
+
+    problem: MatmulProblem  # with one of them
+    applies: int  # 1 if the real number is among them, and otherwise 0
+
+
+def row_classes(problem: MatmulProblem) -> list[RowClass]:
+    """Gives one class for a plain number of rows, and all for a symbolic one, so that one plan serves them all."""
+    if not is_symbolic(problem.rows):
+        return [RowClass(problem, 1)]
+    above = [1, *(minimum(maximum(problem.rows - limit, 0), 1) for limit in ROW_LIMITS), 0]
+    samples = (*ROW_LIMITS, 2**30)
+    return [RowClass(replace(problem, rows=rows), above[i] - above[i + 1]) for i, rows in enumerate(samples)]
 
 
 def matmul_of(nest: Nest) -> Node | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshfuser._core import Expr, Fusion
+from meshfuser._ir.call import PlannedCall
 from meshfuser._ir.op import Op
 from meshfuser._ops.placing import has_local_work
 from meshfuser._ops.random import Seed
@@ -23,7 +24,8 @@ def with_confirms(sharded: Fusion) -> Iterator[tuple[Expr, Phase] | None]:
     for expr, phase in overlapped(sharded):
         op = expr.call.op
         may_write = isinstance(op, IndexCopy) and expr.inputs[0] in sharded.aliases
-        if is_in_doubt and phase is not Phase.FINISH and (sends(expr) or isinstance(op, Seed) or may_write):
+        has_effect = sends(expr) or isinstance(op, Seed) or may_write or (isinstance(op, PlannedCall) and op.sends)
+        if is_in_doubt and phase is not Phase.FINISH and has_effect:
             is_in_doubt = is_always_in_doubt
             yield None
         is_in_doubt |= op.may_refuse

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from meshfuser._base.dtypes import Kind, kind, widened
 from meshfuser._base.strides import Strides, dense_strides
 from meshfuser._core import Cut, DataType, Expr, Fusion, Layout, Partial, Val
+from meshfuser._ir.call import PlannedCall
 from meshfuser._ir.factors import Factor, Factors
 from meshfuser._ir.graph import Graph
 from meshfuser._ir.op import Application, Op
@@ -90,6 +91,7 @@ def has_effect(op: Op) -> bool:
         isinstance(op, Seed | Confirm)
         or (isinstance(op, Exchange) and op.communicates)
         or (isinstance(op, IndexCopy) and op.in_place)
+        or (isinstance(op, PlannedCall) and op.sends)
     )
 
 
@@ -177,10 +179,11 @@ def _written_in_place(sharded: Fusion) -> dict[Val, Expr]:
 
 
 def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confirms: bool) -> Fusion:
-    """It `confirms` if the call has several ranks."""
+    """It `confirms` if the call has several ranks. A body writes no input, and so needs no `input_strides`."""
     graph = Graph(prefix="e")
     twins: dict[Val, Val] = {}
     requests: dict[Expr, Val] = {}
+    calls: dict[Op, PlannedCall] = {}
 
     def twin(val: Val) -> Val:
         if val not in twins:
@@ -194,7 +197,7 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
         graph.fusion.add_input(twin(val))
     dense = {
         val
-        for val, strides in zip(sharded.inputs, input_strides, strict=True)
+        for val, strides in zip(sharded.inputs, input_strides, strict=False)
         if strides == dense_strides(twin(val).shape)
     }
     in_place = {val: expr for val, expr in _written_in_place(sharded).items() if expr.inputs[0] in dense}
@@ -205,7 +208,12 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
             continue
         expr, phase = step
         op, operands, results = expr.call.op, here(expr.inputs), here(expr.outputs)
-        if isinstance(op, Reshard) and op.kind == "to_partial" and results:
+        if isinstance(op, PlannedCall):
+            if op not in calls:
+                body = localize(op.body, rank, (), confirms)
+                calls[op] = replace(op, body=body, sends=any(has_effect(x.call.op) for x in body.live_exprs()))
+            op, operands, results = calls[op], list(map(twin, expr.inputs)), list(map(twin, expr.outputs))
+        elif isinstance(op, Reshard) and op.kind == "to_partial" and results:
             op, operands = _local_piece(graph, op, expr.outputs[0].layout, operands[0], rank)
         elif isinstance(op, Reshard) and (results or (operands and op.sends)):
             op = _local_reshard(op, expr.inputs[0], expr.outputs[0], rank)

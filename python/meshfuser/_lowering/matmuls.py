@@ -7,8 +7,9 @@ from collections.abc import Callable
 from meshfuser._base.strides import Strides, dense_strides
 from meshfuser._core import DataType, Expr, Val
 from meshfuser._loops.builder import NestBuilder, Point, Stored, build_nest
-from meshfuser._loops.matmuls import MatmulProblem, Matrix
+from meshfuser._loops.matmuls import MatmulProblem, Matrix, row_classes
 from meshfuser._loops.nest import Index, Nest, Node, Store, address, coalesced
+from meshfuser._lowering.steps import Fused, Library, Step
 from meshfuser._ops.matmul import Linear, Matmul
 
 Chooser = Callable[[MatmulProblem], bool]
@@ -24,19 +25,21 @@ def _matrix(val: Val, memory: Stored) -> Matrix | None:
     return Matrix(base, offset, (leading[-1][1] if leading else 0, last))
 
 
-def matmul_nest(expr: Expr, memory: Stored, strides: Strides, is_ours: Chooser) -> Nest | None:
+def matmul_step(expr: Expr, memory: Stored, strides: Strides, is_ours: Chooser) -> Step:
+    """Gives a kernel, a library call, or both if the choice depends on a symbolic number of rows."""
     op, (x, weight, *bias), (val,) = expr.call.op, expr.inputs, expr.outputs
     if not isinstance(op, Linear | Matmul) or op.is_chunk or weight.ndim != 2 or any(val.broadcast[-1:]):
-        return None
+        return Library(expr)
     left, right = _matrix(x, memory), _matrix(weight, memory)
     is_expanded = any(flag and extent > 1 for flag, extent in zip(val.broadcast, val.shape, strict=True))
     if left is None or right is None or 1 not in right.strides or is_expanded or min(x.shape[-1], val.shape[-1]) < 2:
-        return None
+        return Library(expr)
     if isinstance(op, Linear):
         right = Matrix(right.val, right.offset, (right.strides[1], right.strides[0]))
     problem = MatmulProblem(left, right, math.prod(x.shape[:-1]), val.shape[-1], x.shape[-1])
-    if not is_ours(problem):
-        return None
+    choices = [is_ours(rows.problem) for rows in row_classes(problem)]
+    if not any(choices):
+        return Library(expr)
 
     def element(builder: NestBuilder, point: Point) -> Node:
         node = builder.matmul(problem, address(point[:-1], dense_strides(val.shape[:-1])), point[-1])
@@ -46,4 +49,5 @@ def matmul_nest(expr: Expr, memory: Stored, strides: Strides, is_ours: Chooser) 
 
     dims, node = build_nest(val.shape, memory, element)
     store = Store(val, address([Index.over(axes) for axes in dims], strides), node)
-    return coalesced(Nest(tuple(axis for axes in dims for axis in axes), (), (store,)))
+    nest = coalesced(Nest(tuple(axis for axes in dims for axis in axes), (), (store,)))
+    return Fused(nest) if all(choices) else Library(expr, nest)

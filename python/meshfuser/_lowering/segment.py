@@ -3,19 +3,22 @@
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from meshfuser._base.dtypes import itemsize
 from meshfuser._base.strides import Strides, dense_strides, same_strides
+from meshfuser._base.symbols import always_divides
 from meshfuser._core import DataType, Expr, Fusion, Val
+from meshfuser._ir.call import PlannedCall
 from meshfuser._loops.builder import NestBuilder, Point, Stored, build_nest
 from meshfuser._loops.fuse import fuse
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, address, coalesced
 from meshfuser._lowering.localize import has_effect
 from meshfuser._lowering.materialize import distinct, materialized
-from meshfuser._lowering.matmuls import Chooser, matmul_nest
-from meshfuser._lowering.steps import Alias, Fused, HostProgram, Library, Step
+from meshfuser._lowering.matmuls import Chooser, matmul_step
+from meshfuser._lowering.steps import Alias, Fused, HostProgram, Invocation, Library, Step
 from meshfuser._ops.matmul import Contraction
 from meshfuser._ops.reductions import Reduction, identity
 from meshfuser._ops.views import Set, View
@@ -154,11 +157,15 @@ def _may_alias(alias: Alias, local: Fusion, outputs: Collection[Val], strides: S
 
 
 def segment(
-    local: Fusion, input_strides: Sequence[Strides], kernel_dtypes: Collection[DataType], is_ours: Chooser
+    local: Fusion,
+    input_strides: Sequence[Strides],
+    misaligned: Collection[int],
+    kernel_dtypes: Collection[DataType],
+    is_ours: Chooser,
 ) -> HostProgram:
     """An op on any type outside `kernel_dtypes` becomes a library call, as does arithmetic on scalars.
 
-    So does a matrix product, unless it `is_ours`.
+    So does a matrix product, unless it `is_ours`. The `misaligned` inputs start at no multiple of 16 bytes.
     """
 
     def fusible(expr: Expr) -> bool:
@@ -168,8 +175,30 @@ def segment(
     stored, outputs = materialized(local, fusible), set(local.outputs)
     memory = Stored(dict(zip(local.inputs, input_strides, strict=True)))
     schedule = _Schedule(outputs)
+    off_line = {local.inputs[position] for position in misaligned}
+    programs: dict[Hashable, HostProgram] = {}
+
+    def is_misaligned(val: Val) -> bool:
+        base, offset = memory.views.get(val, (val, 0))
+        return base in off_line or not always_divides(16, offset * itemsize(val.dtype))
+
+    def invocation(expr: Expr) -> Invocation:
+        strides = tuple(memory.strides.get(val, ()) for val in expr.inputs)
+        positions = tuple(position for position, val in enumerate(expr.inputs) if is_misaligned(val))
+        if (key := (expr.call.op, strides, positions)) not in programs:
+            programs[key] = segment(expr.call.op.body, strides, positions, kernel_dtypes, is_ours)
+        program = programs[key]
+        for val, inner in zip(expr.outputs, program.outputs, strict=True):
+            memory.strides[val] = program.strides[inner]
+            if inner in program.misaligned:
+                off_line.add(val)
+        return Invocation(expr, program=program)
+
     for expr in local.live_exprs():
         op = expr.call.op
+        if isinstance(op, PlannedCall):
+            schedule.add(invocation(expr))
+            continue
         if expr.outputs and stored.isdisjoint(expr.outputs):
             continue
         layouts = {
@@ -182,8 +211,7 @@ def segment(
             if 0 in val.shape:
                 step = Alias(val, None, strides)
             elif isinstance(op, Contraction):
-                nest = matmul_nest(expr, memory, strides, is_ours) if val.dtype in kernel_dtypes else None
-                step = Fused(nest) if nest else step
+                step = matmul_step(expr, memory, strides, is_ours) if val.dtype in kernel_dtypes else step
             elif fusible(expr) and isinstance(op, Reduction):
                 step = Fused(coalesced(_reduction_nest(expr, memory, strides)))
             elif fusible(expr) or isinstance(op, View):
@@ -203,4 +231,11 @@ def segment(
 
     pairs = list(zip(local.aliases, local.outputs, strict=True))
     returned, write_backs = [val for alias, val in pairs if not alias], [(a, val) for a, val in pairs if a]
-    return HostProgram(local.inputs, returned, write_backs, memory.strides, schedule.steps())
+    return HostProgram(
+        local.inputs,
+        returned,
+        write_backs,
+        memory.strides,
+        schedule.steps(),
+        set(filter(is_misaligned, memory.strides)),
+    )

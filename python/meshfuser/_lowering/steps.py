@@ -1,6 +1,6 @@
 """The steps of a host program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,10 +29,11 @@ class Library:
     """An op run by its PyTorch reference, or an exchange with other ranks."""
 
     expr: Expr
+    nest: Nest | None = None  # for a matmul with a symbolic number of rows, the kernel that does it if they are few
 
     @property
     def reads(self) -> Sequence[Val]:
-        return self.expr.inputs
+        return [*self.expr.inputs, *self.nest.reads()] if self.nest else self.expr.inputs
 
     @property
     def writes(self) -> Sequence[Val]:
@@ -57,13 +58,20 @@ class Alias:
         return [self.val]
 
 
+@dataclass(frozen=True, eq=False)
+class Invocation(Library):
+    """A call. All calls of one body whose operands lie alike in memory share its `program`."""
+
+    program: "HostProgram" = field(kw_only=True)
+
+
 Step = Fused | Library | Alias
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 # Given an op and the function that runs it, the function to run instead.
 CallWrapper = Callable[[Expr, Callable[..., Any]], Callable[..., Any]]
 
 
-@dataclass
+@dataclass(eq=False)
 class HostProgram:
     """One rank's steps, in order. A tensor is allocated by the step that writes it and freed at its last use."""
 
@@ -72,4 +80,14 @@ class HostProgram:
     # (input, value): after the last step, each of these inputs is overwritten.
     write_backs: Sequence[tuple[Val, Val]]
     strides: dict[Val, Strides]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Step]
+    misaligned: Collection[Val]  # the tensors that may not start at a multiple of 16 bytes
+
+    def bodies(self) -> list["HostProgram"]:
+        """Lists the programs of its calls, each once."""
+        return list(dict.fromkeys(step.program for step in self.steps if isinstance(step, Invocation)))
+
+    def written_out(self) -> Iterator[Step]:
+        """Yields its steps, with those of the body in place of each call."""
+        for step in self.steps:
+            yield from step.program.written_out() if isinstance(step, Invocation) else [step]

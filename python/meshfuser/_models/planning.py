@@ -13,6 +13,7 @@ from torch.distributed.tensor import Shard
 
 from meshfuser._compiler import dtensors
 from meshfuser._core import DeviceMesh, Layout
+from meshfuser._frontends.pytorch.layers.body import CallsDoNotSuit
 from meshfuser._frontends.pytorch.structures import flatten
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._search.choose import Request, choose_layouts
@@ -110,8 +111,12 @@ def traced(model: nn.Module, arguments: Arguments, mesh: DeviceMesh) -> Trace:
     tensors: list[torch.Tensor] = []
     structure = flatten(arguments, tensors)
     names = {id(x): name for name, x in [*arguments[1].items(), *model.named_parameters(), *model.named_buffers()]}
+    outputs = Outputs(gathers=True, mesh=mesh)
     with _evaluating(model):
-        return Trace(model, structure, tensors, names, Outputs(gathers=True, mesh=mesh))
+        try:
+            return Trace(model, structure, tensors, names, outputs)
+        except CallsDoNotSuit:
+            return Trace(model, structure, tensors, names, outputs, makes_calls=False)
 
 
 def input_layouts(

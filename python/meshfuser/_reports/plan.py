@@ -1,16 +1,19 @@
 """The public description of what a call does."""
 
 import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from meshfuser._codegen.kernel import translation_unit
 from meshfuser._compiler.pipeline import Lowered
-from meshfuser._core import Expr
-from meshfuser._lowering.steps import Alias, Library, Step
+from meshfuser._core import Fusion, Val
+from meshfuser._ir.call import PlannedCall
+from meshfuser._lowering.steps import Alias, Invocation, Library, Step
 from meshfuser._reports.page import page
 from meshfuser._sharding.overlap import Phase, overlapped, sends
-from meshfuser._sharding.reshard import Reshard, size_in_bytes
+from meshfuser._sharding.propagate import cuts
+from meshfuser._sharding.reshard import size_in_bytes
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,17 @@ class Plan:
 
     @property
     def collectives(self) -> list[Collective]:
-        """In the order in which they start."""
-        started = [expr for expr, phase in overlapped(self._lowered.sharded) if phase is not Phase.FINISH]
-        return [_collective(expr) for expr in started if sends(expr)]
+        """Lists them in the order in which they start."""
+        return list(_collectives(self._lowered.sharded, {}))
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [
-            Kernel(kernel.launches[0].name, kernel.kind, translation_unit(self._lowered.target, kernel.launches))
-            for kernel in self._lowered.generated.values()
-        ]
+        generated, target = self._lowered.generated, self._lowered.target
+        described = {
+            step: Kernel(kernel.launches[0].name, kernel.kind, translation_unit(target, kernel.launches))
+            for step, kernel in generated.items()
+        }
+        return [described[step] for step in self._lowered.host.written_out() if step in described]
 
     def _describe(self, step: Step) -> str:
         results = ", ".join(map(str, step.writes))
@@ -73,22 +77,40 @@ class Plan:
             sends = isinstance(step, Library) and getattr(step.expr.call.op, "communicates", False)
             return "collective" if sends else "kernel" if step in self._lowered.generated else "library"
 
-        steps = [(kind(step), self._describe(step)) for step in self._lowered.host.steps if not isinstance(step, Alias)]
+        steps = [
+            (kind(step), self._describe(step))
+            for step in self._lowered.host.written_out()
+            if not isinstance(step, Alias)
+        ]
         Path(path).write_text(page(title, summary, self._lowered.sharded.inputs, steps), encoding="utf-8")
 
     def __str__(self) -> str:
-        vals = self._lowered.sharded.inputs + [
-            val for expr in self._lowered.sharded.live_exprs() for val in expr.outputs
-        ]
+        sharded, host = self._lowered.sharded, self._lowered.host
+        exprs = sharded.live_exprs()
+        vals = sharded.inputs + [val for expr in exprs for val in expr.outputs]
         meshes = dict.fromkeys(str(val.layout.mesh) for val in vals if val.layout.mesh)
-        sections = {
-            f"shardings on {', '.join(meshes) or 'no mesh'}": str(self._lowered.sharded).splitlines(),
-            "collectives": [str(collective) for collective in self.collectives],
-            f"steps of rank {self._lowered.rank}": [self._describe(step) for step in self._lowered.host.steps],
-        }
-        return "\n".join("\n  ".join([f"{title}:", *(lines or ["none"])]) for title, lines in sections.items())
+        sections = [(f"shardings on {', '.join(meshes) or 'no mesh'}", str(sharded).splitlines())]
+        for op in dict.fromkeys(expr.call.op for expr in exprs if isinstance(expr.call.op, PlannedCall)):
+            sections.append((f"shardings within {op.title}", str(op.body).splitlines()))
+        sections.append(("collectives", list(map(str, self.collectives))))
+        sections.append((f"steps of rank {self._lowered.rank}", list(map(self._describe, host.steps))))
+        for program, title in {
+            x.program: x.expr.call.op.title for x in host.steps if isinstance(x, Invocation)
+        }.items():
+            sections.append((f"steps within {title}", list(map(self._describe, program.steps))))
+        return "\n".join("\n  ".join([f"{title}:", *(lines or ["none"])]) for title, lines in sections)
 
 
-def _collective(expr: Expr) -> Collective:
-    step: Reshard = expr.call.op
-    return Collective(step.kind, str(expr.inputs[0]), step.axis_names, size_in_bytes(expr), step.cause)
+def _collectives(sharded: Fusion, given: Mapping[Val, Val]) -> Iterator[Collective]:
+    """For the body of a call, `given` has the operand for each input, which is the one to name."""
+    for expr, phase in overlapped(sharded):
+        op = expr.call.op
+        if isinstance(op, PlannedCall):
+            yield from _collectives(op.body, dict(zip(op.body.inputs, expr.inputs, strict=True)))
+        elif sends(expr) and phase is not Phase.FINISH:
+            tensor, cause = given.get(expr.inputs[0], expr.inputs[0]), op.cause
+            for inner, outer in given.items():
+                if cause.endswith(inner.name) and cause in (cut.cause for cut in cuts(inner.layout).values()):
+                    cause = cause.removesuffix(inner.name) + outer.name
+                    break
+            yield Collective(op.kind, str(tensor), op.axis_names, size_in_bytes(expr), cause)

@@ -115,6 +115,8 @@ class Assembler:
 
     def _native(self, action: Action, check: ConsistencyCheck | None) -> NativeAction:
         match action:
+            case ins.When(applies, inner) if applies:
+                return self._native(inner, check)
             case ins.RunKernel():
                 starter = self._backend.starter(self._functions[action.name], action)
                 return KernelCall(starter, action.words, [Patch(*patch) for patch in action.patches])

@@ -33,7 +33,7 @@ def with_buffers(
             last_use[slot] = at
         if isinstance(actions[number], Sum):
             summed.update(operands)
-        elif not isinstance(actions[number], RunKernel):
+        elif not isinstance(getattr(actions[number], "action", actions[number]), RunKernel):
             tensors.update(operands)
     dying: dict[int, list[int]] = defaultdict(list)
     for slot in sorted(last_use.keys() - set(outputs)):

@@ -109,7 +109,15 @@ class Segment:
     output_bytes: int
 
 
-Action = Allocate | Constant | Resolve | MakeView | RunKernel | RunOp | Sum | WriteBack | Settle | Segment
+@dataclass(frozen=True)
+class When:
+    """Does an action only at the sizes for which `applies` is not 0."""
+
+    applies: int
+    action: Allocate | RunKernel | RunOp
+
+
+Action = When | Allocate | Constant | Resolve | MakeView | RunKernel | RunOp | Sum | WriteBack | Settle | Segment
 
 
 class Instruction(NamedTuple):

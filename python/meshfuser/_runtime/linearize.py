@@ -6,11 +6,12 @@ from functools import partial
 
 from meshfuser._base.dtypes import itemsize
 from meshfuser._base.strides import dense_strides, same_strides, span
+from meshfuser._base.symbols import always_equal
 from meshfuser._codegen.kernel import Function, Generated, Kernels, Launch
 from meshfuser._core import Expr, Val
 from meshfuser._loops.builder import ON_HOST
 from meshfuser._lowering.localize import Exchange, has_effect
-from meshfuser._lowering.steps import Alias, CallWrapper, HostProgram, Library, Step
+from meshfuser._lowering.steps import Alias, CallWrapper, HostProgram, Invocation, Library, Step
 from meshfuser._runtime import instructions as ins
 from meshfuser._runtime.buffers import with_buffers
 from meshfuser._runtime.instructions import Action, Instruction, Listing
@@ -41,6 +42,7 @@ class _Tables:
         self.actions: dict[Action, int] = {}
         self.effects: set[int] = set()  # the actions that send something, or write to an input
         self.functions: dict[str, Function] = {}
+        self.bodies: dict[HostProgram, _Writer] = {}
 
     def number(self, action: Action) -> int:
         return self.actions.setdefault(action, len(self.actions))
@@ -60,21 +62,52 @@ class _Writer:
             self._emit(ins.WriteBack(), pair, [], is_effect=True)
         self.outputs = tuple(self._slots[val] for val in host.outputs)
 
-    def _emit(self, action: Action, operands: Sequence[Val], results: Sequence[Val], is_effect: bool = False) -> None:
-        number, read = self._tables.number(action), tuple(self._slots[val] for val in operands)
-        written = tuple(range(self.slot_count, self.slot_count + len(results)))
-        self._slots.update(zip(results, written, strict=True))
-        self.slot_count += len(results)
+    def _emit(
+        self, action: Action, operands: Sequence[Val], results: Sequence[Val], is_effect: bool = False, applies: int = 1
+    ) -> None:
+        if not always_equal(applies, 1):
+            assert isinstance(action, ins.Allocate | ins.RunKernel | ins.RunOp)
+            action = ins.When(applies, action)
+        number, read = self._tables.number(action), tuple(map(self._operand, operands))
+        for val in results:
+            if val not in self._slots:
+                self._slots[val], self.slot_count = self.slot_count, self.slot_count + 1
+        written = tuple(self._slots[val] for val in results)
         self.instructions.append(Instruction(number, read, written))
         if is_effect:
             self._tables.effects.add(number)
+
+    def _operand(self, val: Val) -> int:
+        if val not in self._slots and val.value is not None:
+            self._emit(ins.Constant(val.value), [], [val])
+        return self._slots[val]
+
+    def _write_out(self, step: Invocation) -> None:
+        """Adds the instructions of a call's body, over slots of their own."""
+        if step.program not in self._tables.bodies:
+            self._tables.bodies[step.program] = _Writer(step.program, self._tables)
+        body, slots = self._tables.bodies[step.program], list(map(self._operand, step.reads))
+        own = body.slot_count - len(slots)
+        slots += range(self.slot_count, self.slot_count + own)
+        self.slot_count += own
+        slot = slots.__getitem__
+        for action, operands, results, _, _ in body.instructions:
+            self.instructions.append(Instruction(action, tuple(map(slot, operands)), tuple(map(slot, results))))
+        self._slots.update(zip(step.writes, map(slot, body.outputs), strict=True))
 
     def _type(self, val: Val) -> ins.TensorType:
         return ins.TensorType(val.dtype, tuple(val.shape), self._host.strides.get(val, (1,)))
 
     def _add(self, step: Step) -> None:
         kernel = self._tables.kernels.get(step)
-        if kernel:
+        if isinstance(step, Invocation):
+            self._write_out(step)
+            return
+        if kernel and isinstance(step, Library) and step.nest:
+            by_kernel = sum(launch.applies for launch in kernel.launches)
+            self._add_kernel(step, kernel, by_kernel)
+            self._add_op(step.expr, 1 - by_kernel)
+        elif kernel:
             self._add_kernel(step, kernel)
         elif isinstance(step, Library):
             self._add_op(step.expr)
@@ -85,18 +118,18 @@ class _Writer:
         if label := _label(step, kernel):
             self._emit(ins.Segment(*label, _bytes(step.reads), _bytes(step.writes)), [], [])
 
-    def _add_kernel(self, step: Step, kernel: Generated) -> None:
+    def _add_kernel(self, step: Step, kernel: Generated, applies: int = 1) -> None:
         written = [*step.writes, *kernel.workspaces]
         if kernel.in_place:
             self._slots[written.pop(0)] = self._slots[step.reads[0]]
         for val in written:
             if val not in self._slots:
-                self._emit(ins.Allocate(self._type(val)), [], [val])
+                self._emit(ins.Allocate(self._type(val)), [], [val], applies=applies)
         is_effect = kernel.in_place or any(val in self._host.inputs for val in written)
         reads = [val for val in step.reads if val.value is None and val not in written]
         for launch in kernel.launches:
             self._tables.functions[launch.name] = Function(launch.name, launch.definition, launch.word_count)
-            self._emit(self._launch(launch, reads, written), [*reads, *written], [], is_effect)
+            self._emit(self._launch(launch, reads, written), [*reads, *written], [], is_effect, launch.applies)
 
     def _launch(self, launch: Launch, reads: Sequence[Val], writes: Sequence[Val]) -> ins.RunKernel:
         operands, tiling = [*reads, *writes], launch.tiling
@@ -110,15 +143,12 @@ class _Writer:
     def _is_dense(self, val: Val) -> bool:
         return same_strides(val.shape, self._host.strides[val], dense_strides(val.shape))
 
-    def _add_op(self, expr: Expr) -> None:
+    def _add_op(self, expr: Expr, applies: int = 1) -> None:
         op, operands, results = expr.call.op, expr.inputs, expr.outputs
         if isinstance(op, Exchange) and op.is_plain_sum and all(map(self._is_dense, [*operands, *results])):
             self._emit(ins.Allocate(self._type(results[0])), [], results)
             self._emit(ins.Sum(op), [*operands, *results], [], is_effect=True)
             return
-        for val in dict.fromkeys(operands):
-            if val.value is not None:
-                self._emit(ins.Constant(val.value), [], [val])
         action = ins.RunOp(
             op,
             tuple(None if val.is_scalar else self._type(val) for val in results),
@@ -126,7 +156,7 @@ class _Writer:
             any(self._host.strides.get(val) == ON_HOST for val in operands),
             self._tables.wrapper and partial(self._tables.wrapper, expr),
         )
-        self._emit(action, operands, results, has_effect(op))
+        self._emit(action, operands, results, has_effect(op), applies)
 
 
 def linearize(host: HostProgram, kernels: Kernels, unresolved: Collection[int], wrapper: CallWrapper | None) -> Listing:

@@ -1,7 +1,7 @@
 """Chooses the groups that share out each mesh axis, one axis at a time, from the innermost."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ from meshfuser._ir.definition import Definition
 from meshfuser._ops.views import Reshape
 from meshfuser._search.costs import Machine, size
 from meshfuser._search.groups import Group, grown
+from meshfuser._search.samples import sampled
 from meshfuser._sharding.bind import bind
 
 # With no limit given, it shards until a rank holds this much more than an equal share of the inputs.
@@ -27,11 +28,16 @@ class Request:
 
 
 class _Search:
-    def __init__(self, fusion: Fusion, request: Request) -> None:
+    def __init__(self, fusion: Fusion, request: Request, leaders: Mapping[int, int]) -> None:
         self.request, self.exprs, inputs = request, fusion.live_exprs(), fusion.inputs
         self.outputs, self.first_rank = set(fusion.outputs), request.mesh.ranks[0]
-        self.free = [inputs[position] for position in request.free if not inputs[position].is_scalar]
-        self.pinned = {inputs[position]: layout for position, layout in request.pinned.items()}
+        self.free = [
+            inputs[position] for position in request.free if not (inputs[position].is_scalar or position in leaders)
+        ]
+        self.pinned = {
+            inputs[position]: layout for position, layout in request.pinned.items() if position not in leaders
+        }
+        self.followers = Counter(inputs[leader] for leader in leaders.values())
         self.stored, self.inputs = {*self.free, *self.pinned}, set(inputs)
         self.layouts: dict[Val, Layout] = defaultdict(lambda: Layout(request.mesh))
         self.shares: dict[Val, float] = defaultdict(lambda: 1.0)  # of the first rank, whose shards are the largest
@@ -40,17 +46,21 @@ class _Search:
             for val in dict.fromkeys(expr.inputs):
                 self.consumers[val].append(expr)
 
-    def layout_of(self, val: Val) -> Layout:
+    def layout_of(self, val: Val, name: str) -> Layout:
         if val not in self.stored:
             return Layout(self.request.mesh)
-        cause = f"the automatic sharding of {val.name}"
+        cause = f"the automatic sharding of {name}"
         placements = [
             Cut(p.dim, p.periods, p.block, cause) if isinstance(p, Cut) else p for p in self.layouts[val].placements
         ]
         return Layout(self.request.mesh, placements)
 
+    def _stored_bytes(self, val: Val) -> float:
+        """Counts what a rank holds of an input, and of those that it stands for."""
+        return size(val) * self.shares[val] * (1 + self.followers[val])
+
     def held(self) -> float:
-        return math.fsum(size(val) * self.shares[val] for val in self.stored)  # exact, so in any order the same
+        return math.fsum(map(self._stored_bytes, self.stored))  # exact, so in any order the same
 
     def _share(self, val: Val, axis: int, cut: Cut) -> float:
         shape = val.shape
@@ -141,9 +151,9 @@ class _Search:
         for val in sorted(self.free, key=lambda val: -size(val) * self.shares[val]):
             if held > limit and val not in busy and val.ndim:
                 cuts = [self._even_cut(val, dim, self.request.mesh.shape[axis]) for dim in range(val.ndim)]
-                held -= size(val) * self.shares[val]
+                held -= self._stored_bytes(val)
                 self._take(Group({val: min(cuts, key=lambda cut: self._share(val, axis, cut))}), axis)
-                held += size(val) * self.shares[val]
+                held += self._stored_bytes(val)
 
 
 def choose_layouts(
@@ -153,12 +163,13 @@ def choose_layouts(
     scalars: Mapping[int, Number] | None = None,
 ) -> list[Layout]:
     """That of each input, if outputs are wanted whole. The choice depends on nothing that differs between ranks."""
-    fusion = bind(definition, shapes, scalars or {}, {}).fusion
+    sample = sampled(definition, request.pinned)
+    fusion = bind(sample.definition, shapes, scalars or {}, {}).fusion
     shape, limit = request.mesh.shape, request.memory_limit
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     # A group may cut unevenly, as it does three heads. If that breaks the limit, the outer axes only store in parts.
     for count in reversed(range(len(axes) + 1)):
-        search = _Search(fusion, request)
+        search = _Search(fusion, request, sample.leaders)
         total = search.held()
         for axis in axes:
             # The outer axes can still divide what this one leaves.
@@ -167,7 +178,12 @@ def choose_layouts(
                 axis, min(room, total * (1 + SLACK) / math.prod(shape[axis:])), room, axis in axes[:count]
             )
         if limit is None or search.held() <= limit:
-            return [search.pinned.get(val) or search.layout_of(val) for val in fusion.inputs]
+            inputs = fusion.inputs
+            return [
+                request.pinned.get(position)
+                or search.layout_of(inputs[sample.leaders.get(position, position)], val.name)
+                for position, val in enumerate(inputs)
+            ]
     raise RuntimeError(
         f"no sharding over {request.mesh} fits the memory limit of {limit:,.0f} bytes: a rank would still hold "
         f"{search.held():,.0f} of the {total:,.0f}. Raise the limit, pin fewer tensors, or use more ranks"

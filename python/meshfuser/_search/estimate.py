@@ -4,7 +4,7 @@ import math
 
 from meshfuser._core import Fusion, Val
 from meshfuser._search.costs import Machine, size
-from meshfuser._sharding.overlap import sends
+from meshfuser._sharding.overlap import sends, written_out
 from meshfuser._sharding.reshard import Reshard
 
 
@@ -16,7 +16,7 @@ def _share(val: Val) -> float:
 def seconds(sharded: Fusion, machine: Machine) -> tuple[float, float]:
     """Those of computing and of communicating, with no overlap."""
     computing = communicating = 0.0
-    for expr in sharded.live_exprs():
+    for expr in written_out(sharded):
         if sends(expr):
             step, (before,), (after,) = expr.call.op, expr.inputs, expr.outputs
             shape = before.layout.mesh.shape

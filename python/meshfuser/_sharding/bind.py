@@ -1,10 +1,12 @@
 """Binds a definition to the global shapes of its inputs."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from meshfuser._base.dtypes import Number
-from meshfuser._core import Expr, Fusion, Layout, Val, Window
+from meshfuser._core import DataType, Expr, Fusion, Layout, Val, Window
+from meshfuser._ir.call import Call
 from meshfuser._ir.definition import Definition
 from meshfuser._ir.factors import Factor, Factors
 from meshfuser._ir.graph import Graph, in_domain
@@ -32,6 +34,7 @@ class Bound:
     orders: list[tuple[int, ...] | None] = field(default_factory=list)
     is_from_torch: bool = False
     is_explicit: bool = False  # nothing moves until an op needs it to
+    bodies: dict[Expr, "Bound"] = field(default_factory=dict)  # of its calls, for the layouts that those are given
     keeps_partials: bool = False  # a result may have to be Partial, so reductions stay pending at any cost
 
 
@@ -40,11 +43,20 @@ def wants_partial(expr: Expr) -> bool:
     return isinstance(op, Place) and (op.keeps_partial or (op.layout is not None and bool(partial_axes(op.layout))))
 
 
+def stream_count(op: Op) -> int:
+    """Counts the streams of random values that an op needs."""
+    if isinstance(op, Call):
+        return op.streams
+    return int(isinstance(op, Drawing))
+
+
 class _Expanding(Graph):
     """Replaces composite ops by primitives, and scalar arithmetic by its result."""
 
     def apply_many(self, op: Op, *arguments: Val | Number) -> Sequence[Val]:
         operands = [x if isinstance(x, Val) else self.constant(x) for x in arguments]
+        if isinstance(op, Call):
+            return super().apply_many(op, *operands)
         _, dtypes = self.infer(op, operands)
         op = op.bound(*operands)
         if (results := op.expand(self, *operands)) is not None:
@@ -60,8 +72,12 @@ def bind(
     scalars: Mapping[int, Number],
     arrivals: Mapping[int, Layout],
     is_explicit: bool = False,
+    is_body: bool = False,
 ) -> Bound:
-    """`scalars` holds the values of the inputs that decide a shape. It and `arrivals` go by position."""
+    """`scalars` holds the values of the inputs that decide a shape. It and `arrivals` go by position.
+
+    The body of a call that draws random values gets more inputs: its caller's seed, and a number for each stream.
+    """
     graph = _Expanding(prefix="t")
     exprs, is_explicit = definition.fusion.live_exprs(), is_explicit and definition.is_from_torch
     bound = Bound(graph.fusion, is_from_torch=definition.is_from_torch, is_explicit=is_explicit)
@@ -94,9 +110,17 @@ def bind(
             vals[val] = graph.constant(scalars[position], val.dtype)
 
     # Streams are numbered as `repr` orders the ops, so that the script it prints draws the same values.
-    draws = {expr: n for n, expr in enumerate(e for e in definition.depth_first() if isinstance(e.call.op, Drawing))}
-    meshes = [mesh for _, mesh in definition.meshes()] + [layout.mesh for layout in arrivals.values()]
-    seed = graph.apply(Seed(tuple(sorted({rank for mesh in set(meshes) for rank in mesh.ranks}))))
+    counts = {expr: count for expr in definition.depth_first() if (count := stream_count(expr.call.op))}
+    if is_body and counts:
+        seed, *numbers = (graph.scalar(DataType.Int) for _ in range(1 + sum(counts.values())))
+        for val in (seed, *numbers):
+            graph.fusion.add_input(val)
+    else:
+        meshes = [mesh for _, mesh in definition.meshes()] + [layout.mesh for layout in arrivals.values()]
+        seed = graph.apply(Seed(tuple(sorted({rank for mesh in set(meshes) for rank in mesh.ranks}))))
+        numbers = list(map(graph.constant, range(sum(counts.values()))))
+    remaining = iter(numbers)
+    streams = {expr: list(itertools.islice(remaining, count)) for expr, count in counts.items()}
 
     for expr in exprs:
         graph.origin = expr.call.origin
@@ -105,12 +129,17 @@ def bind(
         except RuntimeError as error:
             raise RuntimeError(f"{expr.call.origin}: {error}") from None
         operands = [twin(val) for val in operands_of(expr)]
-        if expr in draws and op.needs_seed:
-            op, operands = op.with_seed(), [*operands, seed, graph.constant(draws[expr])]
+        if isinstance(op, Call):
+            results = graph.apply_many(op, *operands, *([seed, *streams[expr]] if expr in streams else []))
+            for val, result in zip(expr.outputs, results, strict=True):
+                vals[val], result.name = result, val.name
+            continue
+        if expr in streams and op.needs_seed:
+            op, operands = op.with_seed(), [*operands, seed, *streams[expr]]
         first_new = graph.fusion.val_count
         if bound.keeps_partials and op.addend(len(operands)) is not None:
             biased = graph.apply(add, graph.apply(op, *operands[:-1]), operands[-1])
-            results: Sequence[Val] = [graph.apply(Cast(operands[0].dtype, only_rounds=True), biased)]
+            results = [graph.apply(Cast(operands[0].dtype, only_rounds=True), biased)]
         else:
             results = graph.apply_many(op, *operands)
         for position, (val, result) in enumerate(zip(expr.outputs, results, strict=True)):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from meshfuser._core import Cut, Expr, Fusion, Layout, Val, Window
+from meshfuser._ir.call import PlannedCall
 from meshfuser._ir.factors import Factor
 from meshfuser._ir.op import Application
 from meshfuser._ops.functions import add
@@ -14,6 +15,7 @@ from meshfuser._ops.views import Broadcast, Permute, Set
 from meshfuser._sharding.bind import Bound
 from meshfuser._sharding.dtensor_forms import nearest_form
 from meshfuser._sharding.emitter import Emitter
+from meshfuser._sharding.overlap import sends
 from meshfuser._sharding.partials import carry_partials
 from meshfuser._sharding.propagate import cuts, divisions
 from meshfuser._sharding.reshard import Join, partial_axes
@@ -33,6 +35,7 @@ class _Decomposer:
         self.chunks: dict[Val, dict[Window, Val]] = {}
         self.annotated: list[Val] = []  # those that lie as the user said
         self._gathered: list[Val] = []
+        self._calls: dict[Fusion, PlannedCall] = {}  # by the bound body
         for val in bound.fusion.inputs:
             self.raw[val] = self.graph.like(val, layout=bound.arrivals.get(val, val.layout))
             self.graph.fusion.add_input(self.raw[val])
@@ -126,6 +129,18 @@ class _Decomposer:
             results.append(result)
         return results
 
+    def call(self, expr: Expr) -> None:
+        body, graph = self.bound.bodies[expr], self.graph
+        if body.fusion not in self._calls:
+            sharded, annotated = decompose(body)
+            has_collectives = any(map(sends, sharded.live_exprs()))
+            self._calls[body.fusion] = PlannedCall(sharded, expr.call.op.title, has_collectives, tuple(annotated))
+        op, graph.origin = self._calls[body.fusion], expr.call.origin
+        operands = [graph.moved(self.whole(x), y.layout) for x, y in zip(expr.inputs, op.body.inputs, strict=True)]
+        results = [graph.like(val, layout=val.layout) for val in expr.outputs]
+        graph.fusion.add_expr(replace(expr.call, op=op), operands, results)
+        self.raw.update(zip(expr.outputs, results, strict=True))
+
     def place(self, expr: Expr) -> None:
         op, (x,), (val,) = expr.call.op, expr.inputs, expr.outputs
         self.graph.origin, source = expr.call.origin, self.unreduced(x)
@@ -194,6 +209,8 @@ class _Decomposer:
             if chunking:
                 loop.append(expr)
                 made.update(zip(expr.outputs, chunking.ports[len(expr.inputs) :], strict=True))
+            elif expr in self.bound.bodies:
+                self.call(expr)
             elif isinstance(expr.call.op, Place):
                 self.place(expr)
             else:

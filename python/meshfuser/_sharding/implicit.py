@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from meshfuser._core import Expr, Fusion, Val
+from meshfuser._ir.call import PlannedCall
 from meshfuser._ops.placing import Place
 from meshfuser._ops.views import Set, View
 from meshfuser._sharding.reshard import Reshard, size_in_bytes
@@ -44,11 +45,13 @@ def implicit_moves(sharded: Fusion, annotated: Iterable[Val]) -> list[ImplicitMo
     exprs = sharded.live_exprs()
     live, written = set(exprs), {expr for val in annotated for expr in _moves_behind(val)}
     # Each rank makes its own part of a tensor that no input went into, so slicing one moves nothing.
-    from_inputs, found = {val for val in sharded.inputs if not val.is_scalar}, []
+    from_inputs, found = {val for val in sharded.inputs if not val.is_scalar}, list[ImplicitMove]()
     for expr in exprs:
         if from_inputs.intersection(expr.inputs):
             from_inputs.update(expr.outputs)
         step = expr.call.op
+        if isinstance(step, PlannedCall):
+            found += implicit_moves(step.body, step.annotated)
         if not isinstance(step, Reshard) or expr in written:
             continue
         (before,), (after,) = expr.inputs, expr.outputs

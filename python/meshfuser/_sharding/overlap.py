@@ -4,9 +4,11 @@ This is decided on the graph that all ranks share, because they must start their
 and MPI does not match a blocking collective with a non-blocking one.
 """
 
+from collections.abc import Iterator
 from enum import Enum, auto
 
 from meshfuser._core import Expr, Fusion, Val
+from meshfuser._ir.call import PlannedCall
 from meshfuser._ops.matmul import Contraction
 from meshfuser._ops.views import View
 from meshfuser._sharding.reshard import Reshard
@@ -20,6 +22,15 @@ class Phase(Enum):
 
 def sends(expr: Expr) -> bool:
     return isinstance(expr.call.op, Reshard) and expr.call.op.sends
+
+
+def written_out(sharded: Fusion) -> Iterator[Expr]:
+    """Yields a graph's ops, with those of the body in place of each call."""
+    for expr in sharded.live_exprs():
+        if isinstance(expr.call.op, PlannedCall):
+            yield from written_out(expr.call.op.body)
+        else:
+            yield expr
 
 
 def _hoisted(exprs: list[Expr]) -> list[Expr]:
@@ -98,7 +109,7 @@ def overlapped(sharded: Fusion) -> list[tuple[Expr, Phase]]:
         awaited.clear()
 
     for expr in _hoisted(sharded.live_exprs()):
-        is_matmul = isinstance(expr.call.op, Contraction)
+        is_matmul = isinstance(expr.call.op, Contraction | PlannedCall)
         inputs = expr.inputs
         if not (is_matmul or sends(expr)) and any(val in flying or val in awaited for val in inputs):
             postponed.append(expr)

@@ -5,12 +5,14 @@ annotations to put a poor guess right, so `LeastMovement` is more careful.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from meshfuser._core import Cut, DeviceMesh, Expr, Layout, Replicate, Val
+from meshfuser._ir.call import Call
 from meshfuser._ir.op import Division, Placement
 from meshfuser._ops.matmul import Contraction
-from meshfuser._sharding.bind import Bound
+from meshfuser._sharding.bind import Bound, bind
 
 Divisions = dict[int, Division]  # by mesh axis
 
@@ -118,8 +120,38 @@ def _offer(bound: Bound, target: Val, reference: Val, offered: Mapping[int, Plac
     target.layout = layout
 
 
-def _forward(bound: Bound, policy: AsAnnotated, exprs: Iterable[Expr]) -> None:
+class _Bodies:
+    """Propagates through the body of a call, once for each way in which its operands lie."""
+
+    def __init__(self, bound: Bound) -> None:
+        self._bound = bound
+        self._known: dict[Call, list[tuple[list[Layout], Bound]]] = defaultdict(list)
+
+    def _body(self, op: Call, layouts: list[Layout]) -> Bound:
+        for given, body in self._known[op]:
+            if given == layouts:
+                return body
+        shapes = [val.shape for val in op.body.fusion.inputs]
+        arrivals = {position: layout for position, layout in enumerate(layouts) if layout.mesh}
+        self._known[op].append((layouts, propagate(bind(op.body, shapes, {}, arrivals, is_body=True))))
+        return self._known[op][-1][1]
+
+    def forward(self, expr: Expr) -> None:
+        """Fixes a call's results. An operand that has no mesh is taken as replicated on that of the others."""
+        layouts = [val.layout for val in expr.inputs if not val.is_scalar]
+        mesh = next((layout.mesh for layout in layouts if layout.mesh), DeviceMesh())
+        body = self._body(expr.call.op, [layout if layout.mesh else Layout(mesh) for layout in layouts])
+        self._bound.bodies[expr] = body
+        for val, inner in zip(expr.outputs, body.fusion.outputs, strict=True):
+            val.layout = inner.layout
+            self._bound.fixed.add(val)
+
+
+def _forward(bound: Bound, policy: AsAnnotated, bodies: _Bodies, exprs: Iterable[Expr]) -> None:
     for expr in exprs:
+        if isinstance(expr.call.op, Call):
+            bodies.forward(expr)
+            continue
         results = [(i, val) for i, val in enumerate(expr.outputs) if val not in bound.fixed and not val.is_scalar]
         for port, reference in references(bound, expr) if results else ():
             mesh, layout = reference.layout.mesh, results[0][1].layout
@@ -137,6 +169,11 @@ def _backward(bound: Bound, policy: AsAnnotated, exprs: Iterable[Expr]) -> None:
     inputs = set(bound.fusion.inputs)
     for expr in exprs:
         operands, results = expr.inputs, expr.outputs
+        if expr in bound.bodies:
+            for operand, inner in zip(operands, bound.bodies[expr].fusion.inputs, strict=True):
+                if operand not in bound.fixed and inner.layout.mesh:
+                    _offer(bound, operand, inner, policy.passed_back(operand, {}))
+            continue
         if len(results) == 1 and (agreed := policy.agreed(results[0])) is not None:
             _offer(bound, results[0], results[0], agreed)
         position = _highest_first(policy, results)[0]
@@ -150,12 +187,12 @@ def _backward(bound: Bound, policy: AsAnnotated, exprs: Iterable[Expr]) -> None:
 
 
 def propagate(bound: Bound) -> Bound:
-    exprs, policy = bound.fusion.live_exprs(), _policy(bound)
-    _forward(bound, policy, exprs)
+    exprs, policy, bodies = bound.fusion.live_exprs(), _policy(bound), _Bodies(bound)
+    _forward(bound, policy, bodies, exprs)
     _backward(bound, policy, reversed(exprs))
     for val, alias in zip(bound.fusion.outputs, bound.fusion.aliases, strict=True):
         if alias and not alias.layout.mesh:
             alias.layout = Layout(val.layout.mesh)
     # The backward step may have given a mesh to an operand of an op that neither step reached.
-    _forward(bound, policy, (expr for expr in exprs if not all(val.layout.mesh for val in expr.outputs)))
+    _forward(bound, policy, bodies, (expr for expr in exprs if not all(val.layout.mesh for val in expr.outputs)))
     return bound

@@ -46,6 +46,8 @@ def _contractions_in_place(bound: Bound, expr: Expr, mesh: DeviceMesh) -> dict[i
 
 def choose_work(bound: Bound, expr: Expr, follow_result: bool = False) -> Work:
     """Chooses an op's mesh and divisions. A lone tensor operand stays where it is; several move to suit the result."""
+    if expr in bound.bodies:
+        return Work(DeviceMesh(), {})
     # A library call may give an empty tensor in place of a result that was not asked for.
     position = next((i for i, val in enumerate(expr.outputs) if 0 not in val.shape), 0)
     operands = expr.inputs

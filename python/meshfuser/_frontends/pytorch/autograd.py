@@ -53,7 +53,7 @@ class Differentiated(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: "CompiledCall", arguments: tuple[list[Tensor], Rules | None], *inputs: Tensor
+        ctx: Any, call: "CompiledCall", arguments: tuple[list[Tensor], Rules | None, bool], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         results, others = call.forward(*arguments)
         ctx.call, ctx.thread, anchor = call, ForwardThread(), torch.empty(0, device="cpu")

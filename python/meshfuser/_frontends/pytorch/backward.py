@@ -28,7 +28,7 @@ Present = tuple[bool, ...]  # which outputs have a gradient
 
 
 @contextmanager
-def _as_leaves(captured: Sequence[Tensor]) -> Iterator[None]:
+def as_leaves(captured: Sequence[Tensor]) -> Iterator[None]:
     """Their hooks, and the ops that made them, belong to the real backward."""
     with ExitStack() as stack:
         for x in captured:
@@ -128,7 +128,7 @@ class Backward:
         geometries = [Geometry.of(x).dense() for x in outputs]
         try:
             with (
-                _as_leaves([x for x in self._leaves.values() if not isinstance(x, Traced)]),
+                as_leaves([x for x in self._leaves.values() if not isinstance(x, Traced)]),
                 recording(recorder),
                 torch.autograd.set_multithreading_enabled(False),
                 torch.autocast(outputs[0].device.type, enabled=False),

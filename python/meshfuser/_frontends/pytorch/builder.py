@@ -8,6 +8,7 @@ from typing import Any
 from meshfuser._base.dtypes import Number, widened
 from meshfuser._base.symbols import current
 from meshfuser._core import DataType, Layout, Val
+from meshfuser._ir.call import Call
 from meshfuser._ir.definition import Definition
 from meshfuser._ir.factors import Factor
 from meshfuser._ir.op import Op
@@ -33,7 +34,7 @@ class Builder(Definition):
         return lambda *operands: self.apply(FUNCTIONS[name], *operands)
 
     def apply_many(self, op: Op, *arguments: Val | Number) -> Sequence[Val]:
-        if isinstance(op, Drawing):
+        if isinstance(op, Drawing | Call):
             return super().apply_many(op, *arguments)
         # Attributes and numbers are compared and not hashed, so that a symbol matches a number that it is equal to.
         numbers = [x for x in arguments if not isinstance(x, Val)]
@@ -48,8 +49,12 @@ class Builder(Definition):
         earlier.append((details, results))
         return results
 
+    def tensor_like(self, dtype: DataType, shape: Sequence[int], name: str | None = None) -> Val:
+        """Makes a tensor that no op defines."""
+        return self.tensor(dtype, [Factor(extent, extent == 1) for extent in shape], name)
+
     def input(self, dtype: DataType, shape: Sequence[int], name: str | None = None) -> Val:
-        return self.add_input(self.tensor(dtype, [Factor(extent, extent == 1) for extent in shape], name))
+        return self.add_input(self.tensor_like(dtype, shape, name))
 
     def cast(self, x: Any, dtype: DataType) -> Any:
         """A Python number stays one."""

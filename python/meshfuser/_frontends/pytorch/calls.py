@@ -22,12 +22,12 @@ from meshfuser._compiler.inputs import CallOptions
 from meshfuser._compiler.pipeline import Lowered
 from meshfuser._compiler.plans import Returned
 from meshfuser._compiler.runnable import Runnable
-from meshfuser._core import Layout, Shortcut, Signer, Values
+from meshfuser._core import BoundProgram, Layout, Signer, Values
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.autograd import Differentiated
 from meshfuser._frontends.pytorch.backward import Present
 from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
-from meshfuser._frontends.pytorch.results import Result
+from meshfuser._frontends.pytorch.results import Result, ViewOfResult
 from meshfuser._frontends.pytorch.state.holders import Getter
 from meshfuser._frontends.pytorch.structures import at_sizes, rebuild
 from meshfuser._frontends.pytorch.trace import Trace
@@ -42,7 +42,7 @@ unwrapped = _signer.unwrap
 
 
 def _modes() -> list[Getter]:
-    """Gives getters of what would make a call of this thread go another way. A shortcut needs all to give nothing."""
+    """Gives getters of what would send a call of this thread another way. A bound program needs all to be empty."""
     return [
         partial(vars(dtensor_methods.active).get, "methods"),
         partial(vars(profile.state).get, "depth", 0),
@@ -85,6 +85,15 @@ def _wrappers(
         return (lambda x: x) if result.device == device else (lambda x: x.to(result.device))
 
     return list(map(wrapper, results, runnable.returned()))
+
+
+def _wrapped(
+    wrappers: Sequence[Callable[[Tensor], Tensor]], views: dict[int, ViewOfResult], outputs: Sequence[Tensor]
+) -> list[Tensor]:
+    results = [wrap(x) for wrap, x in zip(wrappers, outputs, strict=False)]
+    for position, view in views.items():
+        results[position] = view.of(results[view.base])
+    return results
 
 
 def _bytes_spanned(x: Tensor) -> int:
@@ -157,14 +166,11 @@ class CompiledCall:
         self._backwards: dict[Hashable, tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]] = {}
         self._written = trace.copied_back + trace.overwritten
         self._is_differentiable = any(result.requires_grad for result in trace.results)
-        self._is_simple = (
-            trace.structure is None
-            and trace.returned == [0]
-            and len(trace.results) == 1
-            and not (self._written or self._is_differentiable or trace.writes or trace.attributes)
-        )
+        has_effects = self._written or self._is_differentiable or trace.writes or trace.attributes
+        gives_only_results = bool(trace.returned) and max(trace.returned) < len(trace.results)
+        self._can_be_bound = gives_only_results and not has_effects
         self._runnable: Runnable | None = None
-        self._shortcut: Callable[..., Any] | None = None
+        self._bound: Callable[..., Any] | None = None
         self.group: Sequence[int] | None = None  # its ranks, once it is compiled
 
     def plan(self, shards: list[Tensor]) -> Lowered:
@@ -180,7 +186,10 @@ class CompiledCall:
         self._spans = list(map(_bytes_spanned, shards)) if self._written else []
         self._runnable, self.group = runnable, runnable.group
 
-    def __call__(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Any:
+    def __call__(
+        self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None, may_start_again: bool = False
+    ) -> Any:
+        """A caller that `may_start_again` must do so on PlannedApart."""
         if self._runnable is None:
             self.compile(shards)
         trace, inputs = self.trace, [*tensors, *self.captured]
@@ -190,9 +199,9 @@ class CompiledCall:
             self._refuse_overlap(shards)
             overwritten = [x[i] for i in trace.overwritten for x in (inputs, shards)]
         if self._is_differentiable:
-            *results, _ = Differentiated.apply(self, (shards, rules), *inputs)
+            *results, _ = Differentiated.apply(self, (shards, rules, may_start_again), *inputs)
         else:
-            results, _ = self.forward(shards, rules)
+            results, _ = self.forward(shards, rules, may_start_again)
         if self._written:
             torch.autograd.graph.increment_version(overwritten)
             for position, result in zip(trace.copied_back, results, strict=False):
@@ -206,17 +215,25 @@ class CompiledCall:
                     write.apply(returned)
         return result
 
-    def shortcut(self, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-        """After a call of these tensors that made one new tensor and no more: the same, natively, or else None."""
-        if not self._is_simple or caller.thread is not threading.main_thread():
+    def bound(self, args: tuple[Any, ...]) -> Callable[..., Any] | None:
+        """Gives the call of arguments like these with its checks made natively too, if it only makes new tensors."""
+        if not self._can_be_bound or caller.thread is not threading.main_thread():
             return None
-        if self._shortcut is None and _torch.forward_ad_level() < 0 and not any(get() for get in _modes()):
+        if self._bound is None and _torch.forward_ad_level() < 0 and not any(get() for get in _modes()):
             assert self._runnable is not None
             captured = tuple(self.captured)
-            native = Shortcut(_signer, args, captured, *self._runnable.native_parts(), self._wrappers[0])
+            program = BoundProgram(_signer, args, captured, *self._runnable.native_parts(), self._finisher())
             conditions = self.trace.guards.conditions(*_SETTINGS, *_modes(), self._runnable.is_forked())
-            self._shortcut = partial(native.call, conditions, captured)
-        return self._shortcut
+            self._bound = partial(program.call, conditions, captured)
+        return self._bound
+
+    def _finisher(self) -> Callable[..., Any]:
+        """Gives a function from the program's outputs to the result. Native code holds it, so it holds no call."""
+        assert self._runnable is not None
+        structure, places, wrappers, views = self._structure, self.trace.returned, self._wrappers, self._views
+        if structure is None and len(self._runnable.returned()) == 1:
+            return wrappers[0]
+        return lambda *outputs: rebuild(structure, map(_wrapped(wrappers, views, outputs).__getitem__, places))
 
     def _refuse_overlap(self, shards: list[Tensor]) -> None:
         """In the order of their addresses, each tensor must start after the end of those that it may not meet."""
@@ -235,14 +252,13 @@ class CompiledCall:
             if position in written:
                 furthest_written = mine
 
-    def forward(self, shards: list[Tensor], rules: Rules | None) -> tuple[list[Tensor], list[Tensor]]:
+    def forward(
+        self, shards: list[Tensor], rules: Rules | None, may_start_again: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """The results, and the other outputs: first those that backward needs."""
         assert self._runnable is not None
-        outputs = self._runnable.run(shards, rules)
-        results = [wrap(x) for wrap, x in zip(self._wrappers, outputs, strict=False)]
-        for position, view in self._views.items():
-            results[position] = view.of(results[view.base])
-        return results, outputs[len(results) :]
+        outputs = self._runnable.run(shards, rules, may_start_again=may_start_again)
+        return _wrapped(self._wrappers, self._views, outputs), outputs[len(self._wrappers) :]
 
     def to_save(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         positions, remaining = self.trace.saved_inputs, iter(outputs)

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DeviceMesh, Placement
 
 from meshfuser._base import _torch
 from meshfuser._comm import failures
+from meshfuser._comm.consistency import PlannedApart
 from meshfuser._compiler import dtensors
 from meshfuser._compiler.cache import Recent, Variants
 from meshfuser._compiler.explicit import Rules, current_rules
@@ -26,6 +27,7 @@ from meshfuser._core import Symbols, checks_started
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.arguments import form_and_sizes, symbolic_geometries
 from meshfuser._frontends.pytorch.calls import CompiledCall, CompiledTrace, unwrapped, with_known_placements
+from meshfuser._frontends.pytorch.layers.body import CallsDoNotSuit
 from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
 from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.state.writes import Write
@@ -85,12 +87,17 @@ class Compiled:
         self._function, self._outputs, self._watched = function, outputs, watched
         self.__wrapped__ = function
         self._outdated = "", 0  # what has made the latest traces necessary, and how many in a row
+        self._makes_calls = True
         self._identified: dict[Hashable, list[int]] = {}  # by key, the positions of arguments whose identity matters
+        self._fixed_forms: set[Hashable] = set()  # those that could not be traced with symbols
+        self._is_starting_again = False
+        self._forget()
+
+    def _forget(self) -> None:
         self._traces = Variants[CompiledTrace]()
         self._calls = Recent[list[CompiledCall]](MAX_SIGNATURES)
         self._latest: tuple[object, list[CompiledCall]] = None, []
-        self._shortcut: Callable[[tuple[Any, ...]], Tensor | None] | None = None  # to the latest call
-        self._fixed_forms: set[Hashable] = set()  # those that could not be traced with symbols
+        self._bound: Callable[[tuple[Any, ...]], Any] | None = None  # the latest call's program
 
     def prepare(
         self, args: Sequence[Any], kwargs: dict[str, Any], kept: Collection[int] = ()
@@ -130,7 +137,11 @@ class Compiled:
             names = _names(self._function, self._watched or (), args, kwargs)
             try:
                 with ONE_AT_A_TIME:
-                    trace = self._trace(form, sizes, structure, tensors, names)
+                    trace = self._trace(form, sizes, structure, tensors, names, rules is None)
+            except CallsDoNotSuit:
+                _logger.debug("a trace starts again, with each layer by itself", exc_info=True)
+                self._makes_calls = False
+                return self.prepare(args, kwargs, kept)
             except IdentityMatters as matter:
                 self._identified[key] = [position for position, x in enumerate(tensors) if id(x) in matter.ids]
                 return self.prepare(args, kwargs, kept)
@@ -155,11 +166,26 @@ class Compiled:
             )
 
     def _trace(
-        self, form: Hashable, sizes: list[int], structure: Structure, tensors: list[Tensor], names: dict[int, str]
+        self,
+        form: Hashable,
+        sizes: list[int],
+        structure: Structure,
+        tensors: list[Tensor],
+        names: dict[int, str],
+        makes_calls: bool,
     ) -> Trace:
         for compiled in self._traces.values():
             compiled.release_resized()
-        trace = functools.partial(Trace, self._function, structure, tensors, names, self._outputs, self._watched)
+        trace = functools.partial(
+            Trace,
+            self._function,
+            structure,
+            tensors,
+            names,
+            self._outputs,
+            self._watched,
+            makes_calls=makes_calls and self._makes_calls,
+        )
         changed = self._traces.changed(form, sizes)
         if not (changed and self.may_vary) or form in self._fixed_forms:
             return trace()
@@ -178,10 +204,24 @@ class Compiled:
         return fixed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (shortcut := self._shortcut) and not kwargs and (result := shortcut(args)) is not None:
-            return result
-        if dtensor_methods.active.methods:  # within another trace, it is part of that one
-            return self._function(*args, **kwargs)
+        try:
+            if (bound := self._bound) and not kwargs and (result := bound(args)) is not None:
+                return result
+            if dtensor_methods.active.methods:  # within another trace, it is part of that one
+                return self._function(*args, **kwargs)
+            return self._call_together(args, kwargs)
+        except PlannedApart:
+            pass
+        # Ranks that mean the same can still have traced it differently: one may have had a hook on a layer, or have
+        # seen other sizes. So all trace it again in the plainest way, and only if they still differ is that an error.
+        self._forget()
+        self._makes_calls, self._is_starting_again = False, True
+        try:
+            return self._call_together(args, kwargs)
+        finally:
+            self._is_starting_again = False
+
+    def _call_together(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         checks = checks_started()
         try:
             return self._call(args, kwargs)
@@ -201,9 +241,9 @@ class Compiled:
         shards: list[Tensor],
         rules: Rules | None,
     ) -> Any:
-        result = call(tensors, shards, rules)
+        result = call(tensors, shards, rules, may_start_again=not self._is_starting_again)
         is_flat = not kwargs and len(args) == len(tensors) and all(map(operator.is_, args, tensors))
-        self._shortcut = call.shortcut(args) if is_flat else None
+        self._bound = call.bound(args) if is_flat else None
         return result
 
     def ranks(self, *arguments: Any) -> set[int]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from meshfuser._base import _torch
-from meshfuser._base.strides import Strides, dense_strides, memory_order
+from meshfuser._base.strides import Strides, dense_strides, memory_order, same_strides
 from meshfuser._base.symbols import current, is_symbolic, pinned
 from meshfuser._frontends.pytorch.symints import ours, theirs
 
@@ -34,6 +34,11 @@ class Geometry:
     @property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        """Tells whether it fills its memory from the start, with no repeats."""
+        return same_strides(self.shape, self.strides, self.dense().strides) and not self.offset
 
     def mapped(self, function: Callable[[int], int]) -> "Geometry":
         shape, strides = (tuple(map(function, numbers)) for numbers in (self.shape, self.strides))

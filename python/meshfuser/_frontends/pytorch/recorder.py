@@ -1,6 +1,8 @@
 """Records the ATen ops that a function dispatches, below autograd, as ops of a definition. It runs none of them."""
 
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,7 +73,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.layouts: dict[Val, Layout] = {}  # those that are known
         self.meshes: dict[Any, Any] = {}  # torch's, by ours
         self._names = names  # by id, what to call the tensors that the function may capture
-        self._outer_node = _torch.running_autograd_node()  # a real backward may be what makes this trace
+        self.outer_node = _torch.running_autograd_node()  # a real backward may be what makes this trace
         self.checks: list[Val] = []  # of ops that are run only because they may raise
         self.draws: dict[Hashable, Sequence[Val]] = {}
         self._captured: dict[int, Traced] = {}
@@ -81,6 +83,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.attributes: dict[tuple[int, str], Any] = {}  # those that were read of arguments, by position and name
         self.hashed: set[int] = set()  # the ids of the stand-ins that the function has used as keys
         self.memories_read: set[Memory] = set()
+        self._noted: dict[Memory, Val] | None = None
         self._settled: dict[Memory, tuple[Traced, Tensor]] = {}
 
     # Tensors
@@ -130,8 +133,33 @@ class Recorder(_torch.TorchDispatchMode):
         return value
 
     def read(self, x: Tensor) -> Val:
-        self.memories_read.add(self.traced(x).memory)
-        return aliasing.read(self.b, self.traced(x))
+        traced = self.traced(x)
+        self.memories_read.add(traced.memory)
+        if self._noted is not None:
+            self._noted.setdefault(traced.memory, traced.memory.val)
+        return aliasing.read(self.b, traced)
+
+    def has_captured(self, x: Tensor) -> bool:
+        return id(x) in self._captured
+
+    @contextmanager
+    def noting_memories(self) -> Iterator[dict[Memory, Val]]:
+        """Notes each memory that is read or written within it, with what that held at first."""
+        self._noted = {}
+        try:
+            yield self._noted
+        finally:
+            self._noted = None
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Records ops that share no value with the others, and that have their own checks and reads."""
+        before = self.b.applied, self.checks, self.memories_read
+        self.b.applied, self.checks, self.memories_read = defaultdict(list), [], set()
+        try:
+            yield
+        finally:
+            self.b.applied, self.checks, self.memories_read = before
 
     def _write(self, x: Tensor, val: Val, operands: Sequence[Tensor]) -> None:
         if not isinstance(x, Traced) and torch.is_grad_enabled() and any(y.requires_grad for y in operands):
@@ -139,6 +167,8 @@ class Recorder(_torch.TorchDispatchMode):
                 f"{self.b.origin} writes a value that requires grad into a tensor from outside the function. "
                 "Detach the value, or pass that tensor as an argument"
             )
+        if self._noted is not None:
+            self.read(x)
         aliasing.write(self.b, self.traced(x), self.b.cast(val, data_type(x.dtype)))
 
     def _source_of(self, val: Val, known: dict[Val, Any], may_draw: bool) -> tuple[Executable, list[Tensor]] | None:
@@ -204,7 +234,7 @@ class Recorder(_torch.TorchDispatchMode):
 
     def note_origin(self, name: str) -> None:
         node, line = _torch.running_autograd_node(), callers_line()
-        if node is None or node is self._outer_node:
+        if node is None or node is self.outer_node:
             self._lines.setdefault(_torch.autograd_sequence_number(), line)
             self.b.origin = f"{name} at {line}"
         elif "AccumulateGrad" in node.name():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser._base.strides import memory_order, same_strides
+from meshfuser._base.strides import memory_order
 from meshfuser._compiler.dtensors import OwnSpec
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.builder import Builder
@@ -52,8 +52,7 @@ def views_of_results(results: Mapping[int, Traced]) -> dict[int, ViewOfResult]:
     bases: dict[Memory, int] = {}
     for position, x in results.items():
         own, whole = x.geometry, x.memory.geometry
-        is_dense = same_strides(own.shape, own.strides, own.dense().strides)
-        if is_dense and own.count * own.dtype.itemsize == whole.count * whole.dtype.itemsize > 0 and not own.offset:
+        if own.is_dense and own.count * own.dtype.itemsize == whole.count * whole.dtype.itemsize > 0:
             bases.setdefault(x.memory, position)
     return {
         position: ViewOfResult(base, x.geometry.shape, x.geometry.strides, x.geometry.offset)

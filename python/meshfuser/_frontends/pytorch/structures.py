@@ -14,7 +14,7 @@ from torch import Tensor
 
 from meshfuser._base import _torch
 from meshfuser._core import Symbol, Values
-from meshfuser._frontends.pytorch.symints import is_varying, ours
+from meshfuser._frontends.pytorch.symints import is_varying, ours, theirs
 
 _BY_REPR = (bool, int, float, complex, slice, numpy.generic)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
 
@@ -100,13 +100,22 @@ def rebuild(structure: Structure, tensors: Iterator[Any]) -> Any:
     return structure.build([rebuild(child, tensors) for child in structure.children])
 
 
+def _with_symbols_as(structure: Structure, number: Callable[[Symbol], Any]) -> Structure:
+    if isinstance(structure, Container):
+        return dataclasses.replace(structure, children=tuple(_with_symbols_as(x, number) for x in structure.children))
+    if structure is not None and isinstance(structure.value, Symbol):
+        return Constant(structure.key, number(structure.value))
+    return structure
+
+
 def at_sizes(structure: Structure, values: Values) -> Structure:
     """Gives the structure with numbers in place of its symbols."""
-    if isinstance(structure, Container):
-        return dataclasses.replace(structure, children=tuple(at_sizes(x, values) for x in structure.children))
-    if structure is not None and isinstance(structure.value, Symbol):
-        return _constant(values[structure.value])
-    return structure
+    return _with_symbols_as(structure, values.__getitem__)
+
+
+def with_torchs_sizes(structure: Structure) -> Structure:
+    """Gives the structure with symbols that traced code can use."""
+    return _with_symbols_as(structure, theirs)
 
 
 def constants(structure: Structure) -> list[Any]:

@@ -233,7 +233,11 @@ _SYMBOLIC_TYPES = SymInt, SymFloat
 
 
 def is_varying(x: Any) -> bool:
-    return issubclass(type(x), _SYMBOLIC_TYPES) and type(x.node) is Node
+    return issubclass(type(x), _SYMBOLIC_TYPES) and isinstance(x.node, Node)
+
+
+def as_int(node: Node) -> Any:
+    return _Int(node)
 
 
 def ours(x: Any) -> Any:

@@ -1,6 +1,7 @@
 """Runs a function on stand-ins, and makes a definition of what it did."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from meshfuser._compiler import dtensors
 from meshfuser._core import DeviceMesh, Symbols, Val
 from meshfuser._frontends.pytorch.backward import Backward
 from meshfuser._frontends.pytorch.geometry import Geometry
+from meshfuser._frontends.pytorch.layers.repeats import Repeats
 from meshfuser._frontends.pytorch.recorder import Input, Recorder
 from meshfuser._frontends.pytorch.recording import recording
 from meshfuser._frontends.pytorch.results import Handover, Result, views_of_results
@@ -85,10 +87,12 @@ class Trace:
         watched: Sequence[Any] | None = (),
         symbols: Symbols | None = None,
         geometries: Sequence[Geometry] = (),
+        makes_calls: bool = True,
     ) -> None:
-        """With `symbols` come the arguments' `geometries` in terms of those."""
+        """With `symbols` come the arguments' `geometries` in terms of those. It `makes_calls` of layers that repeat."""
         self._recorder = recorder = Recorder(names, symbols)
         self.symbols, self._geometries = symbols, geometries
+        self._makes_calls = makes_calls and watched is not None
         if wanted.mesh:
             recorder.meshes[wanted.mesh] = None
         arguments = [(x, "an argument") for x in (*constants(structure), *classes(structure))]
@@ -163,7 +167,7 @@ class Trace:
         """Gives the tensors that the function returns, and those that it stores."""
         arguments, had_grad = rebuild(structure, iter(given)), torch.is_grad_enabled()
         try:
-            with watch.running():
+            with Repeats(self._recorder, watch).intercepting() if self._makes_calls else nullcontext(), watch.running():
                 returned = function(*arguments[0], **arguments[1])
         finally:  # it may have failed for that very reason
             self._require_no_identities(watch)

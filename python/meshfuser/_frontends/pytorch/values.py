@@ -1,8 +1,9 @@
 """The tensors that a function sees while it is traced. They have shapes, but no data."""
 
+import itertools
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -30,6 +31,7 @@ class Memory:
 
     val: Val  # what it holds now
     geometry: Geometry  # of the tensor that it was allocated as
+    serial: int = field(default_factory=itertools.count().__next__)  # a younger one has a higher
 
 
 def refuse_values(what: str) -> NoReturn:

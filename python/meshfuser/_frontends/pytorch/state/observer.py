@@ -41,6 +41,7 @@ class Observer:
         self._is_reflective: dict[tuple[int, int], bool] = {}  # by the ids of some code and of its globals
         self._skipped: FrameType | None = None
         self._previous: TraceFunction | None = None
+        self._outer: Observer | None = None
         self._hook = self._on_call
 
     @property
@@ -50,7 +51,7 @@ class Observer:
     @contextmanager
     def running(self) -> Iterator[None]:
         outer, self._previous = active.observer, sys.gettrace()
-        active.observer = self
+        active.observer, self._outer = self, outer
         sys.settrace(self._hook)
         try:
             yield
@@ -61,8 +62,13 @@ class Observer:
             else:
                 self.is_complete = False
 
+    @property
+    def outermost(self) -> TraceFunction | None:
+        """Gives the trace function from before any observer's."""
+        return self._outer.outermost if self._outer and self._previous is self._outer._hook else self._previous
+
     def pause(self) -> None:
-        sys.settrace(self._previous)
+        sys.settrace(self.outermost)
 
     def resume(self) -> None:
         sys.settrace(self._hook)
@@ -140,19 +146,27 @@ class Observer:
         return self._in_skipped_code
 
 
+def _looking() -> Iterator[Observer]:
+    """Yields the active observer and those around it, unless they are paused."""
+    observer = active.observer if active.observer and active.observer.is_looking else None
+    while observer:
+        yield observer
+        observer = observer._outer if observer._outer and observer._previous is observer._outer._hook else None
+
+
 def note_attribute(x: Tensor, name: str) -> None:
     """Tells the observer, if there is one, that a tensor's `grad` or `_version` is about to be used."""
-    if active.observer is not None and active.observer.is_looking and not isinstance(x, Traced):
-        active.observer.walk.add_tensor_attribute(x, name)
+    for observer in () if isinstance(x, Traced) else _looking():
+        observer.walk.add_tensor_attribute(x, name)
 
 
 def note_values(x: Tensor, array: Any = None) -> None:
     """Tells it that Python takes the values of a tensor, perhaps as an array in the same memory."""
     if isinstance(x, Traced):
         refuse_values(f"the Python numbers at {callers_line()}")
-    if active.observer is not None and active.observer.is_looking:
-        active.observer.walk.listed[id(x)] = x
-        active.observer.walk.start_at([(array, "a tensor's array")])
+    for observer in _looking():
+        observer.walk.listed[id(x)] = x
+        observer.walk.start_at([(array, "a tensor's array")])
 
 
 @contextmanager
@@ -167,3 +181,15 @@ def paused() -> Iterator[None]:
         yield
     finally:
         observer.resume()
+
+
+@contextmanager
+def resumed() -> Iterator[None]:
+    """Goes around the user's code within work that is `paused`."""
+    assert active.observer is not None
+    before = sys.gettrace()
+    active.observer.resume()
+    try:
+        yield
+    finally:
+        sys.settrace(before)

@@ -94,6 +94,11 @@ def _names_a_literal(arguments: Sequence[dis.Instruction]) -> bool:
     return False
 
 
+def _is_marker(load: dis.Instruction) -> bool:
+    """Tells whether it loads a constant such as None, or what stands for a default in a dataclass's `__init__`."""
+    return load.opname in _CONSTANTS or "HAS_DEFAULT_FACTORY" in load.argrepr
+
+
 def _is_increment(following: Sequence[dis.Instruction]) -> bool:
     if len(following) < 2 or following[0].opname not in _CONSTANTS:
         return False
@@ -110,7 +115,7 @@ def usage_of(code: CodeType) -> Usage:
         step, name = instruction.opname, instruction.argval
         following = instructions[position + 1 : position + 16]
         usage.is_reflective |= step == "MATCH_CLASS"
-        usage.compares_identities |= step == "IS_OP" and instructions[position - 1].opname not in _CONSTANTS
+        usage.compares_identities |= step == "IS_OP" and not _is_marker(instructions[position - 1])
         if step.startswith(("LOAD", "IMPORT")) and following and following[0].opname in _ATTRIBUTES:
             usage.pairs.add((str(name), following[0].argval))
         if instruction.opcode not in dis.hasname and not step.endswith("_DEREF"):
@@ -130,6 +135,7 @@ def usage_of(code: CodeType) -> Usage:
             usage.loaded.add(name)
         if name in _REFLECTIVE or (name in _BY_STRING and not _names_a_literal(following)):
             usage.is_reflective = True
+    usage.compares_identities &= code.co_name != "__eq__"  # a dataclass's compares the classes so
     usage.compares_identities |= "id" in usage.globals
     usage.tests_exact_types = "type" in usage.globals and not usage.globals.isdisjoint(["int", "float"])
     if ("sys", "modules") in usage.pairs or not usage.loaded.isdisjoint(["import_module", "__import__"]):

@@ -115,6 +115,14 @@ class Walk:
     def has_met(self, x: Any) -> bool:
         return id(x) in self._objects
 
+    def numbered(self, kind: type) -> list[Any]:
+        """Lists the objects of a class that were met under a number, as the layers of a `ModuleList` are."""
+        found = (x for name, objects in self._by_name.items() if name.isdigit() for x in objects)
+        return [x for x in found if type(x) is kind]
+
+    def has_attribute_of_a_tensor(self) -> bool:
+        return bool(self._tensor_attributes)
+
     def has_run(self, code: CodeType) -> bool:
         return id(code) in self._has_run
 

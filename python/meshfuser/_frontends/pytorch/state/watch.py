@@ -94,6 +94,39 @@ class Watch:
     def has_run(self, function: Any) -> bool:
         return self._walk.has_run(function.__code__)
 
+    # What a layer that may repeat has done
+
+    def numbered(self, kind: type) -> list[Any]:
+        return self._walk.numbered(kind)
+
+    def has_met(self, x: Any) -> bool:
+        return self._walk.has_met(x)
+
+    def has_other_names(self, x: Any) -> bool:
+        """Tells whether an object was met in more places than one, such as in a list of special layers."""
+        return len(self._walk.names.get(id(x), ())) > 1
+
+    def tensors(self) -> list[Tensor]:
+        return [x for x, _ in self._walk.tensors.values()]
+
+    def is_reflected(self, key: int) -> bool:
+        """Tells whether all attributes count of the object with that id."""
+        return key in self._walk.reflected
+
+    def reflect_on(self, objects: Iterable[Any]) -> None:
+        self._walk.reflect_on(objects)
+
+    def impurity(self) -> str | None:
+        """Says what the code has done besides reading Python values, if anything."""
+        walk = self._walk
+        if walk.usage.compares_identities:
+            return "it may look at the identity of an object"
+        if walk.listed or walk.has_attribute_of_a_tensor():
+            return "it looks at a tensor's values or gradient"
+        if not self._observer.is_complete:
+            return "a debugger has taken over"
+        return next((f"it changes `{change.slot.name}`" for change in self._changes().values()), None)
+
     # Writes
 
     def _tables(self) -> Iterator[tuple[Table, Iterable[Any] | None]]:

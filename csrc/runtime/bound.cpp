@@ -1,19 +1,19 @@
-#include "runtime/shortcut.h"
+#include "runtime/bound.h"
 
 #include "ir/base.h"
 #include "runtime/guards.h"
 
 namespace meshfuser {
 
-Shortcut::Shortcut(Signer signer, nb::tuple arguments, nb::tuple captured, const Program& program,
-                   std::optional<Company> company, nb::callable finish)
+BoundProgram::BoundProgram(Signer signer, nb::tuple arguments, nb::tuple captured, const Program& program,
+                           std::optional<Company> company, nb::callable finish)
     : signer_(std::move(signer)), program_(program), company_(std::move(company)), finish_(finish) {
   require(signer_.add(arguments, expected_) && signer_.add(captured, expected_),
-          "a shortcut takes tensors alone");
+          "a bound program takes tensors alone");
   expected_.shards.clear();
 }
 
-nb::object Shortcut::call(nb::tuple conditions, nb::tuple captured, nb::tuple arguments) const {
+nb::object BoundProgram::call(nb::tuple conditions, nb::tuple captured, nb::tuple arguments) const {
   if (!first_change(conditions).is_none()) return nb::none();
   Signature found;
   try {
@@ -25,7 +25,7 @@ nb::object Shortcut::call(nb::tuple conditions, nb::tuple captured, nb::tuple ar
   const auto run = [&] {
     return program_.run_on(std::move(found.shards), std::move(found.addresses), nb::none());
   };
-  if (!company_) return finish_(run()[0]);
+  if (!company_) return finish_(*run());
 
   if (!company_->try_to_lock().is(Py_True)) return nb::none();
   nb::list outputs;
@@ -40,7 +40,7 @@ nb::object Shortcut::call(nb::tuple conditions, nb::tuple captured, nb::tuple ar
     throw;
   }
   company_->unlock();
-  return finish_(outputs[0]);
+  return finish_(*outputs);
 }
 
 }  // namespace meshfuser

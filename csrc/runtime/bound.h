@@ -1,5 +1,5 @@
-// The repeat of a call of tensors, with no Python on the way. For a small layer, that would be most of the
-// time.
+// A program bound to one kind of inputs and to the guards of its trace, so that a repeated call runs no
+// Python on the way to it. For a small layer, that would be most of the time.
 #pragma once
 
 #include <optional>
@@ -16,13 +16,13 @@ struct Company {
   nb::callable on_error;     // it unlocks too
 };
 
-class Shortcut {
+class BoundProgram {
  public:
   // It stands for calls whose inputs are like `arguments` and then `captured`.
-  Shortcut(Signer signer, nb::tuple arguments, nb::tuple captured, const Program& program,
-           std::optional<Company> company, nb::callable finish);
+  BoundProgram(Signer signer, nb::tuple arguments, nb::tuple captured, const Program& program,
+               std::optional<Company> company, nb::callable finish);
 
-  // What `finish` makes of the program's one output; or None, for other inputs or if `conditions` have
+  // What `finish` makes of the program's outputs; or None, for other inputs or if `conditions` have
   // changed. The first two are not members because they may lead back here, and Python could not free such a
   // cycle.
   nb::object call(nb::tuple conditions, nb::tuple captured, nb::tuple arguments) const;

@@ -1,0 +1,1 @@
+"""Traces a layer that repeats once, and makes a call of that for each of its twins."""

@@ -1,0 +1,117 @@
+"""Tells whether one layer would do just what another has done, from the attributes that the other's code read."""
+
+import sys
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from unittest import mock
+
+from torch import Tensor, nn
+
+from meshfuser._frontends.pytorch.state.guards import is_same
+from meshfuser._frontends.pytorch.state.holders import MISSING, MODULE_TABLES
+from meshfuser._frontends.pytorch.state.usage import is_infrastructure, is_ours
+from meshfuser._frontends.pytorch.symints import Node, as_int, is_varying
+
+_id = id
+_EVERYTHING = "__dict__"
+_MODULE_FILE = nn.modules.module.__file__
+
+
+@dataclass(frozen=True)
+class Reads:
+    """What a layer's code has asked of modules. The first two go by a module's id."""
+
+    values: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))  # the names of attributes
+    integers: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))  # those were perhaps just passed on
+    identified: set[int] = field(default_factory=set)  # the ids that it took, of any object
+
+
+class _Watched(Node):
+    """An integer that tells when its value is used."""
+
+    def __init__(self, value: int, on_use: Callable[[], None]) -> None:
+        self.value, self._on_use = value, on_use
+
+    @property
+    def number(self) -> int:  # type: ignore[override]
+        self._on_use()
+        return self.value
+
+
+def peek(x: Any) -> int:
+    """Gives a layer's number to code whose effect on the trace does not depend on it."""
+    return x.node.value if is_varying(x) and isinstance(x.node, _Watched) else x
+
+
+def _differing_integers(layer: nn.Module, other: nn.Module) -> set[tuple[int, str]]:
+    pairs = zip(layer.modules(), other.modules(), strict=False)
+    return {(id(a), name) for a, b in pairs for name, x in vars(a).items() if type(x) is int and vars(b).get(name) != x}
+
+
+@contextmanager
+def noting_reads(layer: nn.Module, sibling: nn.Module) -> Iterator[Reads]:
+    """Notes the attributes of modules that this thread really reads. A layer's number is often named but not used."""
+    reads, thread, numbers = Reads(), threading.get_ident(), _differing_integers(layer, sibling)
+
+    def read(module: nn.Module, name: str) -> Any:
+        reader = sys._getframe(1).f_code
+        looks_in_tables = reader.co_filename == _MODULE_FILE and reader.co_name == "__getattr__"
+        if threading.get_ident() != thread or looks_in_tables or is_ours(reader.co_filename):
+            return object.__getattribute__(module, name)
+        note = partial(reads.values[id(module)].add, name)
+        if (id(module), name) in numbers and type(value := object.__getattribute__(module, name)) is int:
+            reads.integers[id(module)].add(name)
+            return as_int(_Watched(value, note))
+        note()
+        return object.__getattribute__(module, name)
+
+    def identify(x: object) -> int:
+        if not is_infrastructure(sys._getframe(1).f_code.co_filename):
+            reads.identified.add(_id(x))
+        return _id(x)
+
+    with mock.patch.object(nn.Module, "__getattribute__", read, create=True), mock.patch("builtins.id", identify):
+        yield reads
+
+
+class Twin:
+    """Pairs the modules and tensors of a `layer` with those of a `model` layer, whose code made these `reads`."""
+
+    def __init__(self, model: nn.Module, layer: nn.Module, reads: Reads) -> None:
+        self._reads = reads
+        self.parts: dict[int, Any] = {}  # the layer's, by the ids of the model's
+        self._taken: set[int] = set()
+        self.matches = self._is_alike(model, layer)
+
+    def _is_alike(self, a: Any, b: Any) -> bool:
+        if isinstance(a, nn.Module | Tensor):
+            return self._pair(a, b)
+        if type(a) is not type(b):
+            return False
+        if type(a) in (list, tuple):
+            return len(a) == len(b) and all(map(self._is_alike, a, b))
+        if type(a) in (dict, OrderedDict):
+            return len(a) == len(b) and (not a or self._is_alike(list(a.items()), list(b.items())))
+        return is_same(b, a)
+
+    def _pair(self, a: nn.Module | Tensor, b: Any) -> bool:
+        if id(a) in self.parts:
+            return self.parts[id(a)] is b
+        if type(a) is not type(b) or id(b) in self._taken or (a is not b and id(a) in self._reads.identified):
+            return False
+        self.parts[id(a)] = b
+        self._taken.add(id(b))
+        mine, theirs = vars(a), vars(b)
+        if isinstance(a, Tensor):
+            names = {name for name in (*mine, *theirs) if not name.startswith("_")}
+        else:
+            if any(type(theirs.get(name)) is not int for name in self._reads.integers.get(id(a), ())):
+                return False
+            names = self._reads.values.get(id(a), set())
+            names = {*mine, *theirs} if _EVERYTHING in names else {*names, *MODULE_TABLES}
+        return all(self._is_alike(mine.get(name, MISSING), theirs.get(name, MISSING)) for name in names)

@@ -1,0 +1,45 @@
+"""The op that runs another definition, so that a layer which repeats is planned and generated once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from meshfuser._core import DataType, Fusion, Val
+from meshfuser._ir.definition import Definition
+from meshfuser._ir.factors import Factor, Factors, own_factors
+from meshfuser._ir.op import Op
+
+
+def _entire(val: Val) -> list[Factor]:
+    return own_factors(val, whole=range(val.ndim))
+
+
+@dataclass(frozen=True)
+class Call(Op):
+    """Its operands are the inputs of its `body`, and its results are the outputs. The body writes to none of them.
+
+    Each pass handles a body once for every way in which operands arrive, and the last writes it out at each call.
+    """
+
+    body: Definition = field(repr=False)
+    title: str = ""
+    streams: int = field(default=0, repr=False)  # of random values, which each call draws afresh
+
+    def factors(self, *operands: Val) -> Factors:
+        return Factors(list(map(_entire, operands)), list(map(_entire, self.body.fusion.outputs)))
+
+    def dtypes(self, *operands: Val) -> Sequence[DataType]:
+        return [val.dtype for val in self.body.fusion.outputs]
+
+
+@dataclass(frozen=True)
+class PlannedCall(Op):
+    """A call whose body is a sharded graph or, later, one rank's."""
+
+    body: Fusion = field(repr=False)
+    title: str
+    sends: bool = field(repr=False)  # the body has collectives
+    annotated: tuple[Val, ...] = field(default=(), repr=False)  # those of its values that lie as the user said
+
+    @property
+    def name(self) -> str:
+        return "call"
