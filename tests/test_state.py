@@ -37,7 +37,7 @@ GAIN = 1.0
 def traces(monkeypatch):
     meshfuser.compile(torch.neg).plan(X)  # the first trace imports a part of torch that sets an environment variable
     made, trace = [], compiled_module.Trace
-    monkeypatch.setattr(compiled_module, "Trace", lambda *args: made.append(None) or trace(*args))
+    monkeypatch.setattr(compiled_module, "Trace", lambda *args, **named: made.append(None) or trace(*args, **named))
     return made
 
 

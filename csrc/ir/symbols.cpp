@@ -152,7 +152,11 @@ Symbolic Symbols::at(uint32_t term) {
 
 Symbols::Samples Symbols::samples_of(const Term& term) const {
   const auto [op, a, b] = term;
-  if (op == Operator::input) return {{inputs_.at(a), 2 + a % 3, 1009 + 74 * (a % 101)}, false};
+  if (op == Operator::input) {
+    // The two leave different remainders by 2, 3, 4 and 8, so that no rounding up looks like a plain sum.
+    const int64_t small = 2 + a % 3, large = small + 1009 + 72 * (a % 101);
+    return {{inputs_.at(a), small, large}, false};
+  }
   if (op == Operator::integer || op == Operator::real) return {{a, a, a}, op == Operator::real};
   const Samples &first = samples_[representative(a)], &second = samples_[representative(b)];
   Samples samples;

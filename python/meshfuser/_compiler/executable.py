@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuser._base.collector import without_garbage_collection
 from meshfuser._comm import failures, world
 from meshfuser._compiler import dtensors, storage
 from meshfuser._compiler.cache import Recent, Variants
@@ -118,6 +119,7 @@ class Executable:
 
         return storage.stored_or_made(definition, arguments, row.symbols, make)
 
+    @without_garbage_collection()
     def _new_plan(self, checked: Arguments, options: CallOptions, form: Hashable, sizes: Sequence[int]) -> CompiledPlan:
         changed = self._plans.changed(form, sizes)
         if (changed or self.definition.symbols) and not (checked.lazy or checked.wrapper):

@@ -1,13 +1,12 @@
 """The one road through the compiler, and the plan that it ends in."""
 
-import gc
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
+from meshfuser._base.collector import without_garbage_collection
 from meshfuser._base.dtypes import Number
 from meshfuser._base.strides import Strides
 from meshfuser._codegen.kernel import Generated, generate
@@ -67,19 +66,7 @@ class Lowered:
         return [val for val, alias in pairs if not alias]
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """The passes make many objects and few cycles. Python's full collections would grow faster than the graph."""
-    if was_enabled := gc.isenabled():
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_garbage_collection()
+@without_garbage_collection()
 def lower(definition: Definition, arguments: Arguments) -> Lowered:
     """Generates source, but compiles and runs nothing."""
     device = backend(arguments.device)

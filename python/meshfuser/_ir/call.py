@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from meshfuser._core import DataType, Fusion, Val
 from meshfuser._ir.definition import Definition
@@ -24,8 +25,14 @@ class Call(Op):
     title: str = ""
     streams: int = field(default=0, repr=False)  # of random values, which each call draws afresh
 
+    @cached_property
+    def _factors(self) -> Factors:
+        return Factors(list(map(_entire, self.body.fusion.inputs)), list(map(_entire, self.body.fusion.outputs)))
+
     def factors(self, *operands: Val) -> Factors:
-        return Factors(list(map(_entire, operands)), list(map(_entire, self.body.fusion.outputs)))
+        tensors = self._factors.operands
+        numbers: list[list[Factor]] = [[] for _ in operands[len(tensors) :]]  # a seed and streams, once it is bound
+        return Factors([*tensors, *numbers], self._factors.results)
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         return [val.dtype for val in self.body.fusion.outputs]

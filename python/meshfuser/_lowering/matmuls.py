@@ -32,7 +32,8 @@ def matmul_step(expr: Expr, memory: Stored, strides: Strides, is_ours: Chooser) 
         return Library(expr)
     left, right = _matrix(x, memory), _matrix(weight, memory)
     is_expanded = any(flag and extent > 1 for flag, extent in zip(val.broadcast, val.shape, strict=True))
-    if left is None or right is None or 1 not in right.strides or is_expanded or min(x.shape[-1], val.shape[-1]) < 2:
+    is_thin = x.shape[-1] < 2 or val.shape[-1] < 2
+    if left is None or right is None or 1 not in right.strides or is_expanded or is_thin:
         return Library(expr)
     if isinstance(op, Linear):
         right = Matrix(right.val, right.offset, (right.strides[1], right.strides[0]))

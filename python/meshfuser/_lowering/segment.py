@@ -76,7 +76,7 @@ class _Schedule:
         self._place(step, next(self._clock))
         if isinstance(step, Library):
             self._last_call = self.time[step]
-        near = {*self._producers(step), *self._siblings(step), self._last}
+        near = {*self._producers(step), *self._siblings(step), self._last} if isinstance(step, Fused) else ()
         neighbours = [other for other in near if isinstance(other, Fused)]
         for other in sorted(neighbours, key=lambda other: -self.time[other]):
             if not isinstance(step, Fused) or self.sealed.intersection(other.writes):

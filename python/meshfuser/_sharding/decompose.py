@@ -231,7 +231,7 @@ class _Decomposer:
         So a value that is written into an input, and that input itself, are both returned as the input's memory.
         """
         fusion, graph = self.bound.fusion, self.graph
-        aliases = fusion.aliases
+        aliases, targets = fusion.aliases, set(fusion.aliases)
         written = {alias: self.raw[alias] for alias in aliases if alias}
         written |= {val: self.raw[alias] for val, alias in zip(fusion.outputs, aliases, strict=True) if alias}
         for val, alias, order in zip(fusion.outputs, aliases, self.bound.orders, strict=True):
@@ -246,8 +246,8 @@ class _Decomposer:
                 graph.fusion.add_output(written[val])
                 continue
             result = graph.moved(self.whole(val), layout)
-            if val in aliases or order is not None:
-                result = graph.emit(Set(order, copies=val in aliases), [result], layout)
+            if val in targets or order is not None:
+                result = graph.emit(Set(order, copies=val in targets), [result], layout)
             graph.fusion.add_output(result, self.raw[alias] if alias else None)
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 from meshfuser._base import _torch
+from meshfuser._base.collector import without_garbage_collection
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aten import data_type
 from meshfuser._frontends.pytorch.geometry import Geometry
@@ -38,6 +39,22 @@ def as_leaves(captured: Sequence[Tensor]) -> Iterator[None]:
             if x.grad_fn:
                 stack.callback(x.grad_fn.register_prehook(lambda gradients: (None,) * len(gradients)).remove)
         yield
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        return tensors[0].new_empty(())
+
+
+def gradient_edges(tensors: Sequence[Tensor]) -> list[GradientEdge]:
+    """Gives the places in autograd's graph where their gradients arrive, with one op for them all."""
+    if not tensors:
+        return []
+    with torch.enable_grad():
+        joined = _Joined.apply(*tensors)
+        owner = joined.view_as(joined).grad_fn  # a node that is written in Python does not keep the others alive
+    return [GradientEdge(*edge, ownership_token=owner) for edge in joined.grad_fn.next_functions]
 
 
 class _Recorded(NamedTuple):
@@ -78,7 +95,7 @@ class Backward:
         inputs = [x.traced if x.captured is None else x.captured for x in recorder.inputs]
         self._leaves = {position: x for position, x in enumerate(inputs) if x.requires_grad}
         with recording(recorder):  # a parameter gets another node when it is cast, and this graph keeps the old one
-            self._edges = list(map(get_gradient_edge, self._leaves.values()))
+            self._edges = gradient_edges(list(self._leaves.values()))
         try:
             recorded = self._record(differentiable, watch.running())
             names = watch.written_since()
@@ -169,6 +186,7 @@ class Backward:
                 writes[position], x.traced.memory.val = x.traced.memory.val, self._left_in(position)
         return writes
 
+    @without_garbage_collection()
     def definition(self, present: Present) -> tuple[Definition, dict[int, Result]]:
         """Also gives its results: by an input's position its gradient, and by ~position its new value."""
         if self.error:

@@ -89,7 +89,7 @@ class Recorder(_torch.TorchDispatchMode):
     # Tensors
 
     def use_mesh(self, mesh: Any) -> Any:
-        ours = dtensors.mesh_of(mesh)
+        ours = next((ours for ours, known in self.meshes.items() if known is mesh), None) or dtensors.mesh_of(mesh)
         self.meshes.setdefault(ours, mesh)
         if len(self.meshes) > 1 and any(map(_torch.is_submesh, self.meshes.values())):
             raise Untraceable(

@@ -102,4 +102,6 @@ def worth_saving(
     sources, exprs = between(read, is_source)
     if all(is_free(expr.outputs[0]) for expr in exprs):
         return set(sources)
-    return _minimum_cut(read, sources, exprs, price)
+    # A source that feeds no cheap op is saved in any case, and a deep model's calls make thousands of those.
+    feeding = {val for expr in exprs for val in expr.inputs}
+    return set(sources) - feeding | _minimum_cut(read, (val for val in sources if val in feeding), exprs, price)

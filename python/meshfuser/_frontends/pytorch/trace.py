@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from meshfuser._base import _torch
+from meshfuser._base.collector import without_garbage_collection
 from meshfuser._compiler import dtensors
 from meshfuser._core import DeviceMesh, Symbols, Val
 from meshfuser._frontends.pytorch.backward import Backward
@@ -77,6 +78,7 @@ class Trace:
     is made by a tool that has guards of its own.
     """
 
+    @without_garbage_collection()
     def __init__(
         self,
         function: Callable[..., Any],

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aten import data_type
-from meshfuser._frontends.pytorch.backward import as_leaves
+from meshfuser._frontends.pytorch.backward import as_leaves, gradient_edges
 from meshfuser._frontends.pytorch.geometry import Geometry
 from meshfuser._frontends.pytorch.recorder import Recorder
 from meshfuser._frontends.pytorch.saving import is_free, worth_saving
@@ -62,7 +61,7 @@ def record_gradients(recorder: Recorder, output: Traced, operands: Sequence[Tens
     with recorder.aside(), as_leaves([x for x in wanted.values() if not isinstance(x, Traced)]):
         tangent = b.tensor_like(data_type(output.dtype), output.geometry.shape)
         given = Made(output.geometry.dense(), output.device, output.mesh).tensor(tangent)
-        edges = list(map(get_gradient_edge, wanted.values()))
+        edges = gradient_edges(list(wanted.values()))
         with torch.autograd.set_multithreading_enabled(False), torch.autocast(output.device.type, enabled=False):
             try:
                 found = torch.autograd.grad([output], edges, [given], retain_graph=True, allow_unused=True)

@@ -226,9 +226,7 @@ class Repeats:
             try:
                 is_unchanged = flatten(given, []) == structure and list(map(recorder.read, operands)) == held
                 if not (is_first_use and is_unchanged and self._has_twin(module, reads)):
-                    raise NotCallable(
-                        "no other layer is like it, or it changes its arguments, or shares its parameters"
-                    )
+                    raise NotCallable("it has no twin, changes its arguments or shares its parameters")
                 self._require_purity(watch, module, operands, older)
                 outputs, shape, returned = self._outputs(result, list(cut.values()))
                 body = self._body(module, watch, start, operands, outputs, recorder.checks[checks:])

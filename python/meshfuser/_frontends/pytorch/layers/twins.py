@@ -24,8 +24,9 @@ _MODULE_FILE = nn.modules.module.__file__
 
 @dataclass(frozen=True)
 class Reads:
-    """What a layer's code has asked of modules. The first two go by a module's id."""
+    """What a layer's code has asked of modules. `values` and `integers` go by a module's id."""
 
+    operands: set[int]  # the ids of its parameters and buffers, which are the only tensors that a twin may replace
     values: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))  # the names of attributes
     integers: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))  # those were perhaps just passed on
     identified: set[int] = field(default_factory=set)  # the ids that it took, of any object
@@ -56,7 +57,8 @@ def _differing_integers(layer: nn.Module, other: nn.Module) -> set[tuple[int, st
 @contextmanager
 def noting_reads(layer: nn.Module, sibling: nn.Module) -> Iterator[Reads]:
     """Notes the attributes of modules that this thread really reads. A layer's number is often named but not used."""
-    reads, thread, numbers = Reads(), threading.get_ident(), _differing_integers(layer, sibling)
+    reads = Reads({id(x) for x in (*layer.parameters(), *layer.buffers())})
+    thread, numbers = threading.get_ident(), _differing_integers(layer, sibling)
 
     def read(module: nn.Module, name: str) -> Any:
         reader = sys._getframe(1).f_code
@@ -102,7 +104,8 @@ class Twin:
     def _pair(self, a: nn.Module | Tensor, b: Any) -> bool:
         if id(a) in self.parts:
             return self.parts[id(a)] is b
-        if type(a) is not type(b) or id(b) in self._taken or (a is not b and id(a) in self._reads.identified):
+        is_fixed = id(a) in self._reads.identified or (isinstance(a, Tensor) and id(a) not in self._reads.operands)
+        if type(a) is not type(b) or id(b) in self._taken or (is_fixed and a is not b):
             return False
         self.parts[id(a)] = b
         self._taken.add(id(b))

@@ -2,6 +2,7 @@
 
 import array
 import gc
+import operator
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
@@ -51,6 +52,8 @@ def attribute(owner: Any, name: str) -> Slot:
 class Table:
     """A dict, which may hold an object's attributes, and a copy of it from when it was first seen."""
 
+    __slots__ = ("_class", "before", "holds_attributes", "items", "name")
+
     def __init__(self, items: dict[Any, Any], name: str, holds_attributes: bool, of_class: type | None = None) -> None:
         self.items, self.name, self.holds_attributes, self._class = items, name, holds_attributes, of_class
         self.before = self.copy()
@@ -62,6 +65,15 @@ class Table:
 
     def copy(self) -> dict[Any, Any]:
         return dict(dict.items(self.items))
+
+    def is_untouched(self) -> bool:
+        """Tells quickly whether it has the very keys and values that it had, in the same order."""
+        now, before = self.items, self.before
+        if dict.__len__(now) != len(before):
+            return False
+        return not before or (
+            all(map(operator.is_, dict.keys(now), before)) and all(map(operator.is_, dict.values(now), before.values()))
+        )
 
     def slot(self, key: Any) -> Slot:
         put = partial(_put_attribute, self._class, key) if self._class else partial(_put_item, self.items, key)

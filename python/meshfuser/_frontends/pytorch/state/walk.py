@@ -108,7 +108,8 @@ class Walk:
         self._has_run: dict[int, CodeType] = {}
         self._tensor_attributes: set[tuple[int, str]] = set()
         self.used: set[str] = set()  # every name in the code that has run
-        # What to do once a name is used, or a pair of names, or once the code with an id runs.
+        self._unfollowed: dict[str, list[Namespace]] = defaultdict(list)  # by a name in them that no code has used yet
+        # What to do once a pair of names is used, or once the code with an id runs.
         self._waiting: dict[object, list[Callable[[], None]]] = defaultdict(list)
         self._stack: list[tuple[Any, str]] = []
 
@@ -186,7 +187,8 @@ class Walk:
     def _use(self, name: str) -> None:
         if name not in self.used:
             self.used.add(name)
-            self._release(name)
+            for namespace in self._unfollowed.pop(name, ()):
+                self._follow(namespace, name)
 
     def _release(self, event: object) -> None:
         for action in self._waiting.pop(event, ()):
@@ -343,4 +345,4 @@ class Walk:
             if name in self.used or is_implicit:
                 self._follow(namespace, name)
             else:
-                self._waiting[name].append(functools.partial(self._follow, namespace, name))
+                self._unfollowed[name].append(namespace)

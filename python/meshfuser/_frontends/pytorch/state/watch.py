@@ -146,6 +146,8 @@ class Watch:
         """Gives them by slot, or by table and key."""
         walk, found = self._walk, dict[Any, Change]()
         for table, keys in self._tables():
+            if table.is_untouched():
+                continue
             now = table.copy()
             for key in {**table.before, **now} if keys is None else keys:
                 before, after = table.before.get(key, MISSING), now.get(key, MISSING)
@@ -255,8 +257,9 @@ class Watch:
         rewritten = defaultdict(set)
         for table, key in (place for place in written if isinstance(place, tuple)):
             rewritten[table].add(key)
+        any_key = partial(_matters, None, ())
         for table in walk.dicts:
-            guards.add_table(table, partial(_matters, None, rewritten.get(table, ())))
+            guards.add_table(table, partial(_matters, None, rewritten[table]) if table in rewritten else any_key)
         for namespace in walk.namespaces.values():
             table = namespace.table
             if namespace.is_open:
