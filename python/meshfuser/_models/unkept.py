@@ -62,7 +62,7 @@ class UnkeptCache(Stateless):
         self._filled.add(peek(layer_idx))
         return keys.clone(memory_format=torch.contiguous_format), values.clone(memory_format=torch.contiguous_format)
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:  # type: ignore[override]
         return DynamicCache
 

@@ -54,7 +54,7 @@ def gradient_edges(tensors: Sequence[Tensor]) -> list[GradientEdge]:
     with torch.enable_grad():
         joined = _Joined.apply(*tensors)
         owner = joined.view_as(joined).grad_fn  # a node that is written in Python does not keep the others alive
-    return [GradientEdge(*edge, ownership_token=owner) for edge in joined.grad_fn.next_functions]
+    return [GradientEdge(node, port, owner) for node, port in joined.grad_fn.next_functions]
 
 
 class _Recorded(NamedTuple):

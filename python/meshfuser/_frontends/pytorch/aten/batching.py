@@ -18,6 +18,8 @@ from typing import Any
 from torch import Tensor
 
 from meshfuser._base import _torch
+from meshfuser._base.symbols import current
+from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._ops.foreign import Labels
 
 Arguments = Mapping[str, Any]  # by the names in the op's schema
@@ -263,19 +265,23 @@ def _spelled(term: Sequence[str], shape: Sequence[int]) -> Labels | None:
     return tuple(label for name in term for label in runs.get(name, [name]))
 
 
-def _agreed(labels: Sequence[Labels], shapes: Sequence[Sequence[int]]) -> list[Labels]:
+def _agreed(labels: Sequence[Labels], shapes: Sequence[Sequence[int]], operands: int) -> list[Labels]:
     """Keeps the labels that have one extent throughout. An axis that broadcasts is needed whole instead."""
-    extents: dict[Hashable, set[int]] = {}
-    for names, shape in zip(labels, shapes, strict=True):
+    extents: dict[Hashable, list[int]] = {}
+    for position, (names, shape) in enumerate(zip(labels, shapes, strict=True)):
         for label, extent in zip(names, shape, strict=True):
-            extents.setdefault(label, set()).add(extent)
+            found = extents.setdefault(label, [])
+            # The results have the values that any symbols have now.
+            if label is not None and extent not in (found if position < operands else map(current, found)):
+                found.append(extent)
     for label, found in extents.items():
-        if isinstance(label, int) and len(found) > 1:
-            found.discard(1)
-    return [
-        tuple(label if extents[label] == {extent} else None for label, extent in zip(names, shape, strict=True))
-        for names, shape in zip(labels, shapes, strict=True)
-    ]
+        if isinstance(label, int) and len(found) > 1 and 1 in found:
+            found.remove(1)
+
+    def kept(label: Hashable, extent: int) -> Hashable:
+        return label if list(map(current, extents[label])) == [current(extent)] else None
+
+    return [tuple(map(kept, names, shape)) for names, shape in zip(labels, shapes, strict=True)]
 
 
 def batching(op: _torch.OpOverload, arguments: Arguments, order: Sequence[str], results: Any) -> Batching | None:
@@ -304,7 +310,7 @@ def batching(op: _torch.OpOverload, arguments: Arguments, order: Sequence[str], 
             return None
         labels.append(names)
 
-    labels = _agreed(labels, [shape for _, shape in operands + given])
+    labels = _agreed(labels, [ours(shape) for _, shape in operands + given], len(operands))
     in_operands = {label for names in labels[: len(operands)] for label in names}
     in_results = {label for names in labels[len(operands) :] for label in names}
     summed = {label for label in in_operands if isinstance(label, str) and not any(label in term for term in outputs)}

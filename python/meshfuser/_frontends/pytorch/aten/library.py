@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfuser._base import _torch
-from meshfuser._base.symbols import current, pinned
+from meshfuser._base.symbols import current, is_symbolic, pinned
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.batching import Batching, batching
 from meshfuser._frontends.pytorch.aten.lists import FUSED_OPTIMIZERS
 from meshfuser._frontends.pytorch.aten.table import Context, data_type, on_device, rule
-from meshfuser._frontends.pytorch.geometry import Geometry, replaced
+from meshfuser._frontends.pytorch.geometry import Geometry, geometries_in, replaced
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._frontends.pytorch.values import refuse_values
@@ -79,12 +80,18 @@ def _inferred(c: Context, op: _torch.OpOverload, arguments: Any, geometry_of: Ca
     return mapped(lambda x: like(x, "meta"), fakes)
 
 
-def _pin_unless_labelled(vals: Sequence[Val], labels: Sequence[Labels]) -> None:
-    """Only along an axis that may be sharded is a library call known to work alike at other sizes."""
-    for val, names in zip(vals, labels, strict=False):
-        for extent, label in zip(val.shape, names, strict=True):
-            if label is None:
-                pinned(extent)
+def _symbolic_shapes(c: Context, now: Shapes, vals: Sequence[Val], labels: Sequence[Labels]) -> Shapes:
+    """Gives the results' shapes, which are `now` at the current sizes. Their labelled axes follow the operands'."""
+    pairs = (pair for val, names in zip(vals, labels, strict=False) for pair in zip(val.shape, names, strict=True))
+    unlabelled = [extent for extent, label in pairs if label is None and is_symbolic(extent)]
+    if unlabelled:
+        with suppress(RuntimeError, AttributeError, TypeError):  # the op may have no kernel for the meta device
+            shapes = [x.shape for x in geometries_in(c.out)]
+            if [tuple(map(current, shape)) for shape in shapes] == now:
+                return shapes
+    for extent in unlabelled:
+        pinned(extent)
+    return now
 
 
 def _is_plain(x: Any) -> bool:
@@ -114,10 +121,11 @@ def foreign(
     by_position = list(passed)[: len(args)]
 
     outputs = [*tensors_in(metas), *(operands[position] for position in written)]
-    results = [(data_type(x.dtype), tuple(map(current, ours(x.shape)))) for x in outputs] or [(DataType.Float, ())]
+    now, returned = [tuple(map(current, ours(x.shape))) for x in outputs], len(tensors_in(metas))
     vals = [*map(read, operands), *(c.draw(Uniform((), DataType.Double), 0.0, 1.0) if is_random else ())]
-    axes = _batching(op, named, list(passed), metas, [*(val.shape for val in vals), *(shape for _, shape in results)])
-    _pin_unless_labelled(vals, axes.labels)
+    axes = _batching(op, named, list(passed), metas, [*(val.shape for val in vals), *(now or [()])])
+    shapes = [*_symbolic_shapes(c, now[:returned], vals, axes.labels), *(vals[i].shape for i in written)]
+    results = [(data_type(x.dtype), tuple(shape)) for x, shape in zip(outputs, shapes, strict=True)]
 
     def call(device: torch.device, shapes: Shapes, *given: Tensor) -> list[Tensor]:
         tensors = list(given[:count])
@@ -144,11 +152,13 @@ def foreign(
     title = f"{op.namespace}.{op.overloadpacket.__name__}"
     options = ", ".join(f"{name}={x}" for name, x in named.items() if name != "device" and _is_plain(x))
     found = c.b.apply_many(
-        Foreign(title, call, tuple(results), tuple(axes.labels), options or None, axes.summed), *vals
+        Foreign(
+            title, call, tuple(results or [(DataType.Float, ())]), tuple(axes.labels), options or None, axes.summed
+        ),
+        *vals,
     )
     if not outputs:
         c.checks.append(found[0])
-    returned = len(tensors_in(metas))
     return (
         mapped(Geometry.of, metas),
         list(found[:returned]),

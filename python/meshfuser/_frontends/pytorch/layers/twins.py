@@ -39,7 +39,7 @@ class _Watched(Node):
         self.value, self._on_use = value, on_use
 
     @property
-    def number(self) -> int:  # type: ignore[override]
+    def number(self) -> int:
         self._on_use()
         return self.value
 
