@@ -5,6 +5,7 @@ import torch
 from torch.distributed.tensor import Shard
 
 import meshfuser
+from meshfuser._runtime.instructions import WriteBack
 from support import layers
 from support.layers import DEPTH, WIDTH, assert_same_as_eager, count_calls
 from support.models import batch, tiny, values
@@ -18,7 +19,9 @@ def sharded(model, mesh, **pins):
     return meshfuser.parallelize(model, mesh, TENSOR_PARALLEL | pins, example_inputs=torch.ones(2, 3, WIDTH))
 
 
-@pytest.mark.parametrize("make", [layers.tied_parameters, layers.an_argument_with_a_gradient, layers.a_frozen_layer])
+@pytest.mark.parametrize(
+    "make", [layers.tied_parameters, layers.an_argument_with_a_gradient, layers.frozen_layers_that_write]
+)
 @pytest.mark.ranks(3)
 def test_habits(make, line, without_compiler, monkeypatch):
     calls = count_calls(monkeypatch)
@@ -70,6 +73,7 @@ def test_new_lengths_are_neither_traced_nor_planned(line, family, without_compil
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:meshfuser runs some calls")
 def test_hidden_states_and_a_cache_of_a_deep_model(line, without_compiler):
     plain = tiny("LlamaForCausalLM", num_hidden_layers=5)
     model, ids = meshfuser.parallelize(tiny("LlamaForCausalLM", num_hidden_layers=5), line), batch(plain)["input_ids"]
@@ -80,3 +84,16 @@ def test_hidden_states_and_a_cache_of_a_deep_model(line, without_compiler):
         second = one(given[:, :1], past_key_values=one(given).past_key_values)
         found.append(values([*first.hidden_states, second.logits]))
     assert_matches(found[1], found[0], tolerance=1e-3)
+
+
+@pytest.mark.ranks(2, 3)
+def test_layers_write_to_a_sharded_cache_in_place(line, monkeypatch):
+    calls = count_calls(monkeypatch)
+    plain = tiny("LlamaForCausalLM", num_hidden_layers=5)
+    model, ids = meshfuser.parallelize(tiny("LlamaForCausalLM", num_hidden_layers=5), line), batch(plain)["input_ids"]
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    found, expected = (one.generate(ids.to(one.device), **options).logits for one in (model, plain))
+    assert_matches(values(found), expected, tolerance=1e-3)
+    assert any(body.written for body in calls)
+    for call in (call for known in model.forward._steps._step._calls.values() for call in known if call._runnable):
+        assert not any(isinstance(action, WriteBack) for action in call._runnable._loaded.plan.listing.actions)

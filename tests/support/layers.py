@@ -353,6 +353,48 @@ def each_layer_updates_a_buffer():
     return stack_of(forward, lambda self: self.register_buffer("mean", torch.zeros(WIDTH)))
 
 
+@habit(CALLED)
+def frozen_layers_that_write():
+    def forward(self, x, shared):
+        self.mean.lerp_(x.mean((0, 1)), 0.5)
+        self.recent.index_copy_(0, self.slot, x[0, :1])
+        self.slot.add_(1).remainder_(3)
+        shared[0].mul_(0.5)
+        return x + self.branch(x - self.mean + shared) * self.recent.sum(0).tanh()
+
+    def setup(self):
+        self.register_buffer("mean", torch.zeros(WIDTH))
+        self.register_buffer("recent", torch.ones(WIDTH, 3).T if self.number == 4 else torch.ones(3, WIDTH))
+        self.register_buffer("slot", torch.tensor([self.number % 3]))
+
+    def whole(self, x):
+        with torch.no_grad():
+            y = Stack.forward(self, x.detach())
+            y = self.layers[3](y.tanh(), y.sin()) + self.layers[2].recent[0]
+        return x * y.tanh()
+
+    return stack_of(forward, setup, type("Special", (Stack,), {"forward": whole}))
+
+
+@habit(OTHERS)
+def a_written_buffer_that_is_also_an_argument():
+    def forward(self, x, shared):
+        self.mean.add_(1)
+        return x + self.branch(x) + shared
+
+    def whole(self, x):
+        y = x.detach()
+        with torch.no_grad():
+            for number, layer in enumerate(self.layers):
+                y = layer(y, layer.mean[:] if number == 4 else y[0, 0].clone())
+        return x * y
+
+    def setup(self):
+        self.register_buffer("mean", torch.zeros(WIDTH))
+
+    return stack_of(forward, setup, type("Special", (Stack,), {"forward": whole}))
+
+
 @habit(OTHERS)
 def each_layer_overwrites_its_argument():
     def forward(self, x, shared):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from meshfuser._core import DataType, Fusion, Val
+from meshfuser._core import DataType, Expr, Fusion, Val
 from meshfuser._ir.definition import Definition
 from meshfuser._ir.factors import Factor, Factors, own_factors
 from meshfuser._ir.op import Op
@@ -16,8 +16,9 @@ def _entire(val: Val) -> list[Factor]:
 
 @dataclass(frozen=True)
 class Call(Op):
-    """Its operands are the inputs of its `body`, and its results are the outputs. The body writes to none of them.
+    """Its operands are the inputs of its `body`, and its results are the outputs.
 
+    Where the body writes to an input, the call leaves that operand as it is, and its result is the new value.
     Each pass handles a body once for every way in which operands arrive, and the last writes it out at each call.
     """
 
@@ -45,8 +46,14 @@ class PlannedCall(Op):
     body: Fusion = field(repr=False)
     title: str
     sends: bool = field(repr=False)  # the body has collectives
-    annotated: tuple[Val, ...] = field(default=(), repr=False)  # those of its values that lie as the user said
+    annotated: tuple[Val, ...] = field(repr=False)  # those of its values that lie as the user said
+    written: tuple[int, ...] = field(repr=False)  # the positions of the operands whose new values are its last results
+    in_place: tuple[int, ...] = field(default=(), repr=False)  # those of them that need not be copied first
 
     @property
     def name(self) -> str:
         return "call"
+
+    def updates(self, expr: Expr) -> list[tuple[int, Val]]:
+        """Pairs the position of each operand that the body writes to with the result that is its new value."""
+        return list(zip(self.written, expr.outputs[len(expr.outputs) - len(self.written) :], strict=True))

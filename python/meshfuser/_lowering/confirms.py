@@ -24,7 +24,8 @@ def with_confirms(sharded: Fusion) -> Iterator[tuple[Expr, Phase] | None]:
     for expr, phase in overlapped(sharded):
         op = expr.call.op
         may_write = isinstance(op, IndexCopy) and expr.inputs[0] in sharded.aliases
-        has_effect = sends(expr) or isinstance(op, Seed) or may_write or (isinstance(op, PlannedCall) and op.sends)
+        call_has_effect = isinstance(op, PlannedCall) and (op.sends or bool(op.written))
+        has_effect = sends(expr) or isinstance(op, Seed) or may_write or call_has_effect
         if is_in_doubt and phase is not Phase.FINISH and has_effect:
             is_in_doubt = is_always_in_doubt
             yield None

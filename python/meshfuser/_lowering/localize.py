@@ -91,7 +91,7 @@ def has_effect(op: Op) -> bool:
         isinstance(op, Seed | Confirm)
         or (isinstance(op, Exchange) and op.communicates)
         or (isinstance(op, IndexCopy) and op.in_place)
-        or (isinstance(op, PlannedCall) and op.sends)
+        or (isinstance(op, PlannedCall) and (op.sends or bool(op.in_place)))
     )
 
 
@@ -165,21 +165,37 @@ def _stretched(graph: Graph, expr: Expr, operands: list[Val], results: list[Val]
     return operands
 
 
-def _written_in_place(sharded: Fusion) -> dict[Val, Expr]:
-    """By output, the op that can write it straight into its input, such as a cache, because nothing else reads that."""
+def _updated(expr: Expr, x: Val) -> Val | None:
+    """Gives the result of an op that is `x` with some changes, if the op could make those in place."""
+    op = expr.call.op
+    if expr.inputs.count(x) > 1:
+        return None
+    if isinstance(op, PlannedCall):
+        return dict(op.updates(expr)).get(expr.inputs.index(x))
+    return expr.outputs[0] if isinstance(op, IndexCopy) and expr.inputs[0] is x else None
+
+
+def _written_in_place(sharded: Fusion) -> dict[Val, Val]:
+    """Gives, by output, the input that one op can write it straight into, such as a cache, as nothing else reads it."""
     pairs = list(zip(sharded.outputs, sharded.aliases, strict=True))
     returned, found = {viewed(val) for val, alias in pairs if not alias}, {}
     for val, alias in pairs:
         if alias and len(alias.uses) == 1 and val.definition and isinstance(val.definition.call.op, Set):
-            (expr,) = alias.uses
-            is_writer = isinstance(expr.call.op, IndexCopy) and expr.inputs[0] is alias
-            if is_writer and val.definition.inputs == expr.outputs and returned.isdisjoint([alias, *expr.outputs]):
-                found[val] = expr
+            new = _updated(alias.uses[0], alias)
+            if new and val.definition.inputs == [new] and returned.isdisjoint([alias, new]):
+                found[val] = alias
     return found
 
 
+def _local_call(op: PlannedCall, rank: int, confirms: bool) -> PlannedCall:
+    # Only the strides of what it writes to matter here, and that is always dense.
+    strides = [dense_strides(val.layout.local_shape(val.shape, rank)) for val in op.body.inputs]
+    body = localize(op.body, rank, strides, confirms)
+    return replace(op, body=body, sends=any(has_effect(x.call.op) for x in body.live_exprs()))
+
+
 def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confirms: bool) -> Fusion:
-    """It `confirms` if the call has several ranks. A body writes no input, and so needs no `input_strides`."""
+    """It `confirms` if the call has several ranks."""
     graph = Graph(prefix="e")
     twins: dict[Val, Val] = {}
     requests: dict[Expr, Val] = {}
@@ -195,13 +211,9 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
 
     for val in sharded.inputs:
         graph.fusion.add_input(twin(val))
-    dense = {
-        val
-        for val, strides in zip(sharded.inputs, input_strides, strict=False)
-        if strides == dense_strides(twin(val).shape)
-    }
-    in_place = {val: expr for val, expr in _written_in_place(sharded).items() if expr.inputs[0] in dense}
-    writers = set(in_place.values())
+    strides = dict(zip(sharded.inputs, input_strides, strict=True))
+    in_place = {val: x for val, x in _written_in_place(sharded).items() if strides[x] == dense_strides(twin(x).shape)}
+    overwritten = set(in_place.values())
     for step in with_confirms(sharded) if confirms else overlapped(sharded):
         if step is None:
             graph.fusion.add_expr(Application(Confirm(), Factors([], [])), [], [], has_effect=True)
@@ -210,9 +222,9 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
         op, operands, results = expr.call.op, here(expr.inputs), here(expr.outputs)
         if isinstance(op, PlannedCall):
             if op not in calls:
-                body = localize(op.body, rank, (), confirms)
-                calls[op] = replace(op, body=body, sends=any(has_effect(x.call.op) for x in body.live_exprs()))
-            op, operands, results = calls[op], list(map(twin, expr.inputs)), list(map(twin, expr.outputs))
+                calls[op] = _local_call(op, rank, confirms)
+            op = replace(calls[op], in_place=tuple(i for i in op.written if expr.inputs[i] in overwritten))
+            operands, results = list(map(twin, expr.inputs)), list(map(twin, expr.outputs))
         elif isinstance(op, Reshard) and op.kind == "to_partial" and results:
             op, operands = _local_piece(graph, op, expr.outputs[0].layout, operands[0], rank)
         elif isinstance(op, Reshard) and (results or (operands and op.sends)):
@@ -225,7 +237,7 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
             operands = _stretched(graph, expr, operands, results)
             op = (
                 replace(op, in_place=True)
-                if expr in writers
+                if expr.inputs and expr.inputs[0] in overwritten
                 else op.localized(expr, [val.shape for val in results], rank)
             )
         # Small floats are summed wide. As ops of their own, the two casts fuse with their neighbours.

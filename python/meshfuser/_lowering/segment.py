@@ -183,12 +183,18 @@ def segment(
         return base in off_line or not always_divides(16, offset * itemsize(val.dtype))
 
     def invocation(expr: Expr) -> Invocation:
-        strides = tuple(memory.strides.get(val, ()) for val in expr.inputs)
-        positions = tuple(position for position, val in enumerate(expr.inputs) if is_misaligned(val))
-        if (key := (expr.call.op, strides, positions)) not in programs:
-            programs[key] = segment(expr.call.op.body, strides, positions, kernel_dtypes, is_ours)
+        op, given = expr.call.op, dict(enumerate(expr.inputs))
+        for position, val in op.updates(expr):  # it stands for the memory that the body writes to
+            memory.strides[val] = dense_strides(val.shape)
+            if position in op.in_place and is_misaligned(given[position]):
+                off_line.add(val)
+            given[position] = val
+        strides = tuple(memory.strides.get(val, ()) for val in given.values())
+        positions = tuple(position for position, val in given.items() if is_misaligned(val))
+        if (key := (op.body, strides, positions)) not in programs:
+            programs[key] = segment(op.body, strides, positions, kernel_dtypes, is_ours)
         program = programs[key]
-        for val, inner in zip(expr.outputs, program.outputs, strict=True):
+        for val, inner in zip(expr.outputs, program.outputs, strict=False):
             memory.strides[val] = program.strides[inner]
             if inner in program.misaligned:
                 off_line.add(val)

@@ -38,12 +38,18 @@ class Writing(StaticLayer):
         self, capacity: int, start: Tensor, buffers: Sequence[Tensor], note: Callable[[Tensor], Tensor]
     ) -> None:
         self.max_cache_len, self.cumulative_length, self.is_initialized = capacity, start, True
-        self._buffers, self._note = buffers, note
+        self.buffers, self._note = buffers, note
+        if buffers:
+            self.keys, self.values = buffers
+
+    def write(self, buffers: Sequence[Tensor], start: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(keys.shape[2], device=keys.device) + start
+        all_keys, all_values = buffers or map(self._note, (keys, values))
+        return all_keys.index_copy_(2, positions, keys), all_values.index_copy_(2, positions, values)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        positions = torch.arange(keys.shape[2], device=keys.device) + self.cumulative_length
-        self.keys, self.values = self._buffers or map(self._note, (keys, values))
-        return self.keys.index_copy_(2, positions, keys), self.values.index_copy_(2, positions, values)
+        self.keys, self.values = self.write(self.buffers, self.cumulative_length, keys, values)
+        return self.keys, self.values
 
 
 def _like(buffer: Tensor, local: Tensor) -> Tensor:

@@ -20,14 +20,14 @@ from transformers.utils import ModelOutput
 from meshfuser._base import _torch
 from meshfuser._comm import failures
 from meshfuser._frontends.pytorch import dtensor_methods
-from meshfuser._frontends.pytorch.layers.repeats import substitute
+from meshfuser._frontends.pytorch.layers.substitutes import substituting
 from meshfuser._models import masks
 from meshfuser._models.cache import make_ordinary
 from meshfuser._models.forward import CompiledOrEager, Forward
+from meshfuser._models.layer_caches import UnkeptCache
 from meshfuser._models.sharded import running_a_model
 from meshfuser._models.spec import shard_of
 from meshfuser._models.steps import CACHE_NAMES, Misfit, Steps, cache_name, is_stock
-from meshfuser._models.unkept import UnkeptCache
 
 _DROPPED = "a cache that the program does not return"
 _CACHE_FIELDS = ("layers", "self_attention_cache", "cross_attention_cache", "is_updated")
@@ -66,11 +66,8 @@ def _filled(x: Any) -> Any:
 
 def _dropping_the_cache(forward: Callable[..., Any], /, **named: Any) -> Any:
     """Lets the model make its cache, since some compute otherwise without one, but leaves it out of the program."""
-    token = substitute.set(UnkeptCache())
-    try:
+    with substituting(UnkeptCache()):
         output = forward(**masks.with_tensors(named))
-    finally:
-        substitute.reset(token)
     if dtensor_methods.active.methods and isinstance(output, ModelOutput) and (name := cache_name(list(output))):
         output[name] = _DROPPED
     return output

@@ -27,7 +27,7 @@ from meshfuser._models.planning import (
     traced,
 )
 from meshfuser._models.sharded import as_sharded
-from meshfuser._models.spec import MARK, Spec, from_first_rank, spec_of
+from meshfuser._models.spec import MARK, Spec, alike_on_all_ranks, from_first_rank, spec_of
 from meshfuser._runtime.memory import allocator
 from meshfuser._sharding.propagate import cuts
 
@@ -55,14 +55,17 @@ def _layouts(
 
 def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, Layout]) -> None:
     """Each stays the same object, so ties, hooks and optimizers hold. All ranks get the first one's values."""
+    # The ranks may have been seeded differently. Comparing is faster than sending, except from a GPU.
+    on_cpu = [x for x in model.parameters() if x.is_cpu]
+    alike = {id(x) for x, is_alike in zip(on_cpu, alike_on_all_ranks(on_cpu, mesh), strict=True) if is_alike}
     for old in model.parameters():
         layout = layouts.get(id(old), Layout())
         spec = Spec(mesh, layout, tuple(old.shape)) if cuts(layout) and mesh.size() > 1 else None
         shape = spec.local_shape if spec else old.shape
         local = allocator(shape, dense_strides(shape), old.dtype, torch.device(mesh.device_type))()
         if not old.is_meta:  # which gets only memory
-            whole = from_first_rank(old.detach(), mesh)  # the ranks may have been seeded differently
-            local.copy_(spec.part_of(whole) if spec else whole)
+            whole = old.detach() if id(old) in alike else from_first_rank(old.detach(), mesh)
+            local.copy_(spec.selected(whole) if spec else whole)
         new = nn.Parameter(spec.wrap(local) if spec else local, old.requires_grad)
         if old.grad is not None and not old.is_meta:
             new.grad = as_sharded(old.grad, spec) if spec else old.grad.to(local.device)

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
 
 from meshfuser._base import _torch
+from meshfuser._comm.checksums import checksum_of
 from meshfuser._comm.watch import Waiting
 from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
 from meshfuser._core import Cut, Layout
-from meshfuser._runtime.packing import Pieces
+from meshfuser._runtime.packing import Pieces, selection
 from meshfuser._sharding.dtensor_forms import split_factors
 
 MARK = "_meshfuser_forward"  # the attribute of a model that `parallelize` has sharded
@@ -47,6 +48,10 @@ class Spec(dtensors.OwnSpec):
 
     def part_of(self, whole: Tensor) -> Tensor:
         return Pieces([self.region], self.shape, whole.device).pack(whole).view(self.local_shape)
+
+    def selected(self, whole: Tensor) -> Tensor:
+        """Gives this rank's part, as a view if one can say it."""
+        return whole[selection(self.region, whole.device)] if all(self.local_shape) else self.part_of(whole)
 
     def spread(self, local: Tensor) -> Tensor:
         """Gives a tensor of the global shape in which only this rank's part has values."""
@@ -107,6 +112,16 @@ def from_first_rank(x: Tensor, mesh: Any) -> Tensor:
         return x
     mine = x.reshape(-1).contiguous() if world().rank == group[0] else x.new_empty(0)
     return _gathered(mine, [x.numel()] + [0] * (len(group) - 1), group, "a broadcast").view(x.shape)
+
+
+def alike_on_all_ranks(tensors: Sequence[Tensor], mesh: Any) -> list[bool]:
+    """Tells, by their checksums, which tensors have the same values on every rank."""
+    group = tuple(sorted(dtensors.mesh_of(mesh).ranks))
+    if len(group) == 1 or not tensors:
+        return [True] * len(tensors)
+    mine = torch.tensor(list(map(checksum_of, tensors)), dtype=torch.uint64, device="cpu").view(torch.int64)
+    everyones = _gathered(mine, [len(mine)] * len(group), group, "a comparison of parameters").view(len(group), -1)
+    return (everyones == mine).all(0).tolist()
 
 
 def largest_of_all_ranks(x: Tensor, mesh: Any) -> Tensor:

@@ -2,8 +2,9 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,16 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 
 from meshfuser._base import _torch
 from meshfuser._comm.failures import FailingTogether
-from meshfuser._core import Val
+from meshfuser._core import Fusion, Val
 from meshfuser._frontends.pytorch import dtensor_methods
+from meshfuser._frontends.pytorch.layers.substitutes import substituting
 from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._frontends.pytorch.values import Untraceable
+from meshfuser._ir.call import Call
 from meshfuser._models import hugging_face
 from meshfuser._models.cache import Buffer, Stored, Writing, stored_layers
 from meshfuser._models.forward import CompiledModel
+from meshfuser._models.layer_caches import LayerCaches
 from meshfuser._models.spec import Spec, shard_of
 from meshfuser._ops.ordering import Scan
 from meshfuser._ops.reductions import Reduction
@@ -57,12 +61,17 @@ def _is_causal(config: Any) -> bool:
     return bool(getattr(config, "is_causal", True) and getattr(config, "is_decoder", True))
 
 
-def _surveys_the_prompt(trace: Trace, tokens: Sequence[Val]) -> bool:
+def _surveys_the_prompt(fusion: Fusion, tokens: Iterable[Val]) -> bool:
     """Tells whether a step reduces or scans its ids or positions, as long-context rotary embeddings do."""
-    known = set(tokens) | {val for val in trace.definition.fusion.inputs if val.name == "start"}
-    for expr in trace.definition.fusion.live_exprs():
-        if all(val.is_scalar or val in known for val in expr.inputs):
-            if isinstance(expr.call.op, Reduction | Scan):
+    known, bodies = set(tokens), set[Hashable]()
+    for expr in fusion.live_exprs():
+        if isinstance(op := expr.call.op, Call):
+            inner = tuple(val for val, x in zip(op.body.fusion.inputs, expr.inputs, strict=True) if x in known)
+            if inner not in bodies and _surveys_the_prompt(op.body.fusion, inner):
+                return True
+            bodies.add(inner)
+        elif all(val.is_scalar or val in known for val in expr.inputs):
+            if isinstance(op, Reduction | Scan):
                 return True
             known.update(expr.outputs)
     return False
@@ -78,7 +87,7 @@ class Steps:
         self._step.may_vary = False  # a probe notes the shapes of its buffers while it is traced
         # What each trace of a step with no buffers has found out: those that it needs, and if it takes chunks.
         self._probes = weakref.WeakKeyDictionary[Trace, tuple[list[Buffer], bool]]()
-        self._noted: list[Buffer] = []
+        self._noted: list[list[Buffer]] = []  # for each layer
         self._failed: dict[tuple[Any, ...], str] = {}
 
     @property
@@ -113,26 +122,26 @@ class Steps:
         if cache.get_seq_length():
             raise Misfit("it was given an ordinary cache that holds tokens")
 
-    def _note(self, new: Tensor, capacity: int) -> Tensor:
+    def _note(self, number: int, capacity: int, new: Tensor) -> Tensor:
         assert dtensor_methods.active.methods is not None
         shape = (*new.shape[:2], capacity, *new.shape[3:])
         layout = resolved(dtensor_methods.active.methods.inferred_layout(new))
         is_kept = cuts(layout) and all(cut.dim in (1, 3) for cut in cuts(layout).values())
-        self._noted.append(Buffer(shape, new.dtype, Spec(self._mesh, layout, shape) if is_kept else None))
+        self._noted[number].append(Buffer(shape, new.dtype, Spec(self._mesh, layout, shape) if is_kept else None))
         return new.new_zeros(shape)
 
     def _traced_step(self, count: int, buffers: list[Tensor], start: Tensor, **given: Any) -> Tensor:
         """Takes the number of layers, their buffers, how many tokens those hold, and the model's arguments."""
-        capacity, self._noted = given["attention_mask"].shape[1], []
+        capacity, self._noted = given["attention_mask"].shape[1], [[] for _ in range(count)]
         layers = [
-            Writing(capacity, start, buffers[2 * i : 2 * i + 2], lambda new: self._note(new, capacity))
-            for i in range(count)
+            Writing(capacity, start, buffers[2 * i : 2 * i + 2], partial(self._note, i, capacity)) for i in range(count)
         ]
-        given[str(cache_name(self._parameters))] = Cache(layers=layers)
-        output = self._forward(**given, use_cache=True, return_dict=True)
+        cache = given[str(cache_name(self._parameters))] = Cache(layers=layers)
+        with substituting(LayerCaches(cache, lambda number, like: self._noted[number].extend(self._noted[like]))):
+            output = self._forward(**given, use_cache=True, return_dict=True)
         if others := [name for name in output if name not in ("logits", *CACHE_NAMES)]:
             raise Untraceable(f"the sharded cache does not go with {others[0]}")
-        if len(buffers or self._noted) != 2 * count:
+        if not buffers and any(len(noted) != 2 for noted in self._noted):
             raise Untraceable("some layers keep no keys and values")
         self._output_type = type(output)
         return output.logits
@@ -157,8 +166,10 @@ class Steps:
         given["attention_mask"] = first.new_ones(len(first), capacity, dtype=torch.bool)
         call, *_ = self._prepare(count, [], 0, given)
         if call.trace not in self._probes:
-            ids = [val for val in call.trace.definition.fusion.inputs if val.name in tokens and val.ndim == 2]
-            self._probes[call.trace] = self._noted, not _surveys_the_prompt(call.trace, ids)
+            fusion = call.trace.definition.fusion
+            ids = [val for val in fusion.inputs if (val.name in tokens and val.ndim == 2) or val.name == "start"]
+            buffers = [buffer for pair in self._noted for buffer in pair]
+            self._probes[call.trace] = buffers, not _surveys_the_prompt(fusion, ids)
         return self._probes[call.trace]
 
     def _make_room(self, cache: Any, tokens: dict[str, Tensor], needed: int) -> list[Stored]:

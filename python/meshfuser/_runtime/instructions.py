@@ -91,7 +91,7 @@ class Sum:
 
 @dataclass(frozen=True)
 class WriteBack:
-    """Copies its second operand into its first, which is an input."""
+    """Copies its second operand into its first."""
 
 
 @dataclass(frozen=True)

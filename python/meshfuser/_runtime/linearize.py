@@ -87,13 +87,19 @@ class _Writer:
         if step.program not in self._tables.bodies:
             self._tables.bodies[step.program] = _Writer(step.program, self._tables)
         body, slots = self._tables.bodies[step.program], list(map(self._operand, step.reads))
+        op = step.expr.call.op
+        for position, val in op.updates(step.expr):
+            if position not in op.in_place:
+                self._emit(ins.Allocate(self._type(val)), [], [val])
+                self._emit(ins.WriteBack(), [val, step.reads[position]], [])
+            slots[position] = self._slots.setdefault(val, slots[position])
         own = body.slot_count - len(slots)
         slots += range(self.slot_count, self.slot_count + own)
         self.slot_count += own
         slot = slots.__getitem__
         for action, operands, results, _, _ in body.instructions:
             self.instructions.append(Instruction(action, tuple(map(slot, operands)), tuple(map(slot, results))))
-        self._slots.update(zip(step.writes, map(slot, body.outputs), strict=True))
+        self._slots.update(zip(step.writes, map(slot, body.outputs), strict=False))
 
     def _type(self, val: Val) -> ins.TensorType:
         return ins.TensorType(val.dtype, tuple(val.shape), self._host.strides.get(val, (1,)))

@@ -18,12 +18,12 @@ class Pieces:
         shapes = [[0] if region is None else [sum(e - b for b, e in runs) for runs in region] for region in regions]
         self.counts = [math.prod(piece) for piece in shapes]
         self._pieces = [
-            (_selection(region, device), piece, sum(self.counts[:i]))
+            (selection(region, device), piece, sum(self.counts[:i]))
             for i, (region, piece) in enumerate(zip(regions, shapes, strict=True))
             if region is not None and self.counts[i]
         ]
         self._in_order = sum(self.counts) == math.prod(shape) and all(
-            _flat_start(selection, shape) == start for selection, _, start in self._pieces
+            _flat_start(index, shape) == start for index, _, start in self._pieces
         )
 
     def _with_parts(self, flat: Tensor) -> list[tuple[Any, Tensor]]:
@@ -33,20 +33,20 @@ class Pieces:
         if self._in_order:
             return tensor.contiguous().view(-1)
         flat = tensor.new_empty(sum(self.counts))
-        for selection, part in self._with_parts(flat):
-            part.copy_(tensor[selection])
+        for index, part in self._with_parts(flat):
+            part.copy_(tensor[index])
         return flat
 
     def unpack(self, flat: Tensor) -> Tensor:
         if self._in_order:
             return flat.view(self._shape)
         tensor = flat.new_empty(self._shape)
-        for selection, part in self._with_parts(flat):
-            tensor[selection] = part
+        for index, part in self._with_parts(flat):
+            tensor[index] = part
         return tensor
 
 
-def _selection(region: Sequence[Sequence[tuple[int, int]]], device: torch.device) -> tuple[Any, ...]:
+def selection(region: Sequence[Sequence[tuple[int, int]]], device: torch.device) -> tuple[Any, ...]:
     """Slices where they can say it; otherwise index tensors that broadcast to the region's shape."""
 
     def as_slice(runs: Sequence[tuple[int, int]]) -> slice | None:
@@ -56,19 +56,19 @@ def _selection(region: Sequence[Sequence[tuple[int, int]]], device: torch.device
         regular = all((b, e) == (runs[0][0] + i * step, b + 1) for i, (b, e) in enumerate(runs))
         return slice(runs[0][0], runs[-1][1], step) if regular else None
 
-    selection: list[Any] = [as_slice(runs) for runs in region]
-    ragged = [dim for dim, chosen in enumerate(selection) if chosen is None]
+    index: list[Any] = [as_slice(runs) for runs in region]
+    ragged = [dim for dim, chosen in enumerate(index) if chosen is None]
     for dim in range(ragged[0], ragged[-1] + 1) if ragged else ():
         indices = torch.tensor([i for begin, end in region[dim] for i in range(begin, end)], device=device)
-        selection[dim] = indices.view(-1, *[1] * (ragged[-1] - dim))
-    return tuple(selection)
+        index[dim] = indices.view(-1, *[1] * (ragged[-1] - dim))
+    return tuple(index)
 
 
-def _flat_start(selection: Sequence[Any], shape: Sequence[int]) -> int | None:
-    """Where the selection starts in a row-major tensor, if it is one unbroken stretch of it."""
-    if not all(isinstance(chosen, slice) and chosen.step is None for chosen in selection):
+def _flat_start(index: Sequence[Any], shape: Sequence[int]) -> int | None:
+    """Where a selection starts in a row-major tensor, if it is one unbroken stretch of it."""
+    if not all(isinstance(chosen, slice) and chosen.step is None for chosen in index):
         return None
     first = last = 0
-    for chosen, extent in zip(selection, shape, strict=True):
+    for chosen, extent in zip(index, shape, strict=True):
         first, last = first * extent + chosen.start, last * extent + chosen.stop - 1
-    return first if last - first + 1 == math.prod(chosen.stop - chosen.start for chosen in selection) else None
+    return first if last - first + 1 == math.prod(chosen.stop - chosen.start for chosen in index) else None

@@ -134,7 +134,9 @@ class _Decomposer:
         if body.fusion not in self._calls:
             sharded, annotated = decompose(body)
             has_collectives = any(map(sends, sharded.live_exprs()))
-            self._calls[body.fusion] = PlannedCall(sharded, expr.call.op.title, has_collectives, tuple(annotated))
+            written = tuple(sharded.inputs.index(alias) for alias in sharded.aliases if alias)
+            title = expr.call.op.title
+            self._calls[body.fusion] = PlannedCall(sharded, title, has_collectives, tuple(annotated), written)
         op, graph.origin = self._calls[body.fusion], expr.call.origin
         operands = [graph.moved(self.whole(x), y.layout) for x, y in zip(expr.inputs, op.body.inputs, strict=True)]
         results = [graph.like(val, layout=val.layout) for val in expr.outputs]

@@ -142,8 +142,8 @@ class _Bodies:
         mesh = next((layout.mesh for layout in layouts if layout.mesh), DeviceMesh())
         body = self._body(expr.call.op, [layout if layout.mesh else Layout(mesh) for layout in layouts])
         self._bound.bodies[expr] = body
-        for val, inner in zip(expr.outputs, body.fusion.outputs, strict=True):
-            val.layout = inner.layout
+        for val, inner, alias in zip(expr.outputs, body.fusion.outputs, body.fusion.aliases, strict=True):
+            val.layout = (alias or inner).layout
             self._bound.fixed.add(val)
 
 

@@ -43,6 +43,14 @@ class Input:
     is_literal: bool = False  # `torch.tensor` made it within the function
 
 
+@dataclass(frozen=True)
+class Touched:
+    """The memories that some ops have read or written."""
+
+    first: dict[Memory, Val]  # what each held before
+    written: set[Memory]
+
+
 def _real(device: torch.device) -> torch.device:
     """A model on the meta device is traced as if it were on the CPU."""
     if device.type == "cuda" and device.index is None:
@@ -83,7 +91,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.attributes: dict[tuple[int, str], Any] = {}  # those that were read of arguments, by position and name
         self.hashed: set[int] = set()  # the ids of the stand-ins that the function has used as keys
         self.memories_read: set[Memory] = set()
-        self._noted: dict[Memory, Val] | None = None
+        self._noted: Touched | None = None
         self._settled: dict[Memory, tuple[Traced, Tensor]] = {}
 
     # Tensors
@@ -136,16 +144,15 @@ class Recorder(_torch.TorchDispatchMode):
         traced = self.traced(x)
         self.memories_read.add(traced.memory)
         if self._noted is not None:
-            self._noted.setdefault(traced.memory, traced.memory.val)
+            self._noted.first.setdefault(traced.memory, traced.memory.val)
         return aliasing.read(self.b, traced)
 
     def has_captured(self, x: Tensor) -> bool:
         return id(x) in self._captured
 
     @contextmanager
-    def noting_memories(self) -> Iterator[dict[Memory, Val]]:
-        """Notes each memory that is read or written within it, with what that held at first."""
-        self._noted = {}
+    def noting_memories(self) -> Iterator[Touched]:
+        self._noted = Touched({}, set())
         try:
             yield self._noted
         finally:
@@ -161,7 +168,7 @@ class Recorder(_torch.TorchDispatchMode):
         finally:
             self.b.applied, self.checks, self.memories_read = before
 
-    def _write(self, x: Tensor, val: Val, operands: Sequence[Tensor]) -> None:
+    def write(self, x: Tensor, val: Val, operands: Sequence[Tensor]) -> None:
         if not isinstance(x, Traced) and torch.is_grad_enabled() and any(y.requires_grad for y in operands):
             raise Untraceable(
                 f"{self.b.origin} writes a value that requires grad into a tensor from outside the function. "
@@ -169,6 +176,7 @@ class Recorder(_torch.TorchDispatchMode):
             )
         if self._noted is not None:
             self.read(x)
+            self._noted.written.add(self.traced(x).memory)
         aliasing.write(self.b, self.traced(x), self.b.cast(val, data_type(x.dtype)))
 
     def _source_of(self, val: Val, known: dict[Val, Any], may_draw: bool) -> tuple[Executable, list[Tensor]] | None:
@@ -313,7 +321,7 @@ class Recorder(_torch.TorchDispatchMode):
                 with self:
                     self._become(target, result.to(target.dtype, copy=True))
             else:
-                self._write(target, val, operands)
+                self.write(target, val, operands)
         if not schema.returns:
             return None
         return tuple(targets) if len(targets) > 1 else targets[0]
@@ -364,7 +372,7 @@ class Recorder(_torch.TorchDispatchMode):
         if vals is NotImplemented:
             outline, vals, written = foreign(context, op, args, kwargs, lambda x: self.traced(x).geometry, self.read)
             for target, val in written:
-                self._write(target, val, operands)
+                self.write(target, val, operands)
         return self._results(outline, [vals] if isinstance(vals, Val) else vals, device, operands, memory)
 
     def _results(

@@ -78,7 +78,8 @@ class Body:
     """Its calls take the layer's operands, and then the `shared` values: older ones that the layer also read.
 
     The forward gives the layer's outputs, then what the backward needs, then any checks. The backward takes what it
-    needs of the forward's operands and results, and then the gradient of the one output that has one.
+    needs of the forward's operands and results, and then the gradient of the one output that has one. A layer with no
+    gradients may write to its operands, whose new values then come last.
     """
 
     def __init__(
@@ -87,19 +88,22 @@ class Body:
         title: str,
         first: int,
         operands: Sequence[Tensor],
+        given: Sequence[Val],
+        written: Sequence[int],
         outputs: Sequence[Traced],
         checks: Sequence[Val],
         gradients: Gradients | None,
     ) -> None:
-        """`first` is the id of the first value that the layer made."""
+        """`first` is the id of the first value that the layer made. `given` is what the operands held before it."""
         self._recorder, self._first, self.gradients = recorder, first, gradients
         self.made = list(map(Made.like, outputs))
         self.differentiable = [x.requires_grad for x in outputs]
-        given, results = list(map(recorder.read, operands)), list(map(recorder.read, outputs))
+        self.written = written  # by position
+        results, changed = list(map(recorder.read, outputs)), [recorder.read(operands[i]) for i in written]
         if len(set(given)) < len(given):
             raise NotCallable("two of its operands hold one value")
         saved = self._saved(gradients) if gradients else []
-        ends = [*results, *saved, *checks]
+        ends = [*results, *saved, *checks, *changed]
         starts, exprs = between(ends, self._is_old)
         if any(expr.call.op.is_constraint for expr in exprs):
             raise NotCallable("it places a DTensor")
@@ -108,9 +112,12 @@ class Body:
         used = [val for expr in in_shared_order(ends, set(starts), anchors) for val in expr.inputs]
         self.shared = [val for val in dict.fromkeys([*used, *ends]) if val in starts and val not in given]
         inputs, kept = [*given, *self.shared], [val for val in saved if val not in starts]
-        returned = [*self._with_own_memory(results, [*inputs, *kept]), *kept, *checks]
-        self.forward = Call(extract(inputs, returned, anchors=anchors, symbols=recorder.symbols), title, streams)
-        self.checks = len(checks)
+        returned = [*self._with_own_memory(results, [*inputs, *kept, *changed]), *kept, *checks]
+        writes = list(
+            zip((given[position] for position in self.written), self._with_own_memory(changed, []), strict=True)
+        )
+        self.forward = Call(extract(inputs, returned, writes, anchors, recorder.symbols), title, streams)
+        self._checks = slice(len(returned) - len(checks), len(returned))
         if gradients:
             self.needs = list(map([*inputs, *returned].index, saved))
             self.backward = self._backward(gradients, saved, operands, f"the backward of {title}")
@@ -164,7 +171,9 @@ class Body:
         recorder.note_origin(self.forward.title)
         inputs = [*map(recorder.read, operands), *self.shared]
         results = recorder.b.apply_many(self.forward, *inputs)
-        recorder.checks += results[len(results) - self.checks :]
+        recorder.checks += results[self._checks]
+        for position, val in zip(self.written, results[self._checks.stop :], strict=True):
+            recorder.write(operands[position], val, ())
         if self.forward.streams:
             recorder.draws[object()] = results
         return [made.tensor(val) for made, val in zip(self.made, results, strict=False)], [*inputs, *results]

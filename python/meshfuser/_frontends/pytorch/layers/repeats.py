@@ -9,9 +9,8 @@ one read is different for it: its arguments, its attributes and hooks, and all o
 import logging
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +22,8 @@ from torch import Tensor, nn
 from meshfuser._base import _torch
 from meshfuser._core import Symbol, Val
 from meshfuser._frontends.pytorch.geometry import Geometry
-from meshfuser._frontends.pytorch.layers.body import Body, CallsDoNotSuit, NotCallable, record_gradients
+from meshfuser._frontends.pytorch.layers.body import Body, CallsDoNotSuit, Gradients, NotCallable, record_gradients
+from meshfuser._frontends.pytorch.layers.substitutes import Stateless, substitution
 from meshfuser._frontends.pytorch.layers.twins import Reads, Twin, noting_reads
 from meshfuser._frontends.pytorch.recorder import Recorder
 from meshfuser._frontends.pytorch.state import observer
@@ -39,16 +39,6 @@ MAX_ATTEMPTS = 4  # at a body for one class. Some models have two or three kinds
 _logger = logging.getLogger("meshfuser")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 Run = Callable[[Any], Any]  # runs a layer's Python on its positional and keyword arguments
-
-
-class Stateless:
-    """The base of an object that a model's frontend gives to layers in place of one that they would change."""
-
-    def for_layer(self, layer: nn.Module, siblings: Sequence[nn.Module], argument: Any) -> Any:
-        return argument
-
-
-substitute = ContextVar("substitute", default=Stateless())  # noqa: B039 (it has no state)
 
 
 class _CutOff(torch.autograd.Function):
@@ -140,7 +130,7 @@ class Repeats:
         except TypeError:
             return None
         is_plain = all(isinstance(x, (*_PLAIN, Symbol, Stateless)) for x in constants(structure))
-        if not is_plain or not {tuple, dict}.issuperset(classes(structure)):
+        if not is_plain or not all(kind in (tuple, dict) or issubclass(kind, Stateless) for kind in classes(structure)):
             return None
         tensors += {id(x): x for x in every}.values()
         for x in tensors:
@@ -152,11 +142,12 @@ class Repeats:
     def _call(self, module: nn.Module, arguments: Any, run: Run) -> Any:
         kind, tensors = type(module), list[Tensor]()
         with observer.paused():
-            given = partial(substitute.get().for_layer, module, self._siblings[kind])
+            given = partial(substitution.get().for_layer, module, self._siblings[kind])
             arguments = tuple(map(given, arguments[0])), {name: given(x) for name, x in arguments[1].items()}
             described = self._described(arguments, tensors)
             for layer in self._layers[kind] if described else ():
                 if (operands := self._operands_as_twin(layer, module, described, tensors)) is not None:
+                    substitution.get().note_twin(module, layer.module)
                     return self._called(layer, operands)
         if not described or self._attempts[kind] >= MAX_ATTEMPTS:
             return run(arguments)
@@ -170,16 +161,17 @@ class Repeats:
             self._is_within = False
 
     def _first(self, kind: type, arguments: Any, tensors: list[Tensor], run: Run) -> Any:
-        """Runs a class's first layer. If that changes its arguments, the others are not tried."""
-
-        def state() -> list[object]:
-            return [(self._recorder.traced(x).memory.val, len(_torch.gradient_hooks(x))) for x in tensors]
-
+        """Runs a class's first layer. If that hooks its arguments, the others are not tried."""
         self._has_run.add(kind)
-        before, result = state(), run(arguments)
-        if state() != before:
+        before, result = [len(_torch.gradient_hooks(x)) for x in tensors], run(arguments)
+        if [len(_torch.gradient_hooks(x)) for x in tensors] != before:
             self._attempts[kind] = MAX_ATTEMPTS
         return result
+
+    def _writes_apart(self, operands: Sequence[Tensor], written: Sequence[int], others: Collection[Memory]) -> bool:
+        """Tells whether each operand that is written shares its memory with nothing else that the layer reads."""
+        memories = [self._recorder.traced(x).memory for x in operands] if written else []
+        return all(memories.count(memories[i]) == 1 and memories[i] not in others for i in written)
 
     def _operands_as_twin(
         self, layer: _Layer, module: nn.Module, described: object, tensors: list[Tensor]
@@ -193,6 +185,8 @@ class Repeats:
         if any(self._recorder.read(operands[position]) is not val for position, val in layer.fixed.items()):
             return None
         if any(memory.val is not val for memory, val in layer.memories.items()):
+            return None
+        if not self._writes_apart(operands, layer.body.written, layer.memories):
             return None
         self._watch.reflect_on(part for key, part in twin.parts.items() if layer.watch.is_reflected(key))
         return operands
@@ -216,28 +210,39 @@ class Repeats:
             sibling = next(other for other in self._siblings[type(module)] if other is not module)
             watch, checks = Watch([(module, "the layer")]), len(recorder.checks)
             start = Memory(recorder.b.constant(0), Geometry(torch.bool, (), ()))  # all that the layer makes is younger
-        with recorder.noting_memories() as memories, noting_reads(module, sibling) as reads, watch.running():
+        with recorder.noting_memories() as touched, noting_reads(module, sibling) as reads, watch.running():
             result = run(given)
         with observer.paused():
-            of_inputs = {x.traced.memory for x in recorder.inputs}
+            theirs, of_inputs = (
+                [recorder.traced(x).memory for x in operands],
+                {x.traced.memory for x in recorder.inputs},
+            )
+            written = [position for position, memory in enumerate(theirs) if memory in touched.written]
             older = {
-                memory: val for memory, val in memories.items() if memory.serial < start.serial or memory in of_inputs
+                memory: val
+                for memory, val in touched.first.items()
+                if (memory.serial < start.serial or memory in of_inputs) and memory not in theirs
             }
             try:
-                is_unchanged = flatten(given, []) == structure and list(map(recorder.read, operands)) == held
-                if not (is_first_use and is_unchanged and self._has_twin(module, reads)):
+                if not (is_first_use and flatten(given, []) == structure and self._has_twin(module, reads)):
                     raise NotCallable("it has no twin, changes its arguments or shares its parameters")
-                self._require_purity(watch, module, operands, older)
+                if not touched.written.isdisjoint(older) or not self._writes_apart(operands, written, ()):
+                    raise NotCallable("it writes to a tensor that is not its own")
+                self._require_purity(watch, module, operands, {*held, *map(recorder.read, operands)})
                 outputs, shape, returned = self._outputs(result, list(cut.values()))
-                body = self._body(module, watch, start, operands, outputs, recorder.checks[checks:])
+                if written and any(x.requires_grad for x in [*outputs, *(operands[i] for i in written)]):
+                    raise NotCallable("it both writes to a tensor and has gradients")
+                gradients = self._gradients(watch, start, operands, outputs)
+                title, found = type(module).__name__, recorder.checks[checks:]
+                body = Body(recorder, title, start.val.id, operands, held, written, outputs, found, gradients)
             except NotCallable as reason:
                 _logger.debug("a %s is traced by itself: %s", type(module).__name__, reason)
                 return result
+            for memory in map(theirs.__getitem__, written):
+                memory.val = touched.first[memory]
             del recorder.checks[checks:]
             sources = set(between(body.shared, set(held).__contains__)[0])
             fixed = {position: val for position, val in enumerate(held) if val in sources}
-            theirs = {recorder.traced(x).memory for x in operands}
-            older = {memory: val for memory, val in older.items() if memory not in theirs}
             guards = watch.guards([x.captured for x in recorder.inputs if x.captured is not None])
             layer = _Layer(module, reads, watch, guards, described, own, kinds, fixed, older, body, shape, returned)
             self._layers[type(module)].append(layer)
@@ -247,16 +252,12 @@ class Repeats:
         others = (other for other in self._siblings[type(module)] if other is not module)
         return any(Twin(module, other, reads).matches for other in others)
 
-    def _require_purity(
-        self, watch: Watch, module: nn.Module, operands: Sequence[Tensor], older: dict[Memory, Val]
-    ) -> None:
-        """Raises unless a layer has changed nothing, and could reach its operands and its modules in one way only."""
+    def _require_purity(self, watch: Watch, module: nn.Module, operands: Sequence[Tensor], vals: set[Val]) -> None:
+        """Raises unless a layer has changed no Python state, and could reach its own parts in one way only."""
         recorder = self._recorder
         if reason := watch.impurity():
             raise NotCallable(reason)
-        if any(memory.val is not val for memory, val in older.items()):
-            raise NotCallable("it writes to a tensor that it has not made")
-        mine, vals = {id(x) for x in (*module.parameters(), *module.buffers())}, set(map(recorder.read, operands))
+        mine = {id(x) for x in (*module.parameters(), *module.buffers())}
         for x in (x for x in watch.tensors() if id(x) not in mine):
             is_recorded = isinstance(x, Traced) or recorder.has_captured(x)
             if (x.requires_grad and torch.is_grad_enabled()) or (is_recorded and recorder.read(x) in vals):
@@ -282,15 +283,9 @@ class Repeats:
             raise NotCallable("it does not return new tensors, at most one of which has a gradient")
         return new, structure, [places[id(x)] for x in every]
 
-    def _body(
-        self,
-        module: nn.Module,
-        watch: Watch,
-        start: Memory,
-        operands: list[Tensor],
-        outputs: list[Traced],
-        checks: list[Val],
-    ) -> Body:
+    def _gradients(
+        self, watch: Watch, start: Memory, operands: list[Tensor], outputs: list[Traced]
+    ) -> Gradients | None:
         recorder, gradients = self._recorder, None
         of_inputs = {x.traced.memory for x in recorder.inputs}
         is_new = all(x.memory.serial > start.serial and x.memory not in of_inputs for x in outputs)
@@ -305,4 +300,4 @@ class Repeats:
                 raise CallsDoNotSuit(reason)
             if any(memory.val is not val for memory, val in held.items()):
                 raise CallsDoNotSuit("a layer's backward writes to a tensor")
-        return Body(recorder, type(module).__name__, start.val.id, operands, outputs, checks, gradients)
+        return gradients

@@ -33,10 +33,10 @@ class Reads:
 
 
 class _Watched(Node):
-    """An integer that tells when its value is used."""
+    """An integer attribute that tells when its value is used."""
 
-    def __init__(self, value: int, on_use: Callable[[], None]) -> None:
-        self.value, self._on_use = value, on_use
+    def __init__(self, name: str, value: int, on_use: Callable[[], None]) -> None:
+        self.name, self.value, self._on_use = name, value, on_use
 
     @property
     def number(self) -> int:
@@ -44,9 +44,10 @@ class _Watched(Node):
         return self.value
 
 
-def peek(x: Any) -> int:
-    """Gives a layer's number to code whose effect on the trace does not depend on it."""
-    return x.node.value if is_varying(x) and isinstance(x.node, _Watched) else x
+def peek(x: Any, name: str) -> Any:
+    """Gives a number, without counting it as used if it is the attribute `name`, which a twin has its own of."""
+    is_watched = is_varying(x) and isinstance(x.node, _Watched) and x.node.name == name
+    return x.node.value if is_watched else int(x)
 
 
 def _differing_integers(layer: nn.Module, other: nn.Module) -> set[tuple[int, str]]:
@@ -68,7 +69,7 @@ def noting_reads(layer: nn.Module, sibling: nn.Module) -> Iterator[Reads]:
         note = partial(reads.values[id(module)].add, name)
         if (id(module), name) in numbers and type(value := object.__getattribute__(module, name)) is int:
             reads.integers[id(module)].add(name)
-            return as_int(_Watched(value, note))
+            return as_int(_Watched(name, value, note))
         note()
         return object.__getattribute__(module, name)
 

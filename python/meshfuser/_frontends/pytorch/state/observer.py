@@ -6,6 +6,7 @@ import sys
 import threading
 import warnings
 import weakref
+from builtins import id
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType

@@ -19,6 +19,7 @@ import io
 import sys
 import threading
 import weakref
+from builtins import id
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
