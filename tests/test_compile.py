@@ -263,6 +263,16 @@ def test_torch_compile_follows_sizes_and_numbers_that_change(without_compiler):
         assert_matches([compiled(*arguments)], function(*arguments))
 
 
+def test_a_call_with_several_results_runs_natively(monkeypatch):
+    def function(x, y):
+        return {"sum": x + y, "others": [x * y, (x - y).T]}
+
+    compiled, inputs = meshfuser.compile(function), torch.randn(2, 3, 4)
+    compiled(*inputs)
+    monkeypatch.setattr(compiled, "prepare", lambda *_: pytest.fail("it went through Python"))
+    torch.testing.assert_close(compiled(*inputs * 2), function(*inputs * 2))
+
+
 def test_a_repeated_call_runs_natively_until_anything_changes(monkeypatch):
     module, x = torch.nn.Linear(4, 4).requires_grad_(False), torch.randn(3, 4)
     compiled = meshfuser.compile(lambda x: module(x) * (2 if module.training else 3))

@@ -14,7 +14,7 @@ from meshfuser import DeviceMesh, FusionDefinition, ops
 from meshfuser._codegen import cxx
 from meshfuser._core import checks_started
 from support.dtensors import placed, through_dynamo, whole
-from support.programs import split
+from support.programs import assert_matches, split
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.ranks(2, 3)]
 
@@ -292,3 +292,18 @@ def test_threads_that_race_are_refused_and_never_mixed_up(mesh):
         list(pool.map(work, [1.0, 10.0, 100.0]))
     assert all("thread" in refusal for refusal in refusals)
     fd.check()
+
+
+@pytest.mark.ranks(2, 3)
+def test_ranks_agree_however_their_caches_differ(line, without_compiler):
+    """The first rank has fixed sizes in its trace and its plan, and the others have symbols."""
+
+    def function(x, w):
+        return (x @ w.T).softmax(0) / len(x)
+
+    compiled, w = meshfuser.compile(function), torch.randn(4, 6)
+    for rows in (5, 7, 2, 11, 1, 7):
+        if line.get_rank() == 0:
+            compiled = meshfuser.compile(function)
+        x = torch.randn(rows, 6)
+        assert_matches([whole(compiled(placed(x, line, Shard(0)), placed(w, line, Shard(1))))], function(x, w))

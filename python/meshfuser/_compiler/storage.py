@@ -120,7 +120,9 @@ def _build() -> str:
 
 def _described(definition: Definition, bodies: dict[Call, int]) -> Iterator[Any]:
     def describe(val: Val) -> tuple[Any, ...]:
-        return val.id, val.name, val.dtype, val.value, val.shape, val.broadcast, val.layout, val.domain.fingerprint()
+        # A constant's name and a domain's text show the values that symbols have now. A trace schedules no domain.
+        name, domain = val.value is None and val.name, not definition.is_from_torch and val.domain.fingerprint()
+        return val.id, name, val.dtype, val.value, val.shape, val.broadcast, val.layout, domain
 
     fusion = definition.fusion
     yield definition.is_from_torch, definition.is_class_api, list(map(describe, fusion.inputs))

@@ -86,7 +86,7 @@ def flatten(
     if isinstance(x, Tensor):
         tensors.append(x)
         return None
-    if (parts := _parts(x, opens(x))) is None:
+    if is_varying(x) or (parts := _parts(x, opens(x))) is None:
         return _constant(x)
     children, key, build = parts
     return Container((type(x), key), tuple(flatten(child, tensors, keeps, opens) for child in children), build)
