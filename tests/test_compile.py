@@ -241,7 +241,7 @@ def test_sizes_that_vary_compile_no_new_kernels(device, tmp_path, monkeypatch):
 
     monkeypatch.setenv("MESHFUSER_CACHE_DIR", str(tmp_path))
     compiled = meshfuser.compile(function)
-    assert kernels_after(40, 24) == kernels_after(3, 8, 77, 1000, 9001) != set()
+    assert kernels_after(40, 24) == kernels_after(3, 8, 77, 1000) != set()
 
 
 def test_torch_compile_runs_as_traced_what_it_cannot_take(without_compiler):

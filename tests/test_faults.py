@@ -20,9 +20,9 @@ SHORT_LIMIT = "os.environ['MESHFUSER_TIMEOUT'] = '2'\n"  # only once the first c
 STOP = "os.kill(os.getpid(), signal.SIGSTOP)"
 # It goes wrong between the check and the collective.
 IN_MID_CALL = """
-agreement = meshfuser._comm.world.world().agreement(tuple(range(all_ranks().size)))
-settle = agreement.settle
-agreement.settle = lambda: (settle(), rank == 1 and armed and {fault})
+check = meshfuser._comm.world.world().check(tuple(range(all_ranks().size)))
+settle = check.settle
+check.settle = lambda: (settle(), rank == 1 and armed and {fault})
 armed = False
 fd = type(fd)()
 with fd:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import meshfuser
 from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, TensorView, multidevice, ops, schedule
 from meshfuser._base.dtypes import TORCH_DTYPE
+from meshfuser._core import Cut, Layout
 from meshfuser._ir import definition
 from support.programs import X, define, split
 
@@ -161,9 +162,8 @@ def test_too_many_chunks_or_stripes():
     fd.fusion.outputs()[0].axis(0).parallelize(ParallelType.stream)
     with pytest.raises(RuntimeError, match="at most 4096"):
         fd.plan([x])
-    fd = define(lambda x: ops.slice(split(x, DeviceMesh([0, 1]), 0, inner=True), [1], [9]), x, static=True)
     with pytest.raises(RuntimeError, match="at most 16777216 stripes"):
-        fd.plan([x[: 2**39]])
+        Layout(DeviceMesh([0, 1]), [Cut(0, [2], 1)]).region(x.shape, 0)
 
 
 def test_an_input_whose_memory_is_gone():

@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 
-from meshfuser._base.symbols import (
-    pinned,
-)
+from meshfuser._base.symbols import pinned
 from meshfuser._core import DataType, Operator, Symbol, compute
 
 Number = bool | int | float | complex

@@ -6,11 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from meshfuser._base.symbols import (
-    maximum,
-    may_reach,
-    minimum,
-)
+from meshfuser._base.symbols import maximum, may_reach, minimum, typical
 from meshfuser._codegen.tiling import C_TYPE, Buffers, Tiling, most_kept, register_bytes, sweeps
 from meshfuser._codegen.transposes import transposition
 from meshfuser._core import DataType, Val
@@ -85,11 +81,12 @@ class Cpu:
         if matmul_of(nest):
             return Tiling(vector, width, matmul_task=MATMUL_TASK)
         steps = Tiling(vector, width).iterations(nest.reduced)
-        fits = steps <= SLOTS and not nest.chunk
-        keeps = fits and 0 < most_kept(sweeps(nest, keeps=True, keeps_loads=False)) <= MAX_KEPT
+        keeps = not nest.chunk and 0 < most_kept(sweeps(nest, keeps=True, keeps_loads=False)) <= MAX_KEPT
+        keeps = keeps and steps <= SLOTS  # last, since for a symbolic size it is a condition
         slots = -(-steps // SLOTS) * SLOTS if keeps or nest.band else 0
         groups = may_reach(points(nest.axes), WORTH_GROUPING) and vector is (nest.reduced or nest.parallel)[-1]
-        looks_ahead = fits and vector in nest.reduced and may_reach(nest.parallel[-1].extent, 2)
+        is_short = typical(steps) <= SLOTS and not nest.chunk
+        looks_ahead = is_short and vector in nest.reduced and may_reach(nest.parallel[-1].extent, 2)
         return Tiling(vector, width, slots=slots, keeps=keeps, groups=groups, looks_ahead=looks_ahead)
 
     def multiplies(self, matmul: MatmulProblem) -> bool:

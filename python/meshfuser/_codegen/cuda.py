@@ -7,10 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from meshfuser._base.dtypes import itemsize
-from meshfuser._base.symbols import (
-    maximum,
-    minimum,
-)
+from meshfuser._base.symbols import maximum, minimum
 from meshfuser._codegen.tiling import Buffers, Tiling, most_kept, register_bytes, sweeps
 from meshfuser._codegen.transposes import Transposition, transposition
 from meshfuser._core import Val

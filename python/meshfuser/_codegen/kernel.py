@@ -5,10 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from meshfuser._base.symbols import (
-    maximum,
-    may_reach,
-)
+from meshfuser._base.symbols import maximum, may_reach
 from meshfuser._codegen.expressions import Word
 from meshfuser._codegen.printer import Printer
 from meshfuser._codegen.tiling import Buffers, Target, Tiling, arranged

@@ -4,9 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from meshfuser._base.symbols import (
-    may_reach,
-)
+from meshfuser._base.symbols import may_reach
 from meshfuser._codegen.expressions import Alignment, Expressions, lanes_type
 from meshfuser._codegen.tiling import C_TYPE, Sweep, Tiling, dealt, group_size, sweeps
 from meshfuser._codegen.transposes import Transposition

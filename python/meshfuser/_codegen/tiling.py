@@ -7,9 +7,7 @@ from typing import Protocol, TypeVar
 
 from meshfuser._base.dtypes import itemsize
 from meshfuser._base.strides import Strides, dense_strides, span
-from meshfuser._base.symbols import (
-    typical,
-)
+from meshfuser._base.symbols import typical
 from meshfuser._codegen.transposes import Transposition
 from meshfuser._core import DataType, Val
 from meshfuser._loops.matmuls import MatmulProblem, matmul_axes, matmul_of

@@ -4,10 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from meshfuser._base.dtypes import itemsize
-from meshfuser._base.symbols import (
-    may_reach,
-    typical,
-)
+from meshfuser._base.symbols import may_reach, typical
 from meshfuser._loops.matmuls import matmul_of
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, points, reachable
 

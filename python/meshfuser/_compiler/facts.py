@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from meshfuser._base.symbols import (
-    current,
-    is_symbolic,
-)
+from meshfuser._base.symbols import current, is_symbolic
 from meshfuser._compiler.pipeline import Arguments
 from meshfuser._core import Cut, DataType, Expr, Fusion, Symbol, Val, Values
 from meshfuser._ir.call import PlannedCall

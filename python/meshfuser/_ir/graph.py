@@ -4,9 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from meshfuser._base.dtypes import Number, converted, number_dtype
-from meshfuser._base.symbols import (
-    current,
-)
+from meshfuser._base.symbols import current
 from meshfuser._core import DataType, Fusion, IterType, Layout, TensorDomain, Val
 from meshfuser._ir.factors import Factor, Factors
 from meshfuser._ir.op import Application, Op

@@ -10,11 +10,7 @@ import torch
 
 from meshfuser._base.dtypes import TORCH_DTYPE, Number, widened
 from meshfuser._base.strides import Strides
-from meshfuser._base.symbols import (
-    current,
-    is_symbolic,
-    pinned,
-)
+from meshfuser._base.symbols import current, is_symbolic, pinned
 from meshfuser._core import Cut, DataType, Expr, Partial, Replicate, Val
 from meshfuser._ir.factors import DYNAMIC, Factor, Factors
 from meshfuser._loops.builder import NestBuilder, Point

@@ -2,11 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from meshfuser._base.symbols import (
-    always_divides,
-    always_equal,
-    typical,
-)
+from meshfuser._base.symbols import always_divides, always_equal, typical
 from meshfuser._loops.columns import can_run, has_columns, is_outer, turned
 from meshfuser._loops.matmuls import matmul_axes, matmul_of
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Nodes, coalesced, points, rewritten

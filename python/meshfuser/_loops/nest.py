@@ -11,11 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from meshfuser._base.dtypes import itemsize
-from meshfuser._base.symbols import (
-    always_equal,
-    may_reach,
-    typical,
-)
+from meshfuser._base.symbols import always_equal, may_reach, typical
 from meshfuser._core import DataType, Val
 
 _serials = itertools.count()

@@ -8,9 +8,7 @@ import itertools
 from collections import defaultdict
 from dataclasses import replace
 
-from meshfuser._base.symbols import (
-    may_reach,
-)
+from meshfuser._base.symbols import may_reach
 from meshfuser._core import DataType
 from meshfuser._loops.builder import BOTH, CHOICE, WITHIN
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Nodes, Store, index_of, points, rewritten

@@ -5,9 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 from meshfuser._base.dtypes import itemsize
-from meshfuser._base.symbols import (
-    typical,
-)
+from meshfuser._base.symbols import typical
 from meshfuser._core import Expr, Fusion, Val
 from meshfuser._ops.assembly import Cat
 from meshfuser._ops.functions import cost

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 
 from meshfuser._base.dtypes import TORCH_DTYPE, Kind, Number, converted, kind, number_dtype
-from meshfuser._base.symbols import (
-    is_symbolic,
-)
+from meshfuser._base.symbols import is_symbolic
 from meshfuser._core import DataType, Expr, Val
 from meshfuser._ir.factors import Factors, einsum
 from meshfuser._ir.op import Integers, Op, Sample

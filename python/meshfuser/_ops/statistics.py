@@ -8,9 +8,7 @@ from typing import Any
 import torch
 
 from meshfuser._base.dtypes import TORCH_DTYPE, Kind, kind, widened
-from meshfuser._base.symbols import (
-    maximum,
-)
+from meshfuser._base.symbols import maximum
 from meshfuser._core import DataType, Val
 from meshfuser._ir.factors import Factors
 from meshfuser._ir.graph import Graph

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshfuser._base.strides import Strides, dense_strides
-from meshfuser._base.symbols import (
-    minimum,
-)
+from meshfuser._base.symbols import minimum
 from meshfuser._core import Cut, DataType, Expr, Val
 from meshfuser._ir.factors import DYNAMIC, Factor, Factors, einsum, own_factors, resized
 from meshfuser._ir.op import Division, Extent, Op, Ref, Sample, static

@@ -98,7 +98,9 @@ class Trace:
         if wanted.mesh:
             recorder.meshes[wanted.mesh] = None
         arguments = [(x, "an argument") for x in (*constants(structure), *classes(structure))]
-        watch = Watch(None if watched is None else [(x, "the function") for x in (function, *watched)] + arguments)
+        # Module's own attributes are noted at once, since `Repeats` replaces some of them while the function runs.
+        roots = [(x, "the function") for x in (torch.nn.Module, function, *(watched or ()))]
+        watch = Watch(None if watched is None else roots + arguments)
         try:
             with recording(recorder):
                 given: list[Any] = [self._stand_in(x, names.get(id(x), f"arg{i}")) for i, x in enumerate(tensors)]
