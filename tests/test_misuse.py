@@ -11,9 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import meshfuser
-from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, TensorView, multidevice, ops, schedule
+from meshfuser import (
+    DataType,
+    DeviceMesh,
+    FusionDefinition,
+    ParallelType,
+    TensorView,
+    _core,
+    multidevice,
+    ops,
+    schedule,
+)
 from meshfuser._base.dtypes import TORCH_DTYPE
-from meshfuser._core import Cut, Layout
 from meshfuser._ir import definition
 from support.programs import X, define, split
 
@@ -163,7 +172,7 @@ def test_too_many_chunks_or_stripes():
     with pytest.raises(RuntimeError, match="at most 4096"):
         fd.plan([x])
     with pytest.raises(RuntimeError, match="at most 16777216 stripes"):
-        Layout(DeviceMesh([0, 1]), [Cut(0, [2], 1)]).region(x.shape, 0)
+        _core.Layout(_core.DeviceMesh([0, 1], [2]), [_core.Cut(0, [2], 1)]).region(x.shape, 0)
 
 
 def test_an_input_whose_memory_is_gone():

@@ -48,6 +48,14 @@ def _flattened(inputs: Sequence[Any], options: CallOptions) -> tuple[list[Any], 
     return [x.wait() if isinstance(x, Tensor) and hasattr(x, "wait") else x for x in local], options
 
 
+def _share_memory(inputs: Sequence[Any], written: Collection[int]) -> bool:
+    """Tells whether the storage of an input at one of the `written` positions overlaps that of another."""
+    storages = {i: x.untyped_storage() for i, x in enumerate(inputs) if written and isinstance(x, Tensor)}
+    spans = {i: (x.data_ptr(), x.data_ptr() + x.nbytes()) for i, x in storages.items()}
+    pairs = ((spans[i], other) for i in written if i in spans for j, other in spans.items() if i != j)
+    return any(a[0] < b[1] and b[0] < a[1] for a, b in pairs)
+
+
 def _at_fixed_sizes(
     definition: Definition, checked: Arguments, options: CallOptions, sizes: Sequence[int]
 ) -> tuple[Definition, Arguments]:
@@ -63,6 +71,7 @@ class Executable:
 
     def _start_afresh(self, version: int) -> None:
         self._shaping = self.definition.shaping_inputs() if version >= 0 else []
+        self._written = [self.definition.input_positions[val] for val in self.definition.fusion.aliases if val]
         self._plans = Variants[tuple[LoadedPlan, Arguments]]()
         self._programs = Recent[Runnable](MAX_PROGRAMS)
         self._version = version
@@ -169,8 +178,10 @@ class Executable:
         try:
             flat, compile_seconds = list(inputs), 0.0
             key = self._key(flat, options)
-            if (runnable := self._programs.get(key)) is None:
+            if self._written or (runnable := self._programs.get(key)) is None:
                 flat, options = _flattened(flat, options)
+                if _share_memory(flat, self._written):
+                    options = replace(options, are_apart=False)
                 runnable, compile_seconds = self._found_or_compiled(flat, options)
             self.latest = runnable
             return runnable.run(flat, current_rules(), compile_seconds), runnable

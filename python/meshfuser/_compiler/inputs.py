@@ -31,6 +31,7 @@ class CallOptions:
     symbol_values: tuple[int, ...] = ()  # the inputs of the definition's symbols
     wrapper: CallWrapper | None = None  # is put around each library call
     model_arguments: int | None = None  # as in Arguments
+    are_apart: bool = True  # likewise
 
 
 def _check_scalar(title: str, val: Val, given: Any) -> None:
@@ -158,6 +159,7 @@ def check_kinds(
         unresolved=[i for i, x in tensors.items() if x.requires_grad or type(x) is not Tensor or i in lazy],
         lazy=lazy,
         ndims=[x.ndim if isinstance(x, Tensor) else 0 for x in inputs],
+        are_apart=options.are_apart,
         wrapper=options.wrapper,
     )
 

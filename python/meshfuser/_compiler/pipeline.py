@@ -43,6 +43,7 @@ class Arguments:
     unresolved: Sequence[int]  # likewise, of those that are not plain memory
     lazy: Sequence[int]  # and of those among them that are negated or conjugated, and so will be copied
     ndims: Sequence[int]  # of the tensors that were given, which for a rank outside their mesh are placeholders
+    are_apart: bool  # no input that is written shares its memory with another
     wrapper: CallWrapper | None = None
 
 
@@ -74,7 +75,9 @@ def lower(definition: Definition, arguments: Arguments) -> Lowered:
     sharded, annotated = decompose(bound, arguments.for_dtensors)
     local, target = localize(sharded, arguments.rank, arguments.strides, len(arguments.ranks) > 1), device.target
     kernel_dtypes = device.kernel_dtypes if arguments.fuses else ()
-    host = segment(local, arguments.strides, arguments.misaligned, kernel_dtypes, target.multiplies)
+    host = segment(
+        local, arguments.strides, arguments.misaligned, kernel_dtypes, target.multiplies, arguments.are_apart
+    )
     generated: dict[Step, Generated] = {}
     for program in (host, *host.bodies()):
         buffers = Buffers(program.strides, program.misaligned)

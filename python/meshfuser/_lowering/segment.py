@@ -15,6 +15,7 @@ from meshfuser._ir.call import PlannedCall
 from meshfuser._loops.builder import NestBuilder, Point, Stored, build_nest
 from meshfuser._loops.fuse import fuse
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node, Store, address, coalesced
+from meshfuser._lowering.in_place import with_stores_in_place
 from meshfuser._lowering.localize import has_effect
 from meshfuser._lowering.materialize import distinct, materialized
 from meshfuser._lowering.matmuls import Chooser, matmul_step
@@ -162,10 +163,12 @@ def segment(
     misaligned: Collection[int],
     kernel_dtypes: Collection[DataType],
     is_ours: Chooser,
+    are_apart: bool,
 ) -> HostProgram:
     """An op on any type outside `kernel_dtypes` becomes a library call, as does arithmetic on scalars.
 
     So does a matrix product, unless it `is_ours`. The `misaligned` inputs start at no multiple of 16 bytes.
+    Inputs `are_apart` if none that is written shares its memory with another.
     """
 
     def fusible(expr: Expr) -> bool:
@@ -192,7 +195,7 @@ def segment(
         strides = tuple(memory.strides.get(val, ()) for val in given.values())
         positions = tuple(position for position, val in given.items() if is_misaligned(val))
         if (key := (op.body, strides, positions)) not in programs:
-            programs[key] = segment(op.body, strides, positions, kernel_dtypes, is_ours)
+            programs[key] = segment(op.body, strides, positions, kernel_dtypes, is_ours, are_apart)
         program = programs[key]
         for val, inner in zip(expr.outputs, program.outputs, strict=False):
             memory.strides[val] = program.strides[inner]
@@ -237,11 +240,6 @@ def segment(
 
     pairs = list(zip(local.aliases, local.outputs, strict=True))
     returned, write_backs = [val for alias, val in pairs if not alias], [(a, val) for a, val in pairs if a]
-    return HostProgram(
-        local.inputs,
-        returned,
-        write_backs,
-        memory.strides,
-        schedule.steps(),
-        set(filter(is_misaligned, memory.strides)),
-    )
+    off_lines = set(filter(is_misaligned, memory.strides))
+    host = HostProgram(local.inputs, returned, write_backs, memory.strides, schedule.steps(), off_lines)
+    return with_stores_in_place(host, {val: base for val, (base, _) in memory.views.items()}) if are_apart else host

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import torch
@@ -124,6 +124,8 @@ class Assembler:
                 return _allocator(kind, self._device)
             case ins.RunOp():
                 return _library_call(action, self._device, check)
+            case ins.MakeView(shape, strides, 0):
+                return methodcaller("as_strided", shape, strides)
             case ins.MakeView(shape, strides, offset):
                 return lambda base: base.as_strided(shape, strides, base.storage_offset() + offset)
             case ins.Sum(op):
