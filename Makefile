@@ -68,7 +68,7 @@ sanitize: build
 	cp -r python/meshfuser build/sanitize/
 	cp build/sanitize/cmake/_core.*.so build/sanitize/meshfuser/
 	$(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys -n auto -k "not cuda" \
-		$(patsubst %,tests/test_%.py,ir misuse errors kernels kernel_forms products decoding sharding random_programs random_values streams threads)
+		$(patsubst %,tests/test_%.py,ir misuse errors kernels kernel_forms products decoding sharding random_programs random_values streams threads symbols in_place)
 	mpirun -np 2 env $(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys --only-mpi \
 		$(patsubst %,tests/mpi/test_%.py,collectives examples mailbox tensor_parallel)
 
@@ -98,6 +98,8 @@ bench: build
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/meshfuser run -n 2 benchmarks/cpu.py
 	$(BIN)/python benchmarks/planning.py
+	$(BIN)/meshfuser run -n 2 benchmarks/shapes.py
+	$(BIN)/python benchmarks/starting.py
 
 lint: build
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import pytest
 
 import meshfuser
 from meshfuser._reports.plan import Plan
+from support.forms import forms
 from support.processes import MESHFUSER, ROOT, needs_mpirun, run, script
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -51,6 +52,11 @@ def test_the_debugging_page_shows_the_real_message(tmp_path):
     page = ROOT / "docs/debugging.md"
     shown = re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL)[0]
     assert run(*MESHFUSER, "run", "-n", 3, script(tmp_path, examples(page)[0])).stdout.count(shown) == 3
+
+
+def test_the_architecture_page_shows_the_real_forms():
+    shown = re.findall(r"```(?:text|cpp)\n(.*?)\n```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    assert shown == [form.strip() for form in forms()]
 
 
 def test_no_other_module_looks_public():

@@ -43,6 +43,17 @@ def test_a_stream_on_an_input_runs_through_a_chain_chunk_by_chunk():
     assert shapes == [[[3, 4], [4, 5], [3, 5]], [[3, 5], [5, 7], [3, 7]]] * 2
 
 
+def test_a_stream_along_an_expanded_weight_whose_bias_is_added_later():
+    def ours(x, row, bias):
+        weight = ops.expand(ops.broadcast(row, [True, False]), [6, 4])
+        return chunked(ops.linear(split(x, LINE, 1), weight, bias), 1, 3)
+
+    def theirs(x, row, bias):
+        return F.linear(x, row.expand(6, 4), bias)
+
+    assert check_sharded(ours, theirs, torch.randn(5, 4), torch.randn(4), torch.randn(6))[0] == ["all_reduce"] * 3
+
+
 def test_streams_on_different_axes_make_two_loops():
     def ours(x, v, w):
         return chunked(ops.matmul(ops.matmul(x, chunked(v, 1, 2)), w), 0, 2)

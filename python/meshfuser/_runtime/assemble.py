@@ -23,7 +23,7 @@ from meshfuser._runtime.backend import backend
 from meshfuser._runtime.buffers import arena
 from meshfuser._runtime.collectives import exchange, shared_seed, summer
 from meshfuser._runtime.instructions import Action, Listing, TensorType
-from meshfuser._runtime.memory import allocator
+from meshfuser._runtime.memory import allocator, release_holes
 from meshfuser._sharding.overlap import Phase
 
 NativeAction = KernelCall | Callable[..., Any] | None
@@ -142,6 +142,7 @@ class Assembler:
 
     def assemble(self, values: Values, check: ConsistencyCheck | None) -> Program:
         """Makes the program for some sizes. All ranks must do so together, always with the same `check`."""
+        release_holes()
         if not self._latest:
             self._connect()
         natives = self._latest.copy() or [None] * len(self.listing.actions)

@@ -16,9 +16,17 @@ POOLED_BYTES = 1 << 20  # the C library keeps smaller blocks for reuse itself
 # From here on, fresh memory is asked for in huge pages, as NumPy does. Faulting it in 4 KiB at a time takes longer
 # than most kernels do.
 HUGE_BYTES = 4 << 20
+PROGRAMS_PER_RELEASE = 32
+_programs = itertools.count(1)
 _libc = ctypes.CDLL(None)
 _madvise = _libc.madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def release_holes() -> None:
+    """Is called for each new size. Its program settles in the holes that tensors leave, and would grow the heap."""
+    if next(_programs) % PROGRAMS_PER_RELEASE == 0 and hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
 
 
 def _fresh_storage(size: int) -> UntypedStorage:

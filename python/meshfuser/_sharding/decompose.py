@@ -99,7 +99,10 @@ class _Decomposer:
         ports = [port for port in range(count) if port != bias]
         operands = [self.operand(inputs[port], work.operand(port).within(windows[port])) for port in ports]
         if bias is not None:
-            call = replace(call, factors=op.factors(*operands))
+            stretched = {(port, dim) for port, dim in call.factors.stretched if port != bias}
+            call = replace(
+                call, factors=replace(call.factors, operands=call.factors.operands[:bias], stretched=stretched)
+            )
         if work.reduces and isinstance(op, Reduction) and op.accumulator is not op.dtype:
             # Partial results stay wide: they may overflow a small float although their total does not.
             operands, dtype = [graph.cast(operands[0], op.dtype)], op.accumulator

@@ -64,7 +64,7 @@ class Table:
         return cls(items, kind.__name__, holds_attributes=True, of_class=kind)
 
     def copy(self) -> dict[Any, Any]:
-        return dict(dict.items(self.items))
+        return dict(dict.items(self.items)) if dict.__len__(self.items) else {}
 
     def is_untouched(self) -> bool:
         """Tells quickly whether it has the very keys and values that it had, in the same order."""

@@ -214,7 +214,12 @@ class Walk:
     def _go_on(self) -> None:
         while self._stack:
             x, name = self._stack.pop()
-            if issubclass(type(x), _MACHINERY) or x is sys.modules:
+            if type(x) in (dict, OrderedDict) and not x:  # most of what a model holds: a dozen for each module
+                if id(x) not in self._objects:
+                    self._objects[id(x)] = x
+                    self.dicts.append(Table(x, str(name), holds_attributes=False))
+                continue
+            if x is None or issubclass(type(x), _MACHINERY) or x is sys.modules:
                 continue
             is_new, name = id(x) not in self._objects, str(name)
             if name not in self.names[id(x)]:
