@@ -106,4 +106,5 @@ def test_the_ops_page_lists_exactly_the_ops():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#]+)", page.read_text()))
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#]+)", prose))
