@@ -1,5 +1,6 @@
 """Symbolic sizes: their arithmetic, and functions that are traced with them."""
 
+import contextlib
 import gc
 import math
 import operator
@@ -94,7 +95,22 @@ def test_the_third_shape_costs_no_trace_and_no_plan(name, work):
         check(compiled, GENERAL[name], shape)
 
 
+def pairs_if_possible(x):
+    try:
+        return x.view(len(x[0, 0]), -1, 2 * x.size(0)).sum(1)
+    except RuntimeError:
+        return x * 3
+
+
+def broadcast_if_possible(x):
+    with contextlib.suppress(RuntimeError):
+        return x + torch.ones(6, 4)
+    return x * 3
+
+
 PARTICULAR = {
+    "a caught error of a view": pairs_if_possible,
+    "a caught error of an op": broadcast_if_possible,
     "a branch": lambda x: x * 2 if x.shape[1] > 8 else x.sin(),
     "a remainder": lambda x: x * 2 if x.shape[1] % 3 else x.sin(),
     "a plain function": lambda x: x / math.sqrt(x.shape[1]),
@@ -133,6 +149,11 @@ def test_sizes_that_are_returned_or_stored_are_plain(without_compiler):
     compiled = meshfuser.compile(lambda x: (x + 1, x.shape, x.numel() / 2))
     for rows in (3, 4, 9, 6):
         assert repr(compiled(torch.ones(rows, 2))[1:]) == f"(torch.Size([{rows}, 2]), {float(rows)})"
+
+
+def test_a_size_in_a_closure_is_plain(without_compiler):
+    compiled = meshfuser.compile(lambda x: (x + 1, (lambda n: lambda: n)(x.size(0))))
+    assert [repr([compiled(torch.ones(rows))[1]()]) for rows in (3, 4, 9)] == ["[3]", "[4]", "[9]"]
 
 
 def test_sizes_that_do_not_fit_raise_as_in_eager_mode(without_compiler):

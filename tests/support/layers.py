@@ -465,6 +465,48 @@ def _skip_most(self):
     self.skips = self.number > 0
 
 
+def _with_skips(self, x):
+    x = x * 1
+    for layer in self.layers:
+        x = layer(x, None).mul_(0.5) + x
+    return x
+
+
+_Skipping = type("Skipping", (Stack,), {"forward": _with_skips})
+
+
+@habit(OTHERS)
+def each_layer_overwrites_an_argument_that_has_a_gradient():
+    return stack_of(lambda self, x, _: self.branch(x.mul_(0.5).clone()), model=_Skipping)
+
+
+@habit(OTHERS)
+def the_caller_overwrites_an_argument_that_a_layer_returned():
+    return stack_of(lambda self, x, _: x, model=_Skipping)
+
+
+@habit(OTHERS)
+def a_later_layer_hooks_its_argument():
+    def forward(self, x, _):
+        if self.number == 1:
+            x.register_hook(lambda gradient: gradient * 2)
+        return self.branch(x)
+
+    return stack_of(forward, model=_Skipping)
+
+
+@habit(OTHERS)
+def only_the_backward_reads_what_differs():
+    def forward(self, x, _):
+        y = self.branch(x)
+        y.register_hook(lambda gradient: gradient * self.gain)
+        return x + y
+
+    model = stack_of(forward)
+    model.layers[4].gain = 3.0
+    return model
+
+
 @habit(OTHERS)
 def checkpoints():
     def forward(self, x):

@@ -90,6 +90,7 @@ class Compiled:
         self._makes_calls = True
         self._identified: dict[Hashable, list[int]] = {}  # by key, the positions of arguments whose identity matters
         self._fixed_forms: set[Hashable] = set()  # those that could not be traced with symbols
+        self._flat_forms: set[Hashable] = set()  # and those that could not be traced with calls
         self._is_starting_again = False
         self._forget()
 
@@ -140,7 +141,7 @@ class Compiled:
                     trace = self._trace(form, sizes, structure, tensors, names, rules is None)
             except CallsDoNotSuit:
                 _logger.debug("a trace starts again, with each layer by itself", exc_info=True)
-                self._makes_calls = False
+                self._flat_forms.add(form)
                 return self.prepare(args, kwargs, kept)
             except IdentityMatters as matter:
                 self._identified[key] = [position for position, x in enumerate(tensors) if id(x) in matter.ids]
@@ -184,7 +185,7 @@ class Compiled:
             names,
             self._outputs,
             self._watched,
-            makes_calls=makes_calls and self._makes_calls,
+            makes_calls=makes_calls and self._makes_calls and form not in self._flat_forms,
         )
         changed = self._traces.changed(form, sizes)
         if not (changed and self.may_vary) or form in self._fixed_forms:

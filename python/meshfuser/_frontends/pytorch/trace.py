@@ -121,7 +121,7 @@ class Trace:
             raise Untraceable(f"the function stores tensors in the {holders[0]} that it was given. Return them instead")
         if any(watch.has_listed(self.inputs[i].captured) for i in self.copied_back + self.overwritten):
             refuse_values("tolist()")
-        if symbols and watch.may_test_exact_types():
+        if symbols and watch.may_tell_symbols_apart():
             raise Untraceable("the function may tell a symbolic size from an int")
         self.returned = [len(chosen) + ~place if place < 0 else place for place in places]
         self.definition = self._definition(chosen, checks)

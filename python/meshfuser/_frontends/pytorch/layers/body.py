@@ -1,6 +1,7 @@
 """Takes what one run of a layer recorded out of the trace, as the bodies of a forward and a backward call."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +56,9 @@ class Gradients:
     operands_read: list[int]
 
 
-def record_gradients(recorder: Recorder, output: Traced, operands: Sequence[Tensor]) -> Gradients:
+def record_gradients(
+    recorder: Recorder, output: Traced, operands: Sequence[Tensor], watching: AbstractContextManager[None]
+) -> Gradients:
     """Records the backward from `output` to those `operands` that require one, and goes no further."""
     b, wanted = recorder.b, {position: x for position, x in enumerate(operands) if x.requires_grad}
     with recorder.aside(), as_leaves([x for x in wanted.values() if not isinstance(x, Traced)]):
@@ -64,9 +67,10 @@ def record_gradients(recorder: Recorder, output: Traced, operands: Sequence[Tens
         edges = gradient_edges(list(wanted.values()))
         with torch.autograd.set_multithreading_enabled(False), torch.autocast(output.device.type, enabled=False):
             try:
-                found = torch.autograd.grad([output], edges, [given], retain_graph=True, allow_unused=True)
+                with watching:
+                    found = torch.autograd.grad([output], edges, [given], retain_graph=True, allow_unused=True)
             except RuntimeError as error:  # it matters only if the whole trace's backward meets it too
-                raise NotCallable(str(error)) from error
+                raise CallsDoNotSuit(str(error)) from error
         tensors = {position: recorder.traced(x) for position, x in zip(wanted, found, strict=True) if x is not None}
         read = [i for i, x in enumerate(operands) if recorder.traced(x).memory in recorder.memories_read]
         vals = {position: recorder.read(x) for position, x in tensors.items()}

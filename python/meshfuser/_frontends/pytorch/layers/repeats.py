@@ -41,19 +41,9 @@ _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 Run = Callable[[Any], Any]  # runs a layer's Python on its positional and keyword arguments
 
 
-class _CutOff(torch.autograd.Function):
-    """The same tensor, behind a node at which a layer's own backward can stop."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Traced) -> Tensor:
-        ctx.set_materialize_grads(False)
-        alias = Traced.of(x.geometry, x.device, x.memory, x.val, x.mesh, x.is_local)
-        alias.base = x.base
-        return alias
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+def _cut_off(x: Tensor) -> Tensor:
+    """Gives a view of an argument, at whose node a layer's own backward can stop."""
+    return torch.ops.aten.alias.default(x) if x.requires_grad and torch.is_grad_enabled() else x
 
 
 @dataclass(frozen=True)
@@ -201,7 +191,7 @@ class Repeats:
         with observer.paused():
             own = list({id(x): x for x in (*module.parameters(), *module.buffers())}.values())
             is_first_use = not any(x.requires_grad and (recorder.has_captured(x) or x.grad_fn) for x in own)
-            cut = {id(x): _CutOff.apply(x) if x.requires_grad and torch.is_grad_enabled() else x for x in tensors}
+            cut = {id(x): _cut_off(x) for x in tensors}
             every: list[Tensor] = []
             structure = flatten(arguments, every)
             given = rebuild(with_torchs_sizes(structure), (cut[id(x)] for x in every))
@@ -213,10 +203,12 @@ class Repeats:
         with recorder.noting_memories() as touched, noting_reads(module, sibling) as reads, watch.running():
             result = run(given)
         with observer.paused():
-            theirs, of_inputs = (
-                [recorder.traced(x).memory for x in operands],
-                {x.traced.memory for x in recorder.inputs},
-            )
+            views: list[Any] = [view for view, x in zip(cut.values(), tensors, strict=True) if view is not x]
+            is_marked = any(_torch.gradient_hooks(view) or view.users_attributes() for view in views)
+            if views and (is_marked or watch.impurity()):
+                raise CallsDoNotSuit("a layer may have told the view that it got from the tensor that it was given")
+            theirs = [recorder.traced(x).memory for x in operands]
+            of_inputs = {x.traced.memory for x in recorder.inputs}
             written = [position for position, memory in enumerate(theirs) if memory in touched.written]
             older = {
                 memory: val
@@ -232,7 +224,7 @@ class Repeats:
                 outputs, shape, returned = self._outputs(result, list(cut.values()))
                 if written and any(x.requires_grad for x in [*outputs, *(operands[i] for i in written)]):
                     raise NotCallable("it both writes to a tensor and has gradients")
-                gradients = self._gradients(watch, start, operands, outputs)
+                gradients = self._gradients(module, start, operands, outputs)
                 title, found = type(module).__name__, recorder.checks[checks:]
                 body = Body(recorder, title, start.val.id, operands, held, written, outputs, found, gradients)
             except NotCallable as reason:
@@ -284,7 +276,7 @@ class Repeats:
         return new, structure, [places[id(x)] for x in every]
 
     def _gradients(
-        self, watch: Watch, start: Memory, operands: list[Tensor], outputs: list[Traced]
+        self, module: nn.Module, start: Memory, operands: list[Tensor], outputs: list[Traced]
     ) -> Gradients | None:
         recorder, gradients = self._recorder, None
         of_inputs = {x.traced.memory for x in recorder.inputs}
@@ -294,10 +286,12 @@ class Repeats:
             raise NotCallable("it returns a view")
         for output in (x for x in outputs if x.requires_grad):
             held = {x.traced.memory: x.traced.memory.val for x in recorder.inputs}
-            with observer.resumed(), watch.running():
-                gradients = record_gradients(recorder, output, operands)
-            if reason := watch.impurity():
-                raise CallsDoNotSuit(reason)
+            watch = Watch([(module, "the layer")])
+            with observer.resumed():
+                gradients = record_gradients(recorder, output, operands, watch.running())
+            # A hook or a custom backward may read what differs between layers, or what changes before it really runs.
+            if watch.has_run_anything():
+                raise CallsDoNotSuit("a layer's backward runs Python")
             if any(memory.val is not val for memory, val in held.items()):
                 raise CallsDoNotSuit("a layer's backward writes to a tensor")
         return gradients

@@ -24,6 +24,7 @@ from meshfuser._frontends.pytorch.values import Traced, Untraceable, refuse_valu
 TraceFunction = Callable[[FrameType, Any, Any], Any]
 # What runs within these belongs to no call: an import happens once, and a message only while the function is traced.
 _ONE_TIME_FILES = ("<frozen importlib._bootstrap>", logging.__file__, warnings.__file__)
+_ERRORS_OF_OPS = RuntimeError, ValueError, IndexError, TypeError, AssertionError, ArithmeticError
 # It looks attributes up by name for others, whose code has the names.
 _MODULE_FILE = torch.nn.modules.module.__file__
 
@@ -38,6 +39,7 @@ active = _Active()
 class Observer:
     def __init__(self, walk: Walk) -> None:
         self.is_complete = True  # unless a debugger has taken over the trace function
+        self.has_seen_an_error = False  # in a function that can catch one
         self.walk = walk
         self._is_reflective: dict[tuple[int, int], bool] = {}  # by the ids of some code and of its globals
         self._skipped: FrameType | None = None
@@ -77,7 +79,7 @@ class Observer:
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
         ours = None if self._skipped else self._look_at(frame)
         if self._previous is None:
-            frame.f_trace_lines = frame is not self._skipped
+            frame.f_trace_lines = frame is not self._skipped and ours != self._in_code_that_catches
             return ours
         theirs = self._previous(frame, event, argument)  # a debugger's, or that of a tool for coverage
         sys.settrace(self._hook)  # which may have put itself back
@@ -102,7 +104,8 @@ class Observer:
         if id(code) in self.walk.cached_code:
             return self._in_cached_function
         if not self._is_reflective[key]:
-            return None
+            catches = code.co_exceptiontable and not is_infrastructure(code.co_filename)
+            return self._in_code_that_catches if catches else None
         self._in_reflective_code(frame, "call", None)
         return None if is_infrastructure(code.co_filename) else self._in_reflective_code
 
@@ -127,12 +130,18 @@ class Observer:
                     "later calls would not do. Use it outside the function"
                 )
 
+    def _in_code_that_catches(self, frame: FrameType, event: str, argument: Any) -> TraceFunction:
+        self.has_seen_an_error |= event == "exception" and issubclass(argument[0], _ERRORS_OF_OPS)
+        return self._in_code_that_catches
+
     def _in_reflective_code(self, frame: FrameType, event: str, argument: Any) -> TraceFunction:
+        self._in_code_that_catches(frame, event, argument)
         self.walk.reflect_on(frame.f_locals.values())
         return self._in_reflective_code
 
     def _in_cached_function(self, frame: FrameType, event: str, result: Any) -> TraceFunction:
         """Later calls get its result from the cache, so the tensors in that must become real."""
+        self._in_code_that_catches(frame, event, result)
         if self._is_reflective[id(frame.f_code), id(frame.f_globals)]:
             self._in_reflective_code(frame, event, result)
         if event == "return":

@@ -64,3 +64,8 @@ def reachable(roots: Iterable[Any], through_code: bool = True) -> Iterator[Any]:
 def holds_traced(root: Any) -> bool:
     """Tells whether a stand-in for a tensor or for a size is within an object."""
     return any(isinstance(x, Traced) or is_varying(x) for x in reachable([root], through_code=False))
+
+
+def holds_symbols(root: Any) -> bool:
+    """Tells whether a symbolic size is within an object, or among the variables of a function there."""
+    return any(map(is_varying, reachable([root])))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from meshfuser._frontends.pytorch.state import holders, observer
 from meshfuser._frontends.pytorch.state.guards import Guards, is_same
 from meshfuser._frontends.pytorch.state.holders import MISSING, Slot, Table
-from meshfuser._frontends.pytorch.state.reach import holds_traced
+from meshfuser._frontends.pytorch.state.reach import holds_symbols, holds_traced
 from meshfuser._frontends.pytorch.state.walk import Walk
 from meshfuser._frontends.pytorch.state.writes import Change, Write
 from meshfuser._frontends.pytorch.structures import Structure, constants, flatten
@@ -87,9 +87,9 @@ class Watch:
         """Tells whether the function may have asked if an argument is some tensor that it knows."""
         return self._walk.usage.compares_identities and (isinstance(x, nn.Parameter) or self._walk.has_met(x))
 
-    def may_test_exact_types(self) -> bool:
-        """Tells whether the user's code may have asked `type(size) is int`, which a symbolic size would fail."""
-        return self._walk.usage.tests_exact_types
+    def may_tell_symbols_apart(self) -> bool:
+        """Tells whether the code may have asked `type(size) is int`, or caught an error that depends on sizes."""
+        return self._walk.usage.tests_exact_types or self._observer.has_seen_an_error
 
     def has_run(self, function: Any) -> bool:
         return self._walk.has_run(function.__code__)
@@ -101,6 +101,9 @@ class Watch:
 
     def has_met(self, x: Any) -> bool:
         return self._walk.has_met(x)
+
+    def has_run_anything(self) -> bool:
+        return bool(self._walk.watched_functions) or not self._observer.is_complete
 
     def has_other_names(self, x: Any) -> bool:
         """Tells whether an object was met in more places than one, such as in a list of special layers."""
@@ -185,7 +188,7 @@ class Watch:
             self._pinned.add(id(constant))
             if isinstance(constant, str) and TRACED in constant:
                 raise Untraceable(f"{what} as text, but their values are not known yet. Format them outside it")
-            if not self._walk.has_met(constant) and holds_traced(constant):
+            if not self._walk.has_met(constant) and (holds_traced(constant) or holds_symbols(constant)):
                 raise Untraceable(f"{what} in a {type(constant).__name__}. Use a tuple, list, dict or dataclass")
         return structure
 
