@@ -19,7 +19,6 @@ def test_habits(make, without_compiler, monkeypatch):
 
 def test_calls_through_kernels(target, monkeypatch):
     calls = count_calls(monkeypatch)
-    monkeypatch.setattr(layers, "SHAPES", layers.SHAPES[:3])
     assert_same_as_eager(layers.the_gradient_of_a_sum, lambda x: meshfuser.compile(x.to(target.device)), target.device)
     assert len(calls) == 2 * (DEPTH - 1) and len(set(calls)) == 2  # with plain sizes, and then with symbols
 

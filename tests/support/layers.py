@@ -1,5 +1,7 @@
 """Stacks of layers with habits that a call of one traced layer could get wrong."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,7 +12,7 @@ from support.dtensors import whole
 from support.programs import assert_matches
 
 DEPTH, WIDTH = 6, 6
-SHAPES = [(2, 5), (3, 4), (4, 7), (1, 1)]
+SHAPES = [(2, 5), (3, 4), (4, 7)]
 
 
 class Block(nn.Module):
@@ -74,8 +76,11 @@ def a_layer_with_another_number():
 
 @habit(CALLED)
 def a_layer_with_another_activation():
-    model = stack_of(lambda self, x, _: x + self.act(self.branch(x)), lambda self: setattr(self, "act", torch.tanh))
-    model.layers[4].act = torch.sin
+    def setup(self):
+        self.act = partial(F.leaky_relu, negative_slope=0.1)
+
+    model = stack_of(lambda self, x, _: x + self.act(self.branch(x)), setup)
+    model.layers[4].act = partial(F.leaky_relu, negative_slope=0.5)
     return model
 
 

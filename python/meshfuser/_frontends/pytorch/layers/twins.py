@@ -100,6 +100,8 @@ class Twin:
             return len(a) == len(b) and all(map(self._is_alike, a, b))
         if type(a) in (dict, OrderedDict):
             return len(a) == len(b) and (not a or self._is_alike(list(a.items()), list(b.items())))
+        if type(a) is partial:  # such as an activation with an option
+            return self._is_alike((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
         return is_same(b, a)
 
     def _pair(self, a: nn.Module | Tensor, b: Any) -> bool:
