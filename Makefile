@@ -23,6 +23,7 @@ export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 # Installing builds the extension too. Only a make that starts afterwards sees that it need not be built again.
 build: .venv/installed
 	@$(MAKE) -s .venv/built
+	@$(BIN)/python -m compileall -q python  # as pip does for a package, and not for an editable one
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """How the time to trace and plan grows with the number of ops and of layers."""
 
 import contextlib
+import gc
 import io
 import math
 import multiprocessing
@@ -66,9 +67,7 @@ def first_step(layers: int) -> float:
 
 
 def in_a_new_process(function, *arguments) -> float:
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["__main__"])
-    with processes.Pool(1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1, initializer=gc.collect) as pool:
         return pool.apply(function, arguments)
 
 

@@ -135,6 +135,7 @@ class Repeats:
             given = partial(substitution.get().for_layer, module, self._siblings[kind])
             arguments = tuple(map(given, arguments[0])), {name: given(x) for name, x in arguments[1].items()}
             described = self._described(arguments, tensors)
+        with observer.paused(), _torch.without_function_modes():
             for layer in self._layers[kind] if described else ():
                 if (operands := self._operands_as_twin(layer, module, described, tensors)) is not None:
                     substitution.get().note_twin(module, layer.module)

@@ -92,14 +92,16 @@ class Twin:
         self.matches = self._is_alike(model, layer)
 
     def _is_alike(self, a: Any, b: Any) -> bool:
-        if isinstance(a, nn.Module | Tensor):
-            return self._pair(a, b)
         if type(a) is not type(b):
             return False
+        if a is MISSING:
+            return True
         if type(a) in (list, tuple):
             return len(a) == len(b) and all(map(self._is_alike, a, b))
         if type(a) in (dict, OrderedDict):
             return len(a) == len(b) and (not a or self._is_alike(list(a.items()), list(b.items())))
+        if isinstance(a, nn.Module | Tensor):
+            return self._pair(a, b)
         if type(a) is partial:  # such as an activation with an option
             return self._is_alike((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
         return is_same(b, a)
@@ -108,7 +110,7 @@ class Twin:
         if id(a) in self.parts:
             return self.parts[id(a)] is b
         is_fixed = id(a) in self._reads.identified or (isinstance(a, Tensor) and id(a) not in self._reads.operands)
-        if type(a) is not type(b) or id(b) in self._taken or (is_fixed and a is not b):
+        if id(b) in self._taken or (is_fixed and a is not b):
             return False
         self.parts[id(a)] = b
         self._taken.add(id(b))

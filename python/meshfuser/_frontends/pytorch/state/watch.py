@@ -135,7 +135,8 @@ class Watch:
     def _tables(self) -> Iterator[tuple[Table, Iterable[Any] | None]]:
         """Yields each table, with the keys that may have been written, unless all may."""
         for table in self._walk.dicts:
-            yield table, None
+            if table.before or dict.__len__(table.items):  # most are a module's hooks, of which there are none
+                yield table, None
         for namespace in self._walk.namespaces.values():
             yield namespace.table, None if namespace.is_open else sorted(namespace.names)
 
