@@ -180,6 +180,7 @@ def test_a_thousand_shapes_leave_no_more_objects_than_half_as_many(without_compi
     for rows in range(1, 1001):
         compiled(torch.ones(rows, 3, requires_grad=True)).sum().backward()
         if rows % 500 == 0:
-            gc.collect()
+            for _ in range(4):  # each collection stops tracking only one more level of nested tuples
+                gc.collect()
             counts.append(len(gc.get_objects()))
     assert counts[1] - counts[0] < 100
