@@ -57,6 +57,12 @@ def in_shared_order(ends: Sequence[Val], starts: Collection[Val], anchors: Colle
     return list(order)
 
 
+def in_order_of_use(ends: Sequence[Val], starts: Collection[Val], anchors: Collection[Val]) -> list[Val]:
+    """Lists the `starts` that `ends` need, in an order that is the same on every rank, however each has made them."""
+    used = [val for expr in in_shared_order(ends, starts, anchors) for val in expr.inputs]
+    return [val for val in dict.fromkeys([*used, *ends]) if val in starts]
+
+
 def copy_ops(definition: Definition, exprs: Iterable[Expr], twins: dict[Val, Val]) -> None:
     """Applies the ops of another graph to the `twins` of their operands, and adds their results to those."""
     for expr in exprs:

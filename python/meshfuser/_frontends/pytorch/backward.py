@@ -22,7 +22,7 @@ from meshfuser._frontends.pytorch.state.watch import Watch
 from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable
 from meshfuser._ir.definition import Definition
-from meshfuser._ir.subgraphs import between, extract, in_shared_order
+from meshfuser._ir.subgraphs import between, extract, in_order_of_use
 from meshfuser._sharding.reshard import resolved
 
 Present = tuple[bool, ...]  # which outputs have a gradient
@@ -129,10 +129,7 @@ class Backward:
         # The graph cannot tell an input from its clone, but the memory that autograd read can.
         unread = {x.val for x in self._recorder.inputs if x.traced.memory not in self._recorder.memories_read}
         self.copied = (chosen & unread) | (chosen - read).intersection(self._stored)
-        # They go in the order of their uses, since ranks may have made them in another.
-        order = in_shared_order(recorded.ends, chosen | given, recorded.tangents)
-        used = [val for expr in order for val in expr.inputs]
-        self.saved = [val for val in dict.fromkeys([*used, *recorded.ends]) if val in chosen]
+        self.saved = [val for val in in_order_of_use(recorded.ends, chosen | given, recorded.tangents) if val in chosen]
 
     def _record(self, present: Present, watching: AbstractContextManager[None]) -> _Recorded:
         if present in self._recorded:

@@ -28,7 +28,7 @@ from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.arguments import form_and_sizes, symbolic_geometries
 from meshfuser._frontends.pytorch.calls import CompiledCall, CompiledTrace, unwrapped, with_known_placements
 from meshfuser._frontends.pytorch.layers.body import CallsDoNotSuit
-from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
+from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME, settings
 from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.state.writes import Write
 from meshfuser._frontends.pytorch.structures import Structure, flatten, rebuild
@@ -44,13 +44,6 @@ TRACES_BEFORE_WARNING = 3  # in a row, each because the call before had changed 
 
 
 _logger = logging.getLogger("meshfuser")
-
-
-def _settings() -> tuple[object, ...]:
-    autocast = _torch.is_any_autocast_enabled() and tuple(
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
-    )
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
 
 
 def _names(function: Any, watched: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, str]:
@@ -112,7 +105,7 @@ class Compiled:
             structure = flatten((args, kwargs), tensors := [], lambda x: id(x) in kept)
             found = unwrapped(tensors)
         shards, key = found
-        key = key, structure, rules is None, _settings()
+        key = key, structure, rules is None, settings()
         latest_key, calls = self._latest
         if key != latest_key:  # comparing is several times as fast as hashing
             self._latest = key, (calls := self._calls.get(key) or [])

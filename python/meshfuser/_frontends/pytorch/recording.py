@@ -69,3 +69,11 @@ def recording(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(Composites(recorder))
         stack.enter_context(recorder)
         yield
+
+
+def settings() -> tuple[object, ...]:
+    """Gives the settings of torch's that decide which ops a function dispatches."""
+    autocast = _torch.is_any_autocast_enabled() and tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
+    )
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast

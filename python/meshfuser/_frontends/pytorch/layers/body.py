@@ -17,7 +17,7 @@ from meshfuser._frontends.pytorch.saving import is_free, worth_saving
 from meshfuser._frontends.pytorch.state import observer
 from meshfuser._frontends.pytorch.values import Memory, Traced
 from meshfuser._ir.call import Call
-from meshfuser._ir.subgraphs import between, extract, in_shared_order
+from meshfuser._ir.subgraphs import between, extract, in_order_of_use
 from meshfuser._ops.placing import Place
 from meshfuser._ops.random import Drawing
 from meshfuser._ops.views import Set, viewed
@@ -113,13 +113,10 @@ class Body:
             raise NotCallable("it places a DTensor")
         streams = sum(isinstance(expr.call.op, Drawing) for expr in exprs)
         anchors = [val for val, x in zip(given, operands, strict=True) if not isinstance(x, Traced)]
-        used = [val for expr in in_shared_order(ends, set(starts), anchors) for val in expr.inputs]
-        self.shared = [val for val in dict.fromkeys([*used, *ends]) if val in starts and val not in given]
+        self.shared = [val for val in in_order_of_use(ends, set(starts), anchors) if val not in given]
         inputs, kept = [*given, *self.shared], [val for val in saved if val not in starts]
         returned = [*self._with_own_memory(results, [*inputs, *kept, *changed]), *kept, *checks]
-        writes = list(
-            zip((given[position] for position in self.written), self._with_own_memory(changed, []), strict=True)
-        )
+        writes = [(given[i], val) for i, val in zip(written, self._with_own_memory(changed, []), strict=True)]
         self.forward = Call(extract(inputs, returned, writes, anchors, recorder.symbols), title, streams)
         self._checks = slice(len(returned) - len(checks), len(returned))
         if gradients:
@@ -150,8 +147,7 @@ class Body:
             raise NotCallable("its backward places a DTensor or draws random values")
         read = set(starts) - {tangent}
         chosen = worth_saving(read, exprs, fixed=set(between(read, self._is_old)[0]), unstable=())
-        used = [val for expr in in_shared_order(ends, {*chosen, tangent}, [tangent]) for val in expr.inputs]
-        return [val for val in dict.fromkeys([*used, *ends]) if val in chosen]
+        return [val for val in in_order_of_use(ends, {*chosen, tangent}, [tangent]) if val in chosen]
 
     def _backward(self, gradients: Gradients, saved: list[Val], operands: Sequence[Tensor], title: str) -> Call:
         """A parameter's gradient is placed within it, where a partial sum can still be scattered as it is reduced."""

@@ -26,6 +26,7 @@ from meshfuser._frontends.pytorch.layers.body import Body, CallsDoNotSuit, Gradi
 from meshfuser._frontends.pytorch.layers.substitutes import Stateless, substitution
 from meshfuser._frontends.pytorch.layers.twins import Reads, Twin, noting_reads
 from meshfuser._frontends.pytorch.recorder import Recorder
+from meshfuser._frontends.pytorch.recording import settings
 from meshfuser._frontends.pytorch.state import observer
 from meshfuser._frontends.pytorch.state.guards import Guards
 from meshfuser._frontends.pytorch.state.watch import Watch
@@ -62,11 +63,6 @@ class _Layer:
     body: Body
     result: Structure
     returned: list[int]  # for each tensor in that, its place among the body's outputs, or ~its argument's
-
-
-def _modes() -> tuple[object, ...]:
-    autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, _torch.mode_counts()
 
 
 class Repeats:
@@ -127,7 +123,7 @@ class Repeats:
             if x.users_attributes() if isinstance(x, Traced) else x.requires_grad:
                 return None
         places = {id(x): position for position, x in enumerate(tensors)}
-        return structure, [places[id(x)] for x in every], _modes()
+        return structure, [places[id(x)] for x in every], settings(), _torch.mode_counts()
 
     def _call(self, module: nn.Module, arguments: Any, run: Run) -> Any:
         kind, tensors = type(module), list[Tensor]()

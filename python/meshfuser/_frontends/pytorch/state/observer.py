@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 import weakref
-from builtins import id
+from builtins import id  # while a layer is watched, the builtin is replaced by a slower one
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType

@@ -135,7 +135,8 @@ def usage_of(code: CodeType) -> Usage:
             usage.loaded.add(name)
         if name in _REFLECTIVE or (name in _BY_STRING and not _names_a_literal(following)):
             usage.is_reflective = True
-    usage.compares_identities &= code.co_name != "__eq__"  # a dataclass's compares the classes so
+    if code.co_qualname == "__create_fn__.<locals>.__eq__":  # a dataclass's, which compares only the classes so
+        usage.compares_identities = False
     usage.compares_identities |= "id" in usage.globals
     usage.tests_exact_types = "type" in usage.globals and not usage.globals.isdisjoint(["int", "float"])
     if ("sys", "modules") in usage.pairs or not usage.loaded.isdisjoint(["import_module", "__import__"]):

@@ -19,7 +19,7 @@ import io
 import sys
 import threading
 import weakref
-from builtins import id
+from builtins import id  # while a layer is watched, the builtin is replaced by a slower one
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
