@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, logging
 
 import meshfuser
-from meshfuser._comm.world import available_cores
+from meshfuser._comm.cores import available_cores
 from peers import RANKS, machine_limits, slowest
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]

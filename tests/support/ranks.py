@@ -56,7 +56,7 @@ class Mailboxes:
 
 
 class SimulatedWorld(job.World):
-    def transport(self, group, device=job.CPU):
+    def transport(self, group, device=None):
         return self.connect(group, "data")
 
 
@@ -67,7 +67,9 @@ def run_ranks(size, function):
 
     def run(rank):
         caller.name = "MainThread"
-        local.world = SimulatedWorld(rank, size, rank, size, lambda group, purpose: Mailboxes(queues, rank, group))
+        local.world = SimulatedWorld(
+            rank, size, lambda group, purpose: Mailboxes(queues, rank, group), lambda: (rank, size), is_one_host=True
+        )
         try:
             return function(rank)
         except BaseException as error:

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes  # noqa: F401
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES  # noqa: F401
 
+_native: Any = torch._C  # its stubs lack most of what a CUDA build has
 OLDEST, NEWEST_TESTED = (2, 11), (2, 14)
 if (_release := Version(torch.__version__).release[:2]) < OLDEST:
     raise ImportError(f"meshfuser needs torch 2.11 or later, but found {torch.__version__}")
@@ -35,6 +36,11 @@ def warn_if_untested() -> None:
 def current_raw_stream(device_index: int) -> int:
     """`torch.cuda.current_stream` takes longer than a launch does."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def has_used_current_gpu() -> bool:
+    """Tells whether the current GPU has a context, which `set_device` or a tensor gives it."""
+    return torch.cuda.is_initialized() and _native._cuda_hasPrimaryContext(torch.cuda.current_device())
 
 
 # Takes a shape, strides and a dtype. It goes round the dispatcher, which takes most of a microsecond.
@@ -60,6 +66,11 @@ def tensor_on(
 
 def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def process_groups() -> dict[Any, Any]:
+    """Gives the table that keeps all of torch.distributed's groups alive."""
+    return torch.distributed.distributed_c10d._world.pg_map
 
 
 def with_timeout(options: Any, timeout: timedelta) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from meshfuser._comm.world import available_cores
+from meshfuser._comm.cores import available_cores, threads_for_each
 
 # mpirun kills all ranks as soon as one dies. This gives the others the time to say what they were waiting for.
 _LINGER = """
@@ -31,7 +31,7 @@ def launch(ranks: int, python_arguments: Sequence[str], aborts_on_exit: bool = T
     if mpirun is None:
         sys.exit("meshfuser: found no mpirun. Load your cluster's MPI, or run `pip install mpich`.")
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, len(available_cores()) // ranks)),
+        "OMP_NUM_THREADS": str(threads_for_each(len(available_cores()), ranks, ranks)),
         # Open MPI 4 and 5 would refuse more ranks than cores, and bind all of a rank's threads to one core.
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "OMPI_MCA_hwloc_base_binding_policy": "none",

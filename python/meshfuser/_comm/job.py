@@ -1,30 +1,28 @@
 """Holds this process's place among the ranks, and its connections to them."""
 
-import atexit
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import torch
 
-from meshfuser._comm import distributed, stores
+from meshfuser._comm import nccl, stores
 from meshfuser._comm.consistency import CHECK, Checks, ConsistencyCheck, Disagreement, Fingerprint, Turns
 from meshfuser._comm.transport import Group, Staged, Transport, gather_text
-from meshfuser._comm.watch import Waiting
-
-CPU = torch.device("cpu")
+from meshfuser._comm.watch import Waiting, ranks_text
 
 
 @dataclass(frozen=True)
 class World:
     rank: int = 0
     size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
     connect: Callable[[Group, str], Transport] | None = None  # for CPU tensors, and for a purpose
+    place: Callable[[], tuple[int, int]] = lambda: (0, 1)  # its number among its host's ranks, and their count
+    is_one_host: bool = False  # the launcher has said so
     turns: Turns = field(default_factory=Turns)
-    _transports: dict[tuple[Group, torch.device], Transport] = field(default_factory=dict)
+    _transports: dict[tuple[Group, torch.device | None], Transport] = field(default_factory=dict)
     _checks: dict[Group, ConsistencyCheck] = field(default_factory=dict)
 
     @property
@@ -36,15 +34,18 @@ class World:
         group = tuple(sorted({rank for rank in ranks if rank < self.size}))
         return group if len(group) > 1 and self.rank in group else ()
 
-    def transport(self, group: Group, device: torch.device = CPU) -> Transport:
-        """Gives the transport for a group and a device. The first such call waits for the group's other ranks."""
+    def transport(self, group: Group, device: torch.device | None = None) -> Transport:
+        """Gives a group's transport for a device, or for the host. The first call waits for the group's other ranks."""
+        device = device if device and nccl.serves(device) else None
         if (group, device) not in self._transports:
             assert self.connect is not None
-            if device == CPU:
+            if device is None:
                 with Waiting("making connections", group):
                     made = self.connect(group, "data")
+            elif self.suits_nccl(group, device):
+                made = nccl.Nccl(self.store(group)[0], group.index(self.rank), len(group))
             else:
-                made = self._on_gpus(group, device)
+                made = Staged(self.transport(group))
             self._transports[group, device] = made
         return self._transports[group, device]
 
@@ -56,13 +57,21 @@ class World:
                 self._checks[group] = ConsistencyCheck(self.connect(group, "checks"), group, self.rank)
         return self._checks[group]
 
-    def has_a_gpu_each(self, group: Group, device: torch.device) -> bool:
-        """Tells whether NCCL can connect a group: it must be available, and each rank must have a GPU of its own."""
+    def suits_nccl(self, group: Group, device: torch.device) -> bool:
+        """Tells whether NCCL can connect a group, and otherwise warns. Each rank must have a GPU of its own."""
         host = self.transport(group)
-        card = str(torch.cuda.get_device_properties(device).uuid)
         with Waiting("making connections", group):
-            cards = gather_text(host, len(group), card)
-        return len(set(cards)) == len(group) and torch.distributed.is_nccl_available()
+            cards = gather_text(host, len(group), nccl.card(device))
+        shared = max(cards, key=cards.count)
+        sharers = [rank for rank, card in zip(group, cards, strict=True) if card == shared]
+        if len(sharers) > 1:
+            cause = f"{ranks_text(sharers)} share {shared}. Call torch.cuda.set_device with another GPU on each"
+        elif not torch.distributed.is_nccl_available():
+            cause = "this build of torch has no NCCL. Install one that has"
+        else:
+            return True
+        warnings.warn(f"meshfuser sends GPU tensors through the host, which is slow, since {cause}", stacklevel=1)
+        return False
 
     def store(self, group: Group) -> tuple[torch.distributed.Store, bool]:
         """Makes a store for a group, and tells whether the group is local, which keeps NCCL's sockets on loopback.
@@ -72,16 +81,9 @@ class World:
         host = self.transport(group)
         with Waiting("making connections", group):
             store, is_one_host = stores.shared_store(host, group.index(self.rank), len(group))
-        if is_local := is_one_host and self.size in (len(group), self.local_size):
+        if is_local := is_one_host and (self.is_one_host or len(group) == self.size):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         return store, is_local
-
-    def _on_gpus(self, group: Group, device: torch.device) -> Transport:
-        if not self.has_a_gpu_each(group, device):
-            return Staged(self.transport(group))
-        direct = distributed.nccl(self.store(group)[0], group.index(self.rank), len(group))
-        atexit.register(direct.close)
-        return direct
 
     def take_turn(self, group: Group) -> None:
         """Takes this thread's turn to talk to other ranks. A refusal is sent in place of the next consistency check."""

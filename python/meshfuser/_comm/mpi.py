@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ from meshfuser._comm.transport import (
     NativeCall,
     Repeatable,
     Wait,
+    all_reduce_by_exchange,
     done,
     reduce_scatter_by_exchange,
     repeatable,
@@ -61,13 +63,21 @@ def _pieces(tensor: Tensor, counts: Counts) -> list[tuple[int, Any]]:
     ]
 
 
-def _mailbox(communicator: MPI.Intracomm) -> Mailbox:
-    """Makes a shared-memory mailbox for ranks that are all on one host. Its memory lasts until MPI ends."""
-    rank, size = communicator.rank, communicator.size
-    memory, _ = MPI.Win.Allocate_shared(0 if rank else Mailbox.bytes_for(size), comm=communicator).Shared_query(0)
-    mailbox = Mailbox(memory.address, rank, size, communicator.Iprobe)
-    communicator.Barrier()
-    return mailbox
+def _is_narrow(source: Tensor) -> bool:
+    """Tells whether a tensor holds 16-bit floats, which MPI cannot sum."""
+    return source.is_floating_point() and source.itemsize == 2
+
+
+def _mailbox(communicator: MPI.Intracomm) -> Mailbox | None:
+    """Makes a shared-memory mailbox for ranks that are all on one host. Its memory lasts until MPI ends.
+
+    Some setups have no shared windows, such as Open MPI's over UCX. Then no rank gets a mailbox.
+    """
+    rank, size, mailbox = communicator.rank, communicator.size, None
+    with suppress(MPI.Exception, NotImplementedError):
+        memory, _ = MPI.Win.Allocate_shared(0 if rank else Mailbox.bytes_for(size), comm=communicator).Shared_query(0)
+        mailbox = Mailbox(memory.address, rank, size, communicator.Iprobe)
+    return mailbox if communicator.allreduce(mailbox is not None, MPI.LAND) else None
 
 
 class Mpi:
@@ -113,6 +123,8 @@ class Mpi:
         if not later and (mailbox := self._summing_mailbox(len(source), source.dtype)):
             mailbox.sum(source.data_ptr(), result.data_ptr(), len(source))
             return done
+        if _is_narrow(source):
+            return all_reduce_by_exchange(self, source, result, self.rank, self.size)
         if source.nbytes <= PIECE_BYTES:
             return self._collective("Allreduce", later, _message(source), _message(result))
         pairs = zip(*(x.split(PIECE_BYTES // x.itemsize) for x in (source, result)), strict=True)
@@ -129,7 +141,7 @@ class Mpi:
         return function, ["source", "result", count, *handles]
 
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
-        if source.nbytes > PIECE_BYTES:
+        if source.nbytes > PIECE_BYTES or _is_narrow(source):
             return reduce_scatter_by_exchange(self, source, result, counts)
         return self._collective("Reduce_scatter", later, _message(source), _message(result), counts)
 

@@ -2,8 +2,11 @@
 
 import os
 import socket
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 import torch.distributed as dist
@@ -74,8 +77,42 @@ def launchers_store(rank: int, size: int) -> dist.Store:
             if not dist.is_initialized():  # otherwise the user's process group may be serving that port
                 raise
     store = store or dist.TCPStore(address, int(port), size, timeout=patience())
-    # A restarted job finds its predecessor's keys in the store.
-    return dist.PrefixStore(f"meshfuser/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+    return dist.PrefixStore("meshfuser", store)
+
+
+def fresh_store(store: dist.Store, position: int, size: int) -> dist.Store:
+    """Gives `size` ranks a part of a store that no earlier attempt at the job has used.
+
+    torchrun's store outlives restarts, and each host counts those for itself. So every rank asks the first one for
+    the part's name, under a number that nobody has had before.
+    """
+    if position:
+        answer = f"answer {store.add('questions', 1)}"
+        store.wait([answer], FOREVER)
+        fresh = dist.PrefixStore(store.get(answer).decode(), store)
+        fresh.add("arrivals", 1)
+        return fresh
+    name, answered = f"attempt {store.add('attempts', 1)}", 0
+    fresh = dist.PrefixStore(name, store)
+    while fresh.add("arrivals", 0) < size - 1:
+        asked = store.add("questions", 0)
+        for number in range(answered + 1, asked + 1):
+            store.set(f"answer {number}", name)
+        answered = asked
+        time.sleep(0.002)
+    return fresh
+
+
+def place_on_host(store: dist.Store, rank: int, size: int) -> Callable[[], tuple[int, int]]:
+    """Gives a function that finds this rank's number on its host, and the count of those, once all have come here."""
+    store.set(f"network of {rank}", network())
+
+    @cache
+    def place() -> tuple[int, int]:
+        neighbours = [peer for peer in range(size) if store.get(f"network of {peer}").decode() == network()]
+        return neighbours.index(rank), len(neighbours)
+
+    return place
 
 
 def users_group() -> tuple[int, int, dist.Store] | None:
@@ -114,17 +151,22 @@ def shared_store(host: Transport, position: int, size: int) -> tuple[dist.Store,
 
 
 class Roll:
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._store = dist.PrefixStore("roll", store)
-        self._rank, self._size = rank, size
+    """Keeps what ranks say as a numbered log. The entries that it already has are from earlier attempts at the job."""
+
+    def __init__(self, store: dist.Store, rank: int) -> None:
+        self._store, self._rank = dist.PrefixStore("roll", store), rank
+        self._read = self._store.add("entries", 0)
 
     def say(self, text: str) -> None:
-        self._store.set(str(self._rank), text)
-        self._store.set("called", "")
+        self._store.set(str(self._store.add("entries", 1)), f"{self._rank} {text}")
 
     def heard(self) -> dict[int, str]:
-        others = [rank for rank in range(self._size) if rank != self._rank] if self._store.check(["called"]) else []
-        return {rank: self._store.get(str(rank)).decode() for rank in others if self._store.check([str(rank)])}
+        found = {}
+        while self._store.check([key := str(self._read + 1)]):
+            speaker, _, text = self._store.get(key).decode().partition(" ")
+            found[int(speaker)], self._read = text, self._read + 1
+        found.pop(self._rank, None)
+        return found
 
     def end_job(self) -> None:
         """Does nothing, since the launcher ends the job once this rank has exited."""

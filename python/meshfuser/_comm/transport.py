@@ -37,8 +37,9 @@ class Transport(Protocol):
     """Connects one group of ranks, which all make the same calls in the same order.
 
     Tensors are flat and contiguous, and the caller keeps them alive until it has waited. Counts are in elements,
-    one for each rank of the group. Only the two calls that sum look at the values, which are then 32- or 64-bit
-    floats or integers. A call should not block if the caller will wait `later`.
+    one for each rank of the group. Only the two calls that sum look at the values, which are then integers or
+    floats of at least 16 bits. Those of 16 are added in float32 and rounded once. A call should not block if the
+    caller will wait `later`.
     """
 
     def all_reduce(self, source: Tensor, result: Tensor, *, later: bool = False) -> Wait: ...
@@ -77,6 +78,18 @@ def reduce_scatter_by_exchange(transport: Transport, source: Tensor, result: Ten
     parts = result.new_empty(len(counts), len(result))
     wait = transport.all_to_all(source, parts.view(-1), counts, [len(result)] * len(counts), later=True)
     return lambda: (wait(), torch.sum(parts, 0, dtype=result.dtype, out=result))
+
+
+def all_reduce_by_exchange(transport: Transport, source: Tensor, result: Tensor, position: int, size: int) -> Wait:
+    """Has each rank add up all the terms of one part, so that no partial sum travels. It sends what a ring would."""
+    if size == 2:
+        terms = result.new_empty(size, len(result))
+        gathered = transport.all_gather(source, terms.view(-1), [len(source)] * size, later=True)
+        return lambda: (gathered(), torch.add(*terms, out=result))
+    counts = [len(part) for part in source.tensor_split(size)]
+    mine = result.new_empty(counts[position])
+    summed = reduce_scatter_by_exchange(transport, source, mine, counts)
+    return lambda: (summed(), transport.all_gather(mine, result, counts)())
 
 
 def gather_text(transport: Transport, size: int, text: str) -> list[str]:

@@ -11,13 +11,11 @@ from functools import cache, partial
 
 import torch
 
-from meshfuser._comm import distributed, stores
+from meshfuser._base import _torch
+from meshfuser._comm import closing, distributed, stores
+from meshfuser._comm.cores import available_cores, threads_for_each
 from meshfuser._comm.job import World
 from meshfuser._comm.watch import Process, Watch
-
-
-def available_cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def _number(*names: str) -> int | None:
@@ -45,59 +43,76 @@ def _wait_for_all_ranks_to_start_mpi(launched: int | None) -> World:
         ) from error
     everyone = mpi.Mpi()
     if launched not in (None, everyone.size):
-        raise RuntimeError(
-            f"the launcher started {launched} ranks, but the MPI library sees {everyone.size}: they are from "
-            "different MPIs. Use that library's own mpirun, or name the launcher's library in MPI4PY_LIBMPI."
-        )
+        advice = "they are from different MPIs. Use that library's own mpirun, or name the launcher's in MPI4PY_LIBMPI."
+        if _number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE") is None:
+            advice = "srun has not told it of the others. Add --mpi=pmix or --mpi=pmi2, as `srun --mpi=list` offers."
+        raise RuntimeError(f"the launcher started {launched} ranks, but the MPI library sees {everyone.size}: {advice}")
     local_rank, neighbours = everyone.on_this_host((everyone.rank, Process.this(), available_cores()))
     cores = [cores for *_, cores in neighbours]
     # Ranks that are not bound to cores of their own would each start a thread for every one.
     sharers = sum(bool(theirs & cores[local_rank]) for theirs in cores)
-    if sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(cores[local_rank]) // sharers)))
-    processes = {rank: process for rank, process, _ in neighbours}
-    job = World(everyone.rank, everyone.size, local_rank, len(cores), partial(everyone.among, processes))
-    if job.size > 1:
-        job.check(job.everyone)  # now, while all are here, so that the first call's wait can be interrupted
-        roll = mpi.Roll()
-        Watch(job.rank, roll if roll.is_possible() else None, processes).start()
-        mpi.abort_on_uncaught_exception()
-        mpi.at_clean_exit(partial(job.meet, "the end of its script", math.inf))
+    if "OMP_NUM_THREADS" not in os.environ:
+        threads = threads_for_each(len(cores[local_rank]), sharers, len(cores))
+        torch.set_num_threads(min(torch.get_num_threads(), threads))
+    processes, place = {rank: process for rank, process, _ in neighbours}, (local_rank, len(cores))
+    connect = partial(everyone.among, processes)
+    job = World(everyone.rank, everyone.size, connect, lambda: place, is_one_host=len(cores) == everyone.size)
+    if job.size == 1:
+        return _alone()
+    _choose_gpu(local_rank)
+    job.check(job.everyone)  # now, while all are here, so that the first call's wait can be interrupted
+    roll = mpi.Roll()
+    Watch(job.rank, roll if roll.is_possible() else None, processes).start()
+    mpi.abort_on_uncaught_exception()
+    mpi.at_clean_exit(partial(_leave, job))
     return job
 
 
+def _leave(job: World) -> None:
+    job.meet("the end of its script", math.inf)
+    closing.close_all()
+
+
+def _choose_gpu(local_rank: int) -> None:
+    """Gives each rank of a host another GPU, unless the script has chosen or used one. Asking about one is neither."""
+    if torch.cuda.is_available() and not _torch.has_used_current_gpu():
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+
+
+def _alone() -> World:
+    closing.close_at_clean_exit()
+    return World()
+
+
 def _gloo_world(rank: int, size: int, store: torch.distributed.Store) -> World:
+    """Only torchrun is sure to say which ranks share a host."""
     local_rank, local_size = _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE")
-    connect = partial(distributed.gloo, store, rank)
-    Watch(rank, stores.Roll(store, rank, size), {}).start()
-    return World(rank, size, rank if local_rank is None else local_rank, local_size or size, connect)
+    _choose_gpu(rank if local_rank is None else local_rank)
+    is_told = local_rank is not None and local_size
+    place = (lambda: (local_rank or 0, local_size or size)) if is_told else stores.place_on_host(store, rank, size)
+    Watch(rank, stores.Roll(store, rank), {}).start()
+    closing.close_at_clean_exit()
+    return World(rank, size, partial(distributed.gloo, store, rank), place, is_one_host=local_size == size)
 
 
 def _launched() -> World:
     by_mpirun = None if "TORCHELASTIC_RUN_ID" in os.environ else _number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
     rank, size = _number("RANK"), _number("WORLD_SIZE")
-    if by_mpirun is None and rank is not None and size:
-        return _gloo_world(rank, size, stores.launchers_store(rank, size)) if size > 1 else World()
-    if by_mpirun is None and (group := stores.users_group()):
-        return _gloo_world(*group)
+    if by_mpirun in (None, 1):  # a launcher's only task may start workers of its own
+        if rank is not None and size:
+            return _gloo_world(rank, size, stores.launchers_store(rank, size)) if size > 1 else _alone()
+        if group := stores.users_group():
+            return _gloo_world(*group)
     size = by_mpirun or _number("SLURM_STEP_NUM_TASKS")
-    alone = size == 1 or (size is None and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules)
-    if alone:
-        return World()
+    if size == 1 or (size is None and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules):
+        return _alone()
     with _time_limit_for_all_ranks_to_start():
         return _wait_for_all_ranks_to_start_mpi(size)
 
 
 _JOINING = threading.Lock()
 
-
-@cache
-def _joined() -> World:
-    joined = _launched()
-    # Once CUDA has started, the script has made its own choice of GPU.
-    if joined.local_size > 1 and torch.cuda.is_available() and not torch.cuda.is_initialized():
-        torch.cuda.set_device(joined.local_rank % torch.cuda.device_count())
-    return joined
+_joined = cache(_launched)
 
 
 def world() -> World:

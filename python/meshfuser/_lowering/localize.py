@@ -18,7 +18,7 @@ from meshfuser._ops.random import Seed
 from meshfuser._ops.views import Expand, Set, Slice, viewed
 from meshfuser._ops.writing import IndexCopy
 from meshfuser._sharding.overlap import Phase, overlapped
-from meshfuser._sharding.reshard import Join, Reshard
+from meshfuser._sharding.reshard import Join, Reshard, sent_dtype
 
 # For each axis, index ranges into a local tensor. None is no element, even of a tensor without axes.
 Region = Sequence[Sequence[tuple[int, int]]] | None
@@ -104,7 +104,8 @@ def _sources(source: Layout, target: Layout, receiver: int) -> list[int]:
     return source.mesh.peers(anchor, [axis for axis, p in enumerate(source.placements) if isinstance(p, Cut)])
 
 
-def _local_reshard(step: Reshard, before: Val, after: Val, rank: int) -> Op:
+def _local_reshard(expr: Expr, rank: int) -> Op:
+    step, (before,), (after,) = expr.call.op, expr.inputs, expr.outputs
     shape, source, target = before.shape, before.layout, after.layout
     between = tuple(shape), (source,), target, rank
     if step.kind == "slice":
@@ -121,7 +122,7 @@ def _local_reshard(step: Reshard, before: Val, after: Val, rank: int) -> Op:
     return Exchange(
         step.kind,
         tuple(group),
-        widened(before.dtype) if step.reduces else before.dtype,
+        sent_dtype(expr),
         *between,
         pending.op if isinstance(pending, Partial) else "",
         f"{before.name}: {before.type.partition('[')[0]}",
@@ -228,7 +229,7 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
         elif isinstance(op, Reshard) and op.kind == "to_partial" and results:
             op, operands = _local_piece(graph, op, expr.outputs[0].layout, operands[0], rank)
         elif isinstance(op, Reshard) and (results or (operands and op.sends)):
-            op = _local_reshard(op, expr.inputs[0], expr.outputs[0], rank)
+            op = _local_reshard(expr, rank)
         elif not results:
             continue
         elif isinstance(op, Join):
@@ -240,7 +241,7 @@ def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confi
                 if expr.inputs and expr.inputs[0] in overwritten
                 else op.localized(expr, [val.shape for val in results], rank)
             )
-        # Small floats are summed wide. As ops of their own, the two casts fuse with their neighbours.
+        # Where small floats travel wide, the two casts are ops of their own, and so fuse with their neighbours.
         narrow = results[0] if isinstance(op, Exchange) and results and op.dtype is not results[0].dtype else None
         if narrow and phase is not Phase.FINISH:
             operands = [graph.apply(Cast(widened(narrow.dtype)), *operands)]

@@ -47,7 +47,9 @@ def _waiting_for(op: Exchange) -> Waiting:
 
 
 def _summable(flat: Tensor) -> Tensor:
-    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+    if flat.is_complex():
+        return torch.view_as_real(flat).view(-1)
+    return flat.view(torch.int64) if flat.dtype is torch.uint64 else flat
 
 
 def summer(op: Exchange, device: torch.device) -> KernelCall | Callable[[Tensor, Tensor], None]:
@@ -64,7 +66,7 @@ def summer(op: Exchange, device: torch.device) -> KernelCall | Callable[[Tensor,
 
     def add_up(source: Tensor, result: Tensor) -> None:
         with waiting:
-            transport.all_reduce(source.view(-1), result.view(-1))()
+            transport.all_reduce(_summable(source.view(-1)), _summable(result.view(-1)))()
 
     return add_up
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from meshfuser._base.dtypes import itemsize, widened
-from meshfuser._core import Cut, Expr, Layout, Partial, Replicate, Val, mesh_axis_name
+from meshfuser._core import Cut, DataType, Expr, Layout, Partial, Replicate, Val, mesh_axis_name
 from meshfuser._ir.factors import Factors, einsum
 from meshfuser._ir.op import Op, Placement
 
@@ -18,6 +18,9 @@ _KINDS = {
     (Cut, Cut): "all_to_all",
     (Cut, Replicate): "all_gather",
 }
+
+LARGE_SUM = 1 << 16  # elements
+_NARROW_SUMS = (DataType.BFloat16, "sum"), (DataType.BFloat16, "avg"), (DataType.Half, "sum")
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,29 @@ class Join(Op):
         return einsum(", ".join(["..."] * len(operands)) + " -> ...", operands)
 
 
+def sent_dtype(expr: Expr) -> DataType:
+    """Gives the type in which a Reshard's values travel.
+
+    Small floats are reduced as float32, which takes one message. A large sum travels in 16 bits instead, and is added
+    up in float32 where it arrives. An average of float16 does not, since its sum may overflow.
+    """
+    op, (x,) = expr.call.op, expr.inputs
+    if not op.reduces or widened(x.dtype) is x.dtype:
+        return x.dtype
+    pending = x.layout.at(op.axes[0])
+    assert isinstance(pending, Partial)
+    may_stay = (x.dtype, pending.op) in _NARROW_SUMS
+    # The first rank's shard decides, so that all ranks agree.
+    if may_stay and math.prod(x.layout.local_shape(x.shape, x.layout.mesh.ranks[0])) >= LARGE_SUM:
+        return x.dtype
+    return widened(x.dtype)
+
+
 def size_in_bytes(expr: Expr) -> int:
     """That of the largest buffer that a rank sends or receives in a Reshard."""
     vals = expr.inputs + expr.outputs
     shards = (val.layout.local_shape(val.shape, rank) for val in vals for rank in val.layout.mesh.ranks or [0])
-    return max(map(math.prod, shards)) * itemsize(widened(vals[0].dtype) if expr.call.op.reduces else vals[0].dtype)
+    return max(map(math.prod, shards)) * itemsize(sent_dtype(expr))
 
 
 def partial_axes(layout: Layout) -> dict[int, Partial]:

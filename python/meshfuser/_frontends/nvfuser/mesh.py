@@ -37,10 +37,10 @@ class Communicator:
         return world.world().rank
 
     def local_size(self) -> int:
-        return world.world().local_size
+        return world.world().place()[1]
 
     def local_rank(self) -> int:
-        return world.world().local_rank
+        return world.world().place()[0]
 
     def barrier(self) -> None:
         world.world().barrier()

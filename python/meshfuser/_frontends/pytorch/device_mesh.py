@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
 
+from meshfuser._base import _torch
+from meshfuser._comm import closing
 from meshfuser._comm.job import World
 from meshfuser._comm.stores import patience
 from meshfuser._comm.world import world
@@ -19,10 +21,18 @@ def _start_default_group(job: World, device: str) -> None:
     store, is_local = (dist.HashStore(), True) if job.size == 1 else job.store(job.everyone)
     if is_local:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    uses_nccl = device == "cuda" and (job.size == 1 or job.has_a_gpu_each(job.everyone, torch.device("cuda")))
+    uses_nccl = device == "cuda" and (job.size == 1 or job.suits_nccl(job.everyone, torch.device("cuda")))
     backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
     dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.size, timeout=patience())
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    if uses_nccl:
+        closing.register(_torch.process_groups(), _destroy_default_group)
+    else:
+        atexit.register(_destroy_default_group)
+
+
+def _destroy_default_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def init_device_mesh(
