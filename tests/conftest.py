@@ -13,7 +13,8 @@ from meshfuser._codegen.cpu import Cpu
 from meshfuser._compiler import pipeline, storage
 from meshfuser._compiler.executable import Executable
 from meshfuser._loops import pieces
-from meshfuser._runtime import assemble, backend
+from meshfuser._runtime import assemble, backend, replay
+from support import strict_nccl
 from support.cuda_shim import ShimBackend
 from support.programs import Target
 
@@ -31,6 +32,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the whole op matrix, the long random run and real models")
+    parser.addoption("--stand-ins", action="store_true", help="use the stand-ins for NCCL and for CUDA graphs")
 
 
 def pytest_configure(config):
@@ -48,6 +50,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("nvrtc") and not nvrtc.version():
         pytest.skip("needs NVRTC, from the `cuda` extra")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def stand_ins(pytestconfig):
+    """With them, each program that can be is a graph from its third call on."""
+    if pytestconfig.getoption("--stand-ins"):
+        os.environ["STAND_INS"] = "1"  # for the jobs that tests start
+        strict_nccl.install(patch := pytest.MonkeyPatch())
+        patch.setattr(replay, "RUNS_BEFORE_CAPTURE", 1)
+        patch.setattr(replay, "REPLAY_COST", -1000)
 
 
 @pytest.fixture(autouse=True)

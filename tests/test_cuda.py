@@ -4,14 +4,24 @@ import itertools
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import meshfuser
-from meshfuser import ops
+from meshfuser import DataType, ops
 from meshfuser._codegen import nvrtc
+from meshfuser._codegen.cuda import Cuda
+from meshfuser._compiler.inputs import CallOptions, check_kinds
+from meshfuser._core import DeviceMesh, Layout
+from meshfuser._frontends.pytorch.builder import Builder
+from meshfuser._ops.foreign import Foreign
+from meshfuser._ops.writing import IndexAdd
+from meshfuser._runtime.backend import CudaBackend
 from support.cuda_shim import KernelFault, ShimBackend
 from support.processes import run, script
 from support.programs import assert_matches, define
@@ -131,7 +141,10 @@ def test_launching_through_the_real_bindings_and_a_mock_driver(tmp_path):
         streams = iter([11, 22, 666])
         _torch.current_raw_stream = lambda index: next(streams)
         torch.cuda.get_device_capability = lambda device: (9, 0)
-        third_gpu = backend.CudaBackend(torch.device("cuda", 3))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            third_gpu = backend.CudaBackend(torch.device("cuda", 3))
+        third_gpu.graphs = None
         pipeline.backend = assemble.backend = lambda device: third_gpu
 
         x = torch.ones(5000)
@@ -152,3 +165,70 @@ def test_launching_through_the_real_bindings_and_a_mock_driver(tmp_path):
         f"launch grid=5,1,1 block=256,1,1 shared=0 stream={stream} context=103 depth=1 words=1250,5000,{x},{out}"
         for stream, out in zip([11, 22], outputs, strict=True)
     ]
+
+
+def test_a_card_that_nvrtc_does_not_know(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (3, 0))
+    with pytest.warns(UserWarning, match="no NVRTC for a GPU of compute capability 3.0, so it runs op by op"):
+        assert not CudaBackend(torch.device("cuda", 0)).kernel_dtypes
+    assert nvrtc.architecture_for(9, 0) == "sm_90" and nvrtc.architecture_for(9, 9) == "compute_90"
+    launches, _ = planned(ops.neg, ghost(9))
+    (ptx,) = nvrtc.compiled(Cuda(), launches, nvrtc.architecture_for(99, 0)).values()
+    assert f".entry {launches[0].name}".encode() in ptx and ptx.endswith(b"\0")
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_matmuls_compile_without_spills_and_use_wide_accesses(rows):
+    x, weight = ghost(rows, 4096, dtype=torch.bfloat16), ghost(4096, 4096, dtype=torch.bfloat16)
+    for function in (ops.linear, ops.matmul):
+        (launch,), source = planned(function, x, weight)
+        ptx, _ = nvrtc.compile_source(source, "sm_90", output="PTX")
+        _, log = nvrtc.compile_source(source, "sm_90", "--ptxas-options=-v")
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+        assert re.search(rb"ld\.global\S*\.v(4\.[buf]32|2\.[bu]64)", ptx) and launch.tasks // launch.tiling.teams >= 256
+
+
+def test_activations_are_accurate_at_every_size(target):
+    x = torch.cat([torch.linspace(-30, 30, 20_001), torch.tensor([0, 1e-30, 89, 104, 1e18, -1e-30, -89, -104, -1e18])])
+    x = torch.cat([x, torch.tensor([torch.nan])]).requires_grad_()
+    functions = torch.sigmoid, F.silu, F.gelu, partial(F.gelu, approximate="tanh")
+
+    def each(xs):
+        return [f(x) for f, x in zip(functions, xs, strict=True)]
+
+    def with_gradients(function, x):
+        outputs = function(xs := [x.detach().requires_grad_() for _ in functions])
+        return [y.detach().cpu().float() for y in (*outputs, *torch.autograd.grad([y.sum() for y in outputs], xs))]
+
+    found = with_gradients(meshfuser.compile(each), x.to(target.device))
+    assert_matches(found, with_gradients(each, x.double()), tolerance=2e-6)
+
+
+def test_a_traced_function_may_read_a_cpu_tensor_beside_those_on_a_gpu():
+    """The meta device plays the GPU."""
+    x, table = torch.ones(4, 9), torch.ones(9, 2)[:, 0]
+    (definition, fd), options = (Builder(), define(ops.mul, x, table)), CallOptions(device=torch.device("meta"))
+    vals = [definition.input(DataType.Float, y.shape) for y in (x, table)]
+    definition.fusion.add_output(definition.mul(*vals))
+    checked = check_kinds(definition, [x.to("meta"), table], options, 0)
+    assert (checked.device.type, checked.unresolved, checked.strides[1]) == ("meta", [1], (1,))
+    definition.fusion.add_output(definition.neg(vals[1]), vals[1])
+    with pytest.raises(RuntimeError, match="is written to, so it must be on meta, but is on the CPU"):
+        check_kinds(definition, [x.to("meta"), table], options, 0)
+    with pytest.raises(RuntimeError, match="Move them to one device"):
+        fd.execute([x.to("meta"), table])
+
+
+def test_replicas_use_no_atomic_sums_on_a_gpu():
+    def op_on(layout):
+        (result := Builder().input(DataType.Float, [4])).layout = layout
+        function = lambda device, shapes: [torch.are_deterministic_algorithms_enabled()]  # noqa: E731
+        op = Foreign("probe", function, ((DataType.Float, (4,)),), ((None,),))
+        return op.localized(SimpleNamespace(inputs=[], outputs=[result]), [[4]], 0).on(torch.device("cuda"))()
+
+    assert op_on(Layout(DeviceMesh([0, 1]))) and not op_on(Layout())
+    assert not torch.are_deterministic_algorithms_enabled()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        IndexAdd(0, 3).reference(torch.ones(5, 2), torch.tensor([0, 1, 1, 2, 0]))
+    assert "aten::index_add_" not in {event.name for event in profile.events()}

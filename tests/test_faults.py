@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 
 from meshfuser._cli.launcher import find_mpirun
 from meshfuser._comm import watch
-from support.jobs import TORCHRUN, Job, state_of
+from support.jobs import TORCHRUN, Job, is_running, state_of
 from support.processes import MESHFUSER, needs_mpirun
 
 pytestmark = needs_mpirun
@@ -39,6 +40,59 @@ def failure_of(folder, launcher, ranks, text, **environment):
         job.started(ranks)
         assert job.ended() != 0
         return job.output
+
+
+@pytest.fixture(params=["stand-ins", pytest.param("cuda", marks=pytest.mark.gpu)])
+def nccl(request):
+    """The environment of a job whose sums go through NCCL."""
+    return {"STAND_INS": "1"} if request.param == "stand-ins" else {"STAND_INS": "", "DEVICE": "cuda"}
+
+
+GRAPHS = """
+meshfuser._runtime.replay.REPLAY_COST = -100
+for _ in range(6):
+    step()
+assert meshfuser._runtime.replay._alive
+"""
+
+
+def test_a_job_with_live_graphs_closes_nccl_and_exits(tmp_path, nccl):
+    with Job(tmp_path, [*RUN, 2], GRAPHS + "ready()", **nccl) as job:
+        job.started(2)
+        assert job.ended() == 0, job.output
+        assert job.output.count("has destroyed a communicator") == 2 * bool(nccl["STAND_INS"])
+
+
+FAILS = "ready()\nassert rank == 0, 'only here'\ntime.sleep(99)"
+
+
+def test_a_rank_that_fails_does_not_wait_to_close_nccl(tmp_path, nccl):
+    output = failure_of(tmp_path, [*TORCHRUN, "--nproc-per-node=2"], 2, FAILS, **nccl)
+    assert "AssertionError: only here" in output and "has destroyed" not in output
+
+
+def test_the_stand_in_holds_a_job_that_closes_nccl_after_a_failure(tmp_path):
+    plant = "import atexit\natexit.register(meshfuser._comm.closing._closers[0])\n"
+    with Job(tmp_path, [*TORCHRUN, "--nproc-per-node=2"], plant + FAILS, STAND_INS="1") as job:
+        job.until(lambda: "only here" in job.output, 180)
+        time.sleep(2)
+        assert all(map(is_running, job.started(2).values()))
+
+
+def test_a_graph_whose_collective_never_ends(tmp_path, nccl):
+    """On a GPU the host goes on, and then waits where no mark shows it."""
+    text = """
+    (graph,) = meshfuser._runtime.replay._alive
+    if rank:
+        graph._replay = lambda: time.sleep(99)
+    elif os.environ["STAND_INS"]:
+        graph._replay = lambda: None
+    ready()
+    step()
+    time.sleep(99)
+    """
+    output = failure_of(tmp_path, [*RUN, 2], 2, GRAPHS + SHORT_LIMIT + textwrap.dedent(text), **nccl)
+    assert " s for rank 1 in a CUDA graph's collectives among ranks 0, 1" in output
 
 
 def test_an_uncaught_exception(tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import meshfuser
 import mlp
 from meshfuser import FusionDefinition, ops
 from support.programs import assert_matches, define
@@ -66,3 +67,19 @@ def test_more_than_two_billion_elements():
     x[-1] = 3
     doubled, total = define(lambda x: (ops.cast(x * 2, x.dtype()), ops.sum(x)), x).execute([x])
     assert (doubled[-1].item(), total.item()) == (6, 3)
+
+
+def test_a_function_may_move_a_tensor_from_the_cpu():
+    table, x = torch.randn(9, 2)[:, 0].requires_grad_(), torch.randn(4, 9, device="cuda")
+    compiled = meshfuser.compile(lambda x: (x * table.to(x.device)).exp())
+    for _ in range(6):
+        table.data.add_(0.1)
+        results = compiled(x), (x * table.cuda()).exp()
+        assert_matches(*([y, *torch.autograd.grad(y.sum(), table)] for y in results))
+
+
+def test_the_gradient_of_a_lookup_is_repeatable():
+    table, tokens = torch.randn(50, 64, device="cuda", requires_grad=True), torch.randint(50, (9999,), device="cuda")
+    compiled, tangent = meshfuser.compile(torch.nn.functional.embedding), torch.randn(9999, 64, device="cuda")
+    first, *others = (torch.autograd.grad(compiled(tokens, table), table, tangent)[0] for _ in range(6))
+    assert all(torch.equal(first, x) for x in others)

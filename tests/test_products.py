@@ -1,4 +1,4 @@
-"""The CPU's own matrix products."""
+"""Matrix products that are generated kernels."""
 
 import itertools
 import math
@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 import meshfuser
 from meshfuser._codegen import cpu
-from support.programs import assert_matches
+from support.cuda_shim import ShimBackend
+from support.programs import assert_matches, moved
 
 # Rows, columns and depth, on both sides of each block size.
 SIZES = [
@@ -100,3 +101,46 @@ def test_results_are_kept_weights_are_read_afresh_and_threads_change_nothing(row
     finally:
         torch.set_num_threads(threads)
     assert_matches([first], -F.linear(x, weight), tolerance=2e-4)
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.nvrtc), pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request, use_backend):
+    """A GPU, or the CPU with the emulator of one."""
+    if request.param == "cpu":
+        use_backend(ShimBackend())
+    return request.param
+
+
+GPU_CASES = {
+    torch.float32: [(1, 2, 2), (3, 70, 132), (8, 9, 1031)],
+    torch.bfloat16: [(1, 64, 4096), (2, 136, 40), (7, 33, 72)],
+    torch.float16: [(5, 8, 256)],
+}
+
+
+@pytest.mark.parametrize("dtype", GPU_CASES)
+def test_a_gpus_layouts_and_tails(gpu, dtype):
+    pairs = [
+        (inside_nans(m, k, dtype, is_odd and right), inside_nans(k, n, dtype, right), is_odd)
+        for (m, n, k), right, is_odd in itertools.product(GPU_CASES[dtype], [False, True], [False, True])
+    ]
+    pairs = [(a, b) if is_odd else (a.clone(), b.clone()) for a, b, is_odd in pairs]
+    expected = [(a.double() @ b.double()).to(dtype) for a, b in pairs]
+    compiled, pairs = (
+        meshfuser.compile(lambda pairs: [a @ b for a, b in pairs]),
+        [[moved(x, gpu) for x in pair] for pair in pairs],
+    )
+    assert [kernel.kind for kernel in compiled.plan(pairs).kernels] == ["matmul"] * len(pairs)
+    assert_matches([x.cpu() for x in compiled(pairs)], expected, tolerance=0)
+
+
+def test_a_gpu_fuses_what_follows_up_to_eight_rows(gpu):
+    def layer(x, weight, bias, residual):
+        return F.gelu(F.linear(x, weight, bias)) + residual
+
+    compiled, weights = meshfuser.compile(layer), [torch.randn(shape, device=gpu) / 3 for shape in [(50, 20), (50,)]]
+    for batch in (1, 2, 3, 4, 5, 2):  # the later ones share a plan
+        inputs = [torch.randn(batch, 2, 20, device=gpu), *weights, torch.randn(batch, 2, 50, device=gpu)]
+        assert_matches([compiled(*inputs)], layer(*inputs))
+        kinds = [kernel.kind for kernel in compiled.plan(*inputs).kernels]
+        assert kinds == ["matmul" if batch <= 4 else "pointwise"]

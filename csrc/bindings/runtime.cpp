@@ -20,6 +20,14 @@ void bind_runtime(nb::module_& m) {
       .def(nb::init<uintptr_t, uintptr_t, int64_t, int64_t>(), "address"_a, "parallel_for"_a, "tasks"_a,
            "grain"_a);
 
+  nb::class_<Driver>(m, "Driver")
+      .def(nb::init<uintptr_t, uintptr_t, uintptr_t, uintptr_t, nb::callable, nb::callable>(), "launch"_a,
+           "push_context"_a, "pop_context"_a, "context"_a, "current_stream"_a, "raise_error"_a);
+
+  nb::class_<DeviceFunction>(m, "DeviceFunction")
+      .def(nb::init<std::shared_ptr<Driver>, uintptr_t, unsigned, unsigned>(), "driver"_a, "handle"_a,
+           "blocks"_a, "threads"_a);
+
   nb::class_<LibraryFunction>(m, "LibraryFunction")
       .def(nb::init<uintptr_t, std::string>(), "address"_a, "name"_a)
       .def_rw("waiting", &LibraryFunction::waiting);
@@ -59,8 +67,8 @@ void bind_runtime(nb::module_& m) {
       "slots"_a, "inputs"_a, "outputs"_a, "instructions"_a);
 
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Code>, std::vector<Action>, std::vector<std::optional<size_t>>, size_t>(),
-           "code"_a, "actions"_a, "offsets"_a, "arena_bytes"_a)
+      .def(nb::init<std::shared_ptr<Code>, std::vector<Action>, std::vector<std::optional<size_t>>, Arena>(),
+           "code"_a, "actions"_a, "offsets"_a, "arena"_a)
       .def("run", &Program::run, "inputs"_a, "observer"_a = nb::none());
 
   m.def("first_change", &first_change, "conditions"_a,
@@ -77,9 +85,8 @@ void bind_runtime(nb::module_& m) {
            "start_check"_a, "on_error"_a);
 
   nb::class_<BoundProgram>(m, "BoundProgram")
-      .def(nb::init<Signer, nb::tuple, nb::tuple, const Program&, std::optional<Company>, nb::callable>(),
-           "signer"_a, "arguments"_a, "captured"_a, "program"_a, "company"_a.none(), "finish"_a,
-           nb::keep_alive<1, 5>())
+      .def(nb::init<Signer, nb::tuple, nb::tuple, nb::object, std::optional<Company>, nb::callable>(),
+           "signer"_a, "arguments"_a, "captured"_a, "program"_a, "company"_a.none(), "finish"_a)
       .def("call", &BoundProgram::call, "conditions"_a, "captured"_a, "arguments"_a);
 
   m.def("mark_wait", &mark_wait, "what"_a.none());
@@ -102,6 +109,8 @@ void bind_runtime(nb::module_& m) {
       .def("count", &CheckRound::count)
       .def("settle", &CheckRound::settle)
       .def_ro("number", &CheckRound::number)
+      .def_rw("wish", &CheckRound::wish)
+      .def_ro("common_wish", &CheckRound::common_wish)
       .def_rw("waiting", &CheckRound::waiting);
 }
 

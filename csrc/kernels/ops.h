@@ -88,6 +88,17 @@ MF_INLINE V minimum(V a, V b) {
   return select(a != a, a, select(a < b, a, b));
 }
 
+// A target may overload these two as well.
+template <class V>
+MF_INLINE V damped(V x, V y) {
+  return x / (1 + exp(y));
+}
+
+template <class V>
+MF_INLINE V normal_cdf(V x) {
+  return (erf(product(x, like(x, 0.70710678118654752))) + 1) * like(x, 0.5);
+}
+
 // The power of two at or below |x|, kept to where its reciprocal is a normal number too.
 template <class V>
 MF_INLINE V binade(V x) {

@@ -5,9 +5,13 @@
 
 namespace meshfuser {
 
-BoundProgram::BoundProgram(Signer signer, nb::tuple arguments, nb::tuple captured, const Program& program,
+BoundProgram::BoundProgram(Signer signer, nb::tuple arguments, nb::tuple captured, nb::object program,
                            std::optional<Company> company, nb::callable finish)
-    : signer_(std::move(signer)), program_(program), company_(std::move(company)), finish_(finish) {
+    : signer_(std::move(signer)),
+      program_(program),
+      native_(nb::isinstance<Program>(program) ? nb::cast<const Program*>(program) : nullptr),
+      company_(std::move(company)),
+      finish_(finish) {
   require(signer_.add(arguments, expected_) && signer_.add(captured, expected_),
           "a bound program takes tensors alone");
   expected_.shards.clear();
@@ -22,17 +26,21 @@ nb::object BoundProgram::call(nb::tuple conditions, nb::tuple captured, nb::tupl
     return nb::none();  // the usual way raises it again, and tells the other ranks
   }
   if (!found.matches(expected_)) return nb::none();
+  const auto inputs = [&] {
+    nb::list list;
+    for (const nb::object& shard : found.shards) list.append(shard);
+    return list;
+  };
   const auto run = [&] {
-    return program_.run_on(std::move(found.shards), std::move(found.addresses), nb::none());
+    if (!native_) return nb::cast<nb::list>(program_(inputs()));
+    return native_->run_on(std::move(found.shards), std::move(found.addresses), nb::none());
   };
   if (!company_) return finish_(*run());
 
   if (!company_->try_to_lock().is(Py_True)) return nb::none();
   nb::list outputs;
   try {
-    nb::list inputs;
-    for (const nb::object& shard : found.shards) inputs.append(shard);
-    company_->start_check(inputs);
+    company_->start_check(inputs());
     outputs = run();
   } catch (const std::exception& error) {
     const auto* raised = dynamic_cast<const nb::python_error*>(&error);

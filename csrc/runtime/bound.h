@@ -18,8 +18,9 @@ struct Company {
 
 class BoundProgram {
  public:
-  // It stands for calls whose inputs are like `arguments` and then `captured`.
-  BoundProgram(Signer signer, nb::tuple arguments, nb::tuple captured, const Program& program,
+  // It stands for calls whose inputs are like `arguments` and then `captured`. The `program` is a Program,
+  // or a function of the list of inputs.
+  BoundProgram(Signer signer, nb::tuple arguments, nb::tuple captured, nb::object program,
                std::optional<Company> company, nb::callable finish);
 
   // What `finish` makes of the program's outputs; or None, for other inputs or if `conditions` have
@@ -30,7 +31,8 @@ class BoundProgram {
  private:
   Signer signer_;
   Signature expected_;
-  const Program& program_;
+  nb::object program_;
+  const Program* native_;
   std::optional<Company> company_;
   nb::callable finish_;
 };

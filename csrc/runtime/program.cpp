@@ -19,6 +19,24 @@ struct Slots : std::vector<nb::object> {
   }
 };
 
+// One run's arena.
+struct Memory {
+  std::unique_ptr<char[]> on_host;
+  nb::object on_device;
+  uintptr_t address;
+
+  explicit Memory(const Arena& arena) {
+    constexpr uintptr_t line = 64;
+    if (const auto* bytes = std::get_if<size_t>(&arena)) {
+      on_host = std::make_unique_for_overwrite<char[]>(*bytes + line);
+      address = (reinterpret_cast<uintptr_t>(on_host.get()) + line) / line * line;
+    } else {
+      on_device = std::get<nb::callable>(arena)();
+      address = address_of(on_device);
+    }
+  }
+};
+
 const nb::object& filled(const Slots& slots, size_t slot) {
   require(slots.at(slot).is_valid(), "the host program reads slot ", slot, ", which is empty");
   return slots[slot];
@@ -36,6 +54,56 @@ void call(const nb::callable& function, const Instruction& instruction, Slots& s
   } else {
     for (size_t i = 0; i < outputs.size(); ++i) slots.put(outputs[i], result[i]);
   }
+}
+
+void start(const HostFunction& host, std::vector<int64_t>& words) {
+  using Body = void (*)(int64_t, int64_t, void*);
+  using ParallelFor = int32_t (*)(int64_t, int64_t, int64_t, Body, void*);
+  const auto body = reinterpret_cast<Body>(host.address);
+  if (host.tasks <= host.grain) return body(0, host.tasks, words.data());
+  nb::gil_scoped_release unlocked;
+  const auto parallel_for = reinterpret_cast<ParallelFor>(host.parallel_for);
+  require(parallel_for(0, host.tasks, host.grain, body, words.data()) == 0, "torch's thread pool failed");
+}
+
+void start(const LibraryFunction& library, std::vector<int64_t>& words) {
+  using I = int64_t;
+  using Function = int (*)(I, I, I, I, I, I, I, I, I, I, I, I);
+  words.resize(12);
+  const int64_t* a = words.data();
+  mark_wait(library.waiting);
+  {
+    nb::gil_scoped_release unlocked;
+    const int status = reinterpret_cast<Function>(library.address)(a[0], a[1], a[2], a[3], a[4], a[5], a[6],
+                                                                   a[7], a[8], a[9], a[10], a[11]);
+    require(status == 0, library.name, " failed with the code ", status);
+  }
+  mark_wait(Py_None);
+}
+
+// Torch works in a device's primary context, which may not be this thread's current one.
+int launch(const DeviceFunction& kernel, uintptr_t stream, void* words) {
+  using U = unsigned;
+  using Launch = int (*)(uintptr_t, U, U, U, U, U, U, U, uintptr_t, void**, void**);
+  const Driver& driver = *kernel.driver;
+  nb::gil_scoped_release unlocked;  // it blocks while the stream's queue is full
+  if (const int status = reinterpret_cast<int (*)(uintptr_t)>(driver.push_context)(driver.context))
+    return status;
+  // The kernel's one parameter is the words, by value: the driver copies them before it returns.
+  const int status = reinterpret_cast<Launch>(driver.launch)(
+      kernel.handle, kernel.blocks, 1, 1, kernel.threads, 1, 1, 0, stream, &words, nullptr);
+  uintptr_t popped;
+  reinterpret_cast<int (*)(uintptr_t*)>(driver.pop_context)(&popped);
+  return status;
+}
+
+void start(const DeviceFunction& kernel, std::vector<int64_t>& words) {
+  const auto stream = nb::cast<uintptr_t>(kernel.driver->current_stream());
+  if (const int status = launch(kernel, stream, words.data())) kernel.driver->raise_error(status);
+}
+
+void start(const nb::callable& function, std::vector<int64_t>& words) {
+  function(reinterpret_cast<uintptr_t>(words.data()));
 }
 
 void call(const KernelCall& kernel, const Instruction& instruction, Slots& slots) {
@@ -56,33 +124,7 @@ void call(const KernelCall& kernel, const Instruction& instruction, Slots& slots
     }
   }
 
-  if (const auto* library = std::get_if<LibraryFunction>(&target)) {
-    using I = int64_t;
-    using Function = int (*)(I, I, I, I, I, I, I, I, I, I, I, I);
-    arguments.resize(12);
-    const int64_t* a = arguments.data();
-    mark_wait(library->waiting);
-    {
-      nb::gil_scoped_release unlocked;
-      const int status = reinterpret_cast<Function>(library->address)(a[0], a[1], a[2], a[3], a[4], a[5],
-                                                                      a[6], a[7], a[8], a[9], a[10], a[11]);
-      require(status == 0, library->name, " failed with the code ", status);
-    }
-    return mark_wait(Py_None);
-  }
-  const auto* host = std::get_if<HostFunction>(&target);
-  if (!host) {
-    std::get<nb::callable>(target)(reinterpret_cast<uintptr_t>(arguments.data()));
-    return;
-  }
-  using Body = void (*)(int64_t, int64_t, void*);
-  using ParallelFor = int32_t (*)(int64_t, int64_t, int64_t, Body, void*);
-  const auto body = reinterpret_cast<Body>(host->address);
-  if (host->tasks <= host->grain) return body(0, host->tasks, arguments.data());
-  nb::gil_scoped_release unlocked;
-  const auto parallel_for = reinterpret_cast<ParallelFor>(host->parallel_for);
-  require(parallel_for(0, host->tasks, host->grain, body, arguments.data()) == 0,
-          "torch's thread pool failed");
+  std::visit([&](const auto& function) { start(function, arguments); }, target);
 }
 
 void call(std::monostate, const Instruction&, Slots&) {}
@@ -90,11 +132,11 @@ void call(std::monostate, const Instruction&, Slots&) {}
 }  // namespace
 
 Program::Program(std::shared_ptr<Code> code, std::vector<Action> actions,
-                 std::vector<std::optional<size_t>> offsets, size_t arena_bytes)
+                 std::vector<std::optional<size_t>> offsets, Arena arena)
     : code_(std::move(code)),
       actions_(std::move(actions)),
       offsets_(std::move(offsets)),
-      arena_bytes_(arena_bytes) {}
+      arena_(std::move(arena)) {}
 
 nb::list Program::run(nb::list inputs, nb::handle observer) const {
   std::vector<nb::object> taken;
@@ -111,13 +153,11 @@ nb::list Program::run_on(std::vector<nb::object> inputs, std::vector<int64_t> ad
   Slots slots{std::move(inputs), std::move(addresses)};
   slots.resize(code_->slots);
   slots.addresses.resize(code_->slots);
-  constexpr uintptr_t line = 64;
-  const auto memory = std::make_unique_for_overwrite<char[]>(arena_bytes_ + line);
-  const uintptr_t arena = (reinterpret_cast<uintptr_t>(memory.get()) + line) / line * line;
+  const Memory arena(arena_);
 
   for (const Instruction& instruction : code_->instructions) {
     if (const auto offset = instruction.cell ? offsets_.at(*instruction.cell) : std::nullopt) {
-      slots.addresses.at(instruction.results.at(0)) = arena + *offset;
+      slots.addresses.at(instruction.results.at(0)) = arena.address + *offset;
     } else {
       std::visit([&](const auto& action) { call(action, instruction, slots); },
                  actions_.at(instruction.action));

@@ -34,9 +34,23 @@ struct LibraryFunction {
   nb::object waiting = nb::none();  // marked as the wait while it runs
 };
 
-using Target = std::variant<HostFunction, LibraryFunction, nb::callable>;
+// The CUDA driver's functions, by address, and where they are to launch.
+struct Driver {
+  uintptr_t launch, push_context, pop_context, context;
+  nb::callable current_stream;
+  nb::callable raise_error;  // it takes a status other than success
+};
 
-// A callable target gets the address of the words, and launches a kernel on a device.
+// A kernel that has been loaded onto a GPU. Its launch does not wait for it.
+struct DeviceFunction {
+  std::shared_ptr<Driver> driver;
+  uintptr_t handle;
+  unsigned blocks, threads;
+};
+
+using Target = std::variant<HostFunction, LibraryFunction, DeviceFunction, nb::callable>;
+
+// A callable target gets the address of the words.
 struct KernelCall {
   Target target;
   std::vector<int64_t> words;
@@ -62,11 +76,14 @@ struct Code {
   std::vector<Instruction> instructions;
 };
 
+// The bytes that each run takes from the heap, or a function that gives it a tensor on its device.
+using Arena = std::variant<size_t, nb::callable>;
+
 class Program {
  public:
   // `offsets` has the place of each cell in the arena, or None for one that is not in use.
   Program(std::shared_ptr<Code> code, std::vector<Action> actions, std::vector<std::optional<size_t>> offsets,
-          size_t arena_bytes);
+          Arena arena);
 
   // `observer`, unless it is None, is called with each instruction's action after that. It empties `inputs`,
   // so that one which nobody else holds is freed at its last use.
@@ -78,7 +95,7 @@ class Program {
   std::shared_ptr<Code> code_;
   std::vector<Action> actions_;
   std::vector<std::optional<size_t>> offsets_;
-  size_t arena_bytes_;
+  Arena arena_;
 };
 
 }  // namespace meshfuser

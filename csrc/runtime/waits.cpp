@@ -5,6 +5,7 @@
 #include <csignal>
 #include <cstring>
 #include <thread>
+#include <utility>
 
 #include "ir/base.h"
 
@@ -21,6 +22,10 @@ void on_interrupt(int signal) {
   interrupted = true;
   pythons_handler.load()(signal);
 }
+
+struct Numbers {
+  uint64_t checksum, wish;
+};
 
 constexpr int64_t spins = 100;
 
@@ -72,12 +77,12 @@ CheckRound::CheckRound(nb::bytearray mine, nb::bytearray everyone, nb::callable 
 }
 
 void CheckRound::cast(nb::bytes token, nb::object fingerprint, nb::handle checksum, nb::list inputs) {
-  require(token.size() + sizeof(uint64_t) == mine_.size(), "a token and a checksum have ", mine_.size(),
-          " bytes");
+  require(token.size() + sizeof(Numbers) == mine_.size(), "a vote has ", mine_.size(), " bytes");
+  Numbers numbers{0, std::exchange(wish, 0)};
   count();  // an interrupt may have left one open
-  const uint64_t sum = checksum.is_none() ? 0 : nb::cast<uint64_t>(checksum(inputs));
+  if (!checksum.is_none()) numbers.checksum = nb::cast<uint64_t>(checksum(inputs));
   std::memcpy(mine_.data(), token.data(), token.size());
-  std::memcpy(static_cast<char*>(mine_.data()) + token.size(), &sum, sizeof sum);
+  std::memcpy(static_cast<char*>(mine_.data()) + token.size(), &numbers, sizeof numbers);
   mark_wait(waiting);
   ++rounds;
   ++number;
@@ -94,13 +99,14 @@ nb::object CheckRound::count() {
   mark_wait(Py_None);
   const nb::object fingerprint = std::move(fingerprint_), inputs = std::move(inputs_);
   const auto* first = static_cast<const char*>(everyone_.data());
-  const size_t token_bytes = mine_.size() - sizeof(uint64_t);
+  const size_t token_bytes = mine_.size() - sizeof(Numbers);
   bool differ = false;
   uint64_t total = 0;
   for (const char* vote = first; vote < first + everyone_.size(); vote += mine_.size()) {
-    uint64_t sum;
-    std::memcpy(&sum, vote + token_bytes, sizeof sum);
-    total += sum;
+    Numbers numbers;
+    std::memcpy(&numbers, vote + token_bytes, sizeof numbers);
+    total += numbers.checksum;
+    common_wish = vote == first || numbers.wish == common_wish ? numbers.wish : 0;
     differ |= std::memcmp(vote, first, token_bytes) != 0;
   }
   return differ || total ? explain_(fingerprint, inputs) : nb::none();

@@ -25,8 +25,8 @@ bool is_interrupted();
 // How many rounds the calling thread has cast.
 uint64_t checks_started();
 
-// An all-gather of a token and a checksum from each rank. It passes if the tokens are all the same and the
-// checksums add up to zero.
+// An all-gather of a token, a checksum and a wish from each rank. It passes if the tokens are all the same
+// and the checksums add up to zero.
 class CheckRound {
  public:
   // `start` begins to gather `mine` into `everyone`. If the round does not pass, every rank must call
@@ -42,7 +42,9 @@ class CheckRound {
   void settle();
 
   nb::object waiting = nb::none();
-  uint64_t number = 0;  // of rounds so far, which is the same on every rank
+  uint64_t number = 0;       // of rounds so far, which is the same on every rank
+  uint64_t wish = 0;         // the next round takes it
+  uint64_t common_wish = 0;  // of all ranks in the latest count, or zero if they differed
 
  private:
   nb::bytearray mine_, everyone_;

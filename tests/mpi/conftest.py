@@ -1,13 +1,22 @@
+import os
 import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from meshfuser import DeviceMesh
 from meshfuser._comm.job import World
 from meshfuser._comm.transport import gather_text
 from meshfuser._comm.world import world
 from support.dtensors import torch_mesh
+
+
+@pytest.fixture(autouse=True, scope="session")
+def nccl_even_on_one_gpu():
+    """NCCL refuses ranks that share a GPU, unless it takes them to be on different hosts."""
+    if world().size > torch.cuda.device_count() > 0:
+        os.environ["NCCL_HOSTID"] = f"rank {world().rank}"
 
 
 @pytest.fixture

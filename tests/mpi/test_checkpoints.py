@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.optim.optimizer import _foreach_supported_types
 
 import meshfuser
 from meshfuser._comm.world import world
@@ -426,6 +427,17 @@ def test_groups_and_their_options_resume(line, folder, kind):
     for pair in (plain, new):
         step(*pair)
     assert_matches(values(new[0].parameters()), list(plain[0].parameters()))
+
+
+def test_a_sharded_models_optimizer_may_take_its_quick_loops(line, folder):
+    models = [meshfuser.parallelize(tiny("LlamaForCausalLM", **ONE_LAYER), line) for _ in range(2)]
+    old, new = (torch.optim.AdamW(model.parameters(), fused=True) for model in models)
+    fine_tune(models[0], old, batch(models[0]), 1)
+    meshfuser.save(models[0], folder, old)
+    meshfuser.load(models[1], folder, new)
+    assert all(state["step"].device == x.device for x, state in new.state.items())
+    assert fine_tune(models[1], new, batch(models[0]), 2) == fine_tune(models[0], old, batch(models[0]), 2)
+    assert set(map(type, models[0].parameters())) <= set(_foreach_supported_types)
 
 
 def test_state_of_any_kind_resumes_and_other_state_is_dropped(line, folder):

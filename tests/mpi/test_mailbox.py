@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from meshfuser import FusionDefinition, ops
+from meshfuser._comm.world import world
 from meshfuser._core import Mailbox
 from support.programs import kinds, split
 
@@ -46,3 +47,21 @@ def test_a_waiting_rank_keeps_the_users_messages_moving(mesh, multidevice_test):
     if request:
         request.Wait()
         assert letter == b"!"
+
+
+def test_no_rank_has_a_mailbox_if_one_cannot(multidevice_test, monkeypatch):
+    if "mpi4py.MPI" not in sys.modules:
+        pytest.skip("needs MPI")
+    mpi = sys.modules["meshfuser._comm.mpi"]
+    make = mpi.Mailbox
+
+    def refuse(*arguments):
+        if multidevice_test.rank == 1:
+            raise mpi.MPI.Exception(mpi.MPI.ERR_WIN)
+        return make(*arguments)
+
+    refuse.bytes_for = make.bytes_for
+    monkeypatch.setattr(mpi, "Mailbox", refuse)
+    transport, total = world().connect(world().everyone, "a test"), torch.empty(3)
+    transport.all_reduce(torch.ones(3), total)()
+    assert transport._mailbox is None and total.tolist() == [multidevice_test.size] * 3

@@ -96,13 +96,14 @@ def test_a_classifier_with_padding(line):
     assert_same(lambda model: [model(ids, ids != 0).logits], twins(line, "LlamaForSequenceClassification"))
 
 
-def test_a_batch_with_no_padding_builds_no_mask(line):
+def test_no_batch_builds_a_matrix_for_its_mask(line):
     model, ids = twins(line, max_position_embeddings=256)[0], tokens(line, 2, 131)
     mask, positions = torch.ones_like(ids), torch.arange(131, device=ids.device)[None]
     for more in {}, {"attention_mask": mask}, {"position_ids": positions}:
         assert "131, 131]" not in str(model.plan(ids, labels=ids, **more))
     mask[0, -1] = 0
-    assert "131, 131]" in str(model.plan(ids, attention_mask=mask))
+    steps = str(model.plan(ids, attention_mask=mask)).partition("steps of rank")[2].splitlines()
+    assert all(" = view(" in step for step in steps if "131, 131]" in step)
 
 
 @torch.no_grad()

@@ -14,15 +14,20 @@ from support.processes import ROOT
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-# Each rank has `step()`, which is one all-reduce, and has made it once.
+# Each rank has `step()`, which is one all-reduce, and has made it once. `STAND_INS` or `DEVICE` sends that by NCCL.
 PRELUDE = """
 import os, signal, sys, time, torch, meshfuser
 from common import all_ranks, split
 rank = meshfuser.Communicator.instance().rank()
+if os.environ.get("DEVICE") and all_ranks().size > torch.cuda.device_count():
+    os.environ["NCCL_HOSTID"] = f"rank {rank}"
+if os.environ.get("STAND_INS"):
+    import pytest, support.strict_nccl
+    support.strict_nccl.install(pytest.MonkeyPatch())
 with meshfuser.FusionDefinition() as fd:
     fd.add_output(fd.ops.sum(split(fd.define_tensor([-1]), 0, all_ranks()), [0]))
 def step():
-    assert fd.execute([torch.ones(4)])[0] == 4 * all_ranks().size
+    assert fd.execute([torch.ones(4, device=os.environ.get("DEVICE", "cpu"))])[0] == 4 * all_ranks().size
 step()
 def ready():
     os.write(1, f"rank {rank} is process {os.getpid()}\\n".encode())
@@ -42,7 +47,9 @@ def is_running(pid):
 class Job:
     def __init__(self, folder, launcher, text, **environment):
         (folder / "job.py").write_text(PRELUDE + textwrap.dedent(text))
-        path = os.pathsep.join(filter(None, [str(ROOT / "examples"), os.environ.get("PYTHONPATH")]))
+        path = os.pathsep.join(
+            filter(None, [str(ROOT / "examples"), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+        )
         self._log = folder / "job.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(

@@ -1,5 +1,8 @@
 // A matrix product is the outer loop of a pointwise kernel, which takes each tile of float32 sums while that
 // is in the cache. The Method says how large a tile is, and fills it.
+#define MF_MULTIPLIER(...) \
+  Multiplier team { first_task, last_task, __VA_ARGS__ }
+
 namespace mf {
 
 constexpr int kTaskRows = 288, kTaskColumns = 48;  // at most, and as in _codegen/cpu.py

@@ -1,7 +1,7 @@
 // The loops of a GPU kernel. A block does kTeams tasks, and a team of kMembers threads shares each one.
-// Asking for just one resident block keeps the assembler from spilling registers to fit more.
+// Asking for few resident blocks keeps the assembler from spilling registers to fit more.
 #define MF_KERNEL(name, words) \
-  extern "C" __global__ void __launch_bounds__(kMembers* kTeams, 1) name(const Arguments<words> args)
+  extern "C" __global__ void __launch_bounds__(kMembers* kTeams, kResident) name(const Arguments<words> args)
 #define MF_TEAM                              \
   __shared__ Scratch<kScratchBytes> scratch; \
   const Team<Index, kMembers, kTeams, kAlongRows, kRagged> team { scratch.bytes }
@@ -29,7 +29,7 @@ struct Arguments {
 };
 
 template <int Bytes>
-struct alignas(8) Scratch {
+struct alignas(16) Scratch {
   u8 bytes[Bytes];
 };
 
@@ -60,11 +60,15 @@ struct Accumulator {
 // otherwise of neighbouring teams. Ragged says that the vector axis ends in a partial vector.
 template <class Index, int Members, int Teams, bool AlongRows, bool Ragged>
 struct Team {
-  static constexpr int kThreads = Members * Teams;
+  using Count = typename Live<Ragged>::Count;
+  static constexpr int kSize = Members, kThreads = Members * Teams;
   static constexpr int kSpacing = AlongRows ? 1 : Teams;  // between two members' thread numbers
   u8* scratch;
 
   MF_INLINE int member() { return threadIdx.x / kSpacing % Members; }
+  MF_INLINE Index task() {
+    return Index(blockIdx.x) * Teams + Index(AlongRows ? threadIdx.x / Members : threadIdx.x % Teams);
+  }
   MF_INLINE bool leads() { return member() == 0; }
 
   // A loop is flat: rows of `extent` elements, taken W at a time.
@@ -81,8 +85,7 @@ struct Team {
 
   template <int W, bool OneRow, class Body>
   MF_INLINE void tasks(Index, Index count, Index extent, Body body) {
-    const Index task =
-        Index(blockIdx.x) * Teams + Index(AlongRows ? threadIdx.x / Members : threadIdx.x % Teams);
+    const Index task = Team::task();
     // Every thread must reach a block's barriers, so a spare team repeats the last task. It stores the
     // same values, and no kernel reads what it writes.
     if (Members > 1 || task < count) visit<W, OneRow>(0, task < count ? task : count - 1, extent, body);
@@ -137,15 +140,20 @@ struct Team {
           v, each<Lane<V>, kWidth<V>>([&](int lane) { return __shfl_xor_sync(~0u, v[lane], distance); }));
     }
     if constexpr (Members > 1 && reach > kWarp) {
-      constexpr int apart = kSpacing > kWarp ? kSpacing : kWarp;
-      Lane<V>* const shared = reinterpret_cast<Lane<V>*>(scratch);
-      MF_UNROLL for (int lane = 0; lane < kWidth<V>; ++lane) shared[lane * kThreads + threadIdx.x] = v[lane];
+      // A team's results lie side by side, one for each of its warps, so that wide loads can fetch them.
+      constexpr int apart = kSpacing > kWarp ? kSpacing : kWarp, parts = reach / apart;
+      constexpr int per_lane = Teams * parts;
+      const int team = AlongRows ? threadIdx.x / Members : threadIdx.x % Teams;
+      Lane<V>* const shared = reinterpret_cast<Lane<V>*>(scratch) + team * parts;
+      if (threadIdx.x % apart < kSpacing) {
+        const int part = threadIdx.x % reach / apart;
+        MF_UNROLL for (int lane = 0; lane < kWidth<V>; ++lane) shared[lane * per_lane + part] = v[lane];
+      }
       __syncthreads();
-      const int start = threadIdx.x / reach * reach + threadIdx.x % kSpacing;
       v = Op::template identity<V>();
-      MF_UNROLL for (int thread = 0; thread < reach; thread += apart) {
-        v = Op::combine(
-            v, each<Lane<V>, kWidth<V>>([&](int lane) { return shared[lane * kThreads + start + thread]; }));
+      MF_UNROLL for (int part = 0; part < parts; ++part) {
+        v = Op::combine(v,
+                        each<Lane<V>, kWidth<V>>([&](int lane) { return shared[lane * per_lane + part]; }));
       }
       __syncthreads();  // before the next reduction reuses the scratch
     }

@@ -165,7 +165,38 @@ MF_INLINE u16 cvt_f16_f32(f32 x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
   return half;
 }
+
+// Each of these is one instruction, within two units in the last place. They take subnormals for zero.
+MF_INLINE f32 ex2_approx(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+MF_INLINE f32 rcp_approx(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 #endif
+
+// With CUDA's own division, exp and erf, activations of 16-bit floats would take longer than their memory.
+template <int W>
+MF_INLINE Vec<f32, W> damped(Vec<f32, W> x, Vec<f32, W> y) {
+  return each<f32, W>(
+      [&](int lane) { return __fmul_rn(x[lane], rcp_approx(1 + ex2_approx(y[lane] * 1.44269504f))); });
+}
+
+template <int W>
+MF_INLINE Vec<f32, W> normal_cdf(Vec<f32, W> x) {
+  return each<f32, W>([&](int lane) {
+    // A minimax fit of the lower tail's binary logarithm. It falls without end, as the tail does.
+    const f32 a = ::fabsf(x[lane]);
+    f32 sum = -2.33494372e-06f * a + 3.37377506e-05f;
+    sum = ((sum * a - 0.000161293512f) * a - 0.000191704343f) * a + 0.00712686621f;
+    sum = ((sum * a - 0.0525336139f) * a - 0.459198281f) * a - 1.15110604f;
+    const f32 tail = ex2_approx(sum * a - 1);
+    return x[lane] < 0 ? tail : 1 - tail;
+  });
+}
 
 template <int W>
 MF_INLINE Vec<f32, W> half_to_float(Vec<u16, W> halves) {
@@ -230,7 +261,7 @@ MF_INLINE V butterfly(V v) {
   return each<Lane<V>, kWidth<V>>([&](int lane) { return v[lane ^ Distance]; });
 }
 
-// Every function is CUDA's own accurate one.
+// These are CUDA's own accurate functions.
 #define MF_LANEWISE(name)                                 \
   template <class T, int W, class... Rest>                \
   MF_INLINE Vec<T, W> name(Vec<T, W> x, Rest... rest) {   \

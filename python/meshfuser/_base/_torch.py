@@ -45,7 +45,38 @@ def has_used_current_gpu() -> bool:
 
 # Takes a shape, strides and a dtype. It goes round the dispatcher, which takes most of a microsecond.
 empty_strided_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+copy_each: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 assert_async: Callable[[Tensor, str], None] = torch._assert_async
+
+
+def are_ops_observed() -> bool:
+    """Tells whether a dispatch mode or torch's profiler expects to see each op."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch.autograd._profiler_enabled()
+
+
+def library_settings() -> tuple[object, ...]:
+    """Gives the settings by which torch's CUDA libraries choose their kernels."""
+    return (
+        _native._get_fp32_precision_getter("cuda", "matmul"),
+        _native._get_cublas_allow_bf16_reduced_precision_reduction(),
+        _native._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _native._get_deterministic_algorithms(),
+    )
+
+
+def deterministic(function: Callable[..., Any], only_warns: bool) -> Callable[..., Any]:
+    """Makes a function use deterministic algorithms. Torch's public switch would import its compiler."""
+
+    def call(*operands: Any) -> Any:
+        if _native._get_deterministic_algorithms():
+            return function(*operands)
+        _native._set_deterministic_algorithms(True, warn_only=only_warns)
+        try:
+            return function(*operands)
+        finally:
+            _native._set_deterministic_algorithms(False, warn_only=False)
+
+    return call
 
 
 def storage_use_count(storage: torch.UntypedStorage) -> int:

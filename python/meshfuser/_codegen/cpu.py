@@ -128,7 +128,7 @@ class Cpu:
         if node is None:
             return []
         matmul, lanes = node.detail, self.vector_bytes // 4
-        element, along_depth = C_TYPE[matmul.dtype], str(matmul.right.strides[0] == 1).lower()
+        element, along_depth = C_TYPE[matmul.dtype], str(matmul.is_along_depth).lower()
         if matmul.dtype is DataType.Float and tiling.matmul_rows > FEW_ROWS:
             method = f"Panels<{lanes}>"
         else:

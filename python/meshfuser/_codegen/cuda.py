@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from meshfuser._base.dtypes import itemsize
 from meshfuser._base.symbols import maximum, minimum
-from meshfuser._codegen.tiling import Buffers, Tiling, most_kept, register_bytes, sweeps
+from meshfuser._codegen.tiling import C_TYPE, Buffers, Tiling, most_kept, register_bytes, sweeps
 from meshfuser._codegen.transposes import Transposition, transposition
-from meshfuser._core import Val
+from meshfuser._core import DataType, Val
 from meshfuser._loops.columns import has_columns
-from meshfuser._loops.matmuls import MatmulProblem
+from meshfuser._loops.matmuls import GPU_ROWS, MatmulProblem, Matrix, matmul_of
 from meshfuser._loops.nest import Axis, Index, Nest, points
 
 WARP = 32
@@ -25,6 +25,9 @@ CARD_THREADS = 1 << 18  # about what the largest cards hold at once
 ACCESS_BYTES = 16
 SHARED_BYTES = 40 << 10  # of the 48 KiB that every card gives a block
 BAND_ROWS = 8  # the least, since each band writes a row of totals
+BAND_MEMBERS = 256  # with two such blocks resident, one can load while the other waits at a barrier
+BANDS = 256  # as many as the largest cards then hold at once
+MATMUL_COLUMNS = 4  # that share each load of the left operand, where the right one is contiguous along the depth
 
 
 def _power_of_two_above(n: int) -> int:
@@ -55,6 +58,44 @@ def _in_tiles(nest: Nest, walk: Transposition, buffers: Buffers) -> Tiling:
     return Tiling(walk.second, width, _index_type(nest, buffers), members=BLOCK, transposition=walk, side=side)
 
 
+def _access(matrix: Matrix, axis: int, lanes: int, buffers: Buffers) -> int:
+    """Gives `lanes` if one access can move that many elements along an axis of a matrix, and otherwise 1."""
+    is_aligned = matrix.val not in buffers.misaligned and matrix.offset % lanes == 0
+    return lanes if is_aligned and matrix.strides[axis] == 1 and matrix.strides[1 - axis] % lanes == 0 else 1
+
+
+def _around_matmul(nest: Nest, matmul: MatmulProblem, vector: Axis, buffers: Buffers) -> Tiling:
+    """A team does one vector of columns, and its members share the depth. It has a member for each row."""
+    lanes, index_type = ACCESS_BYTES // itemsize(matmul.dtype), _index_type(nest, buffers)
+    width = min(2 * ACCESS_BYTES // register_bytes(nest, vector), _power_of_two_above(vector.extent))
+    if matmul.is_along_depth:
+        width = min(width, MATMUL_COLUMNS)
+        depths = _access(matmul.right, 0, lanes, buffers) if matmul.depth % lanes == 0 else 1
+        widths = _access(matmul.left, 1, depths, buffers), depths
+        wanted = max(WARP, _power_of_two_above(CARD_THREADS // 4 * width // vector.extent))
+        members = min(wanted, _power_of_two_above(matmul.depth // depths), BLOCK)
+    else:
+        width = min(width, lanes)
+        widths = 1, _access(matmul.right, 1, width, buffers)
+        side_by_side = min(max(_power_of_two_above(vector.extent // width // BANDS), 2), 8)
+        members = min(_power_of_two_above(matmul.depth // STEPS_PER_THREAD), BLOCK // side_by_side)
+    members = max(members, GPU_ROWS)
+    tiling = Tiling(vector, width, index_type, members=members, teams=BLOCK // members)
+    return replace(tiling, matmul_task=(GPU_ROWS, width), matmul_widths=widths)
+
+
+def _multiplier(matmul: MatmulProblem, tiling: Tiling) -> str:
+    left, right = (f"Matrix<{C_TYPE[matmul.dtype]}, {_flag(width > 1)}>" for width in tiling.matmul_widths)
+    depths = tiling.matmul_widths[1] if matmul.is_along_depth else 0
+    team = "Team<Index, kMembers, kTeams, kAlongRows, kRagged>"
+    rows = _power_of_two_above(tiling.matmul_rows)
+    return f"using Multiplier = Products<{team}, {left}, {right}, {rows}, W, {depths}>;"
+
+
+def _flag(value: bool) -> str:
+    return "true" if value else "false"
+
+
 def _keeps(nest: Nest, tiling: Tiling, slots: int) -> bool:
     """Tells whether the values that later sweeps reuse fit in a thread's registers."""
     words = tiling.width * register_bytes(nest, tiling.vector) // 4
@@ -64,9 +105,11 @@ def _keeps(nest: Nest, tiling: Tiling, slots: int) -> bool:
 
 @dataclass(frozen=True)
 class Cuda:
-    headers: Sequence[str] = ("types.h", "cuda/vector.h", "ops.h", "memory.h", "cuda/team.h")
+    headers: Sequence[str] = ("types.h", "cuda/vector.h", "ops.h", "memory.h", "cuda/team.h", "cuda/product.h")
 
     def tile(self, nest: Nest, vector: Axis, buffers: Buffers) -> Tiling:
+        if node := matmul_of(nest):
+            return _around_matmul(nest, node.detail, vector, buffers)
         if walk := transposition(nest, vector):
             return _in_tiles(nest, walk, buffers)
         tiling = Tiling(vector, _width(nest, vector), _index_type(nest, buffers), keeps_loads=True)
@@ -74,8 +117,8 @@ class Cuda:
         steps = -(-steps // nest.chunk.extent) if nest.chunk else steps
         most = _power_of_two_above(steps)
         if has_columns(nest):
-            # A block does one band. It is as wide as it can be, since the columns' totals take registers too.
-            members = min(max(most, WARP), MAX_MEMBERS)
+            # A block does one band. It has few slots, since the columns' totals take registers too.
+            members = min(max(most, WARP), max(most // 2, BAND_MEMBERS), MAX_MEMBERS)
             slots = -(-steps // members)
             return replace(tiling, members=members, slots=slots, keeps=_keeps(nest, tiling, slots))
         members = _power_of_two_above(-(-steps // STEPS_PER_THREAD))
@@ -90,7 +133,12 @@ class Cuda:
         return replace(tiling, members=members, teams=max(1, BLOCK // members), slots=slots * keeps, keeps=keeps)
 
     def multiplies(self, matmul: MatmulProblem) -> bool:
-        return False
+        is_thin = matmul.depth > 1 << 14 and matmul.depth > 64 * matmul.columns  # few blocks would have all the work
+        return (
+            matmul.dtype in (DataType.Float, DataType.Half, DataType.BFloat16)
+            and matmul.rows <= GPU_ROWS
+            and not is_thin
+        )
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
         if tiling.keeps:
@@ -102,7 +150,9 @@ class Cuda:
         )
 
     def bands(self, nest: Nest, tiling: Tiling) -> int:
-        return maximum(1, minimum(CARD_THREADS // 2 // tiling.members, points(nest.parallel) // BAND_ROWS))
+        return maximum(
+            1, minimum(max(BANDS, BANDS * BAND_MEMBERS // tiling.members), points(nest.parallel) // BAND_ROWS)
+        )
 
     def turns(self, nest: Nest, tiling: Tiling) -> bool:
         return False  # neighbouring threads already read neighbouring columns
@@ -116,14 +166,16 @@ class Cuda:
         return "\n".join([*(f"  {declaration} = {value};" for declaration, value in pointers.items()), body])
 
     def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
-        walk = tiling.transposition
-        along_rows = tiling.vector in nest.reduced
-        lanes = 1 if along_rows else tiling.width
+        walk, node = tiling.transposition, matmul_of(nest)
+        along_rows = node.detail.is_along_depth if node else tiling.vector in nest.reduced
+        lanes = 1 if tiling.vector in nest.reduced else tiling.width
         is_shared = tiling.members > 1 and not walk
         scratch = tiling.threads * lanes * register_bytes(nest, tiling.vector) if is_shared else 8
         is_ragged = any(axis.extent % tiling.width for axis in ([walk.first, walk.second] if walk else [tiling.vector]))
-        flags = f"kAlongRows = {along_rows}, kRagged = {is_ragged}"
+        resident = 2 if nest.band and tiling.members <= BAND_MEMBERS else 1
         return [
-            f"constexpr int kMembers = {tiling.members}, kTeams = {tiling.teams}, kScratchBytes = {scratch};",
-            f"constexpr bool {flags.replace('True', 'true').replace('False', 'false')};",
+            f"constexpr int kMembers = {tiling.members}, kTeams = {tiling.teams};",
+            f"constexpr int kScratchBytes = {scratch}, kResident = {resident};",
+            f"constexpr bool kAlongRows = {_flag(along_rows)}, kRagged = {_flag(is_ragged)};",
+            *([_multiplier(node.detail, tiling)] if node else []),
         ]

@@ -30,6 +30,13 @@ def version() -> tuple[int, ...] | None:
         return None
 
 
+def architecture_for(major: int, minor: int) -> str | None:
+    """Gives a card's own architecture, or else an older one whose PTX the driver compiles, if NVRTC has either."""
+    card = 10 * major + minor
+    newest = max((number for number in _call("nvrtcGetSupportedArchs") if number <= card), default=None)
+    return None if newest is None else f"sm_{card}" if newest == card else f"compute_{newest}"
+
+
 def _fetch(program: Any, what: str) -> bytes:
     buffer = bytearray(_call(f"nvrtcGet{what}Size", program))
     _call(f"nvrtcGet{what}", program, buffer)
@@ -50,7 +57,12 @@ def compile_source(source: str, architecture: str, *options: str, output: str = 
         _call("nvrtcDestroyProgram", program)
 
 
-def cubins(target: Cuda, functions: Sequence[Function], architecture: str) -> dict[str, bytes]:
-    """By name, a binary that defines each function."""
+def compiled(target: Cuda, functions: Sequence[Function], architecture: str) -> dict[str, bytes]:
+    """Gives, by name, a binary that defines each function. For an architecture such as "compute_90" that is PTX."""
     toolchain = str([version(), architecture, OPTIONS, translation_unit(target, [])])
-    return binaries(functions, toolchain, lambda some: compile_source(translation_unit(target, some), architecture)[0])
+    output = "CUBIN" if architecture.startswith("sm_") else "PTX"
+
+    def build(some: Sequence[Function]) -> bytes:
+        return compile_source(translation_unit(target, some), architecture, output=output)[0]
+
+    return binaries(functions, toolchain, build)

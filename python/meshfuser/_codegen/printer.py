@@ -52,7 +52,7 @@ class Printer:
             for x in (matmul.left, matmul.right)
         ]
         sizes = map(text.word, (matmul.rows, matmul.depth))
-        return f"Multiplier team{{{', '.join(['first_task', 'last_task', *matrices, *sizes])}}};"
+        return f"MF_MULTIPLIER({', '.join([*matrices, *sizes])});"
 
     # Rows
 

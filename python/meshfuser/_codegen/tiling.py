@@ -23,7 +23,7 @@ C_TYPE = {
     DataType.Int32: "i32",
     DataType.Bool: "boolean",
 }
-_LONG_CHAIN = re.compile(r"\b(exp|expm1|log|log1p|erf|sin|cos|pow|a?(sin|cos|tan)h|philox)\(")
+_LONG_CHAIN = re.compile(r"\b(damped|normal_cdf|exp|expm1|log|log1p|erf|sin|cos|pow|a?(sin|cos|tan)h|philox)\(")
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Tiling:
     teams: int = 1
     matmul_task: tuple[int, int] = (0, 0)  # around a matrix product, the most rows and columns of a task
     matmul_rows: int = 0  # the number that its method is chosen for
+    matmul_widths: tuple[int, int] = (1, 1)  # on a GPU, the elements that one access moves of each operand
     # With this a task is a tile, of `side` by `side` points.
     transposition: Transposition | None = None
     side: int = 0

@@ -26,7 +26,7 @@ from meshfuser._core import CheckRound
 # What must be the same on all ranks, and the same as a sentence that follows "rank 1".
 Fact = tuple[str, str]
 TOKEN_BYTES = 16
-_VOTE_BYTES = TOKEN_BYTES + 8  # with the checksum
+_VOTE_BYTES = TOKEN_BYTES + 16  # with the checksum and the wish
 _FAILED, _SOUND, _PROVISIONAL = b"!", b".", b"?"
 _PARTIES_SHOWN = 3
 _SHARED = "_meshfuser_told_the_other_ranks"
@@ -147,7 +147,7 @@ class ConsistencyCheck:
     """The checks of one group. They have a connection of their own, so that none can be mistaken for data."""
 
     def __init__(self, transport: Transport, group: Group, rank: int) -> None:
-        self._transport, self._group, self._rank = transport, group, rank
+        self._transport, self.group, self._rank = transport, group, rank
         self._mine, self._everyone = bytearray(_VOTE_BYTES), bytearray(_VOTE_BYTES * len(group))
         buffers = (torch.frombuffer(x, dtype=torch.uint8) for x in (self._mine, self._everyone))
         self._round = CheckRound(
@@ -163,6 +163,15 @@ class ConsistencyCheck:
 
     def rounds(self) -> int:
         return self._round.number
+
+    def wish(self, number: int) -> None:
+        """Adds a number to the next check. Ranks that give none wish 0."""
+        self._round.wish = number
+
+    def common_wish(self) -> int:
+        """Ends the check that was started, and gives the number that all ranks wished in it, or else 0."""
+        self.settle()
+        return self._round.common_wish
 
     def starter(self, fingerprint: Fingerprint) -> Callable[[list[Any]], None]:
         """Gives a function that starts a check for the calling thread, given a call's inputs."""
@@ -196,7 +205,7 @@ class ConsistencyCheck:
         """Takes part as a rank that has failed. The caller then raises its own error."""
         vars(error)[_SHARED] = True
         summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-        waiting = Waiting(f"{CHECK} (having failed with {summary})", self._group)
+        waiting = Waiting(f"{CHECK} (having failed with {summary})", self.group)
         self._hold(Fingerprint.failure(error), waiting, self._round.count)
 
     def break_off(self, error: BaseException) -> None:
@@ -224,9 +233,9 @@ class ConsistencyCheck:
         return call
 
     def _verdict(self, fingerprint: Fingerprint, inputs: Sequence[Any]) -> Disagreement | None:
-        tokens = [bytes(self._everyone[at * _VOTE_BYTES :][:TOKEN_BYTES]) for at in range(len(self._group))]
+        tokens = [bytes(self._everyone[at * _VOTE_BYTES :][:TOKEN_BYTES]) for at in range(len(self.group))]
         parties: dict[bytes, list[int]] = {}
-        for token, rank in zip(tokens, self._group, strict=True):
+        for token, rank in zip(tokens, self.group, strict=True):
             parties.setdefault(token if token.startswith(_FAILED) else _SOUND + token[1:], []).append(rank)
         if len(parties) == 1:
             text = self._values_differ(fingerprint, inputs)
@@ -241,9 +250,9 @@ class ConsistencyCheck:
     def _values_differ(self, fingerprint: Fingerprint, inputs: Sequence[Any]) -> str | None:
         mine = fingerprint.values.entries(inputs) if fingerprint.values else []
         with self._usual:
-            texts = gather_text(self._transport, len(self._group), json.dumps(mine))
+            texts = gather_text(self._transport, len(self.group), json.dumps(mine))
         names, holders = dict[str, str](), dict[str, dict[int, list[int]]]()
-        for rank, text in zip(self._group, texts, strict=True):
+        for rank, text in zip(self.group, texts, strict=True):
             for key, name, value in json.loads(text):
                 names.setdefault(key, name)
                 holders.setdefault(key, {}).setdefault(value, []).append(rank)
@@ -267,11 +276,9 @@ class ConsistencyCheck:
         thread = fact(f"calls from the thread {caller.name!r}, and threads are paired by name")
         with self._usual:
             texts = gather_text(
-                self._transport, len(self._group), json.dumps([thread, *fingerprint.facts()]) if speaks else ""
+                self._transport, len(self.group), json.dumps([thread, *fingerprint.facts()]) if speaks else ""
             )
-        claims = {
-            ranks_text(parties[token]): json.loads(texts[self._group.index(parties[token][0])]) for token in shown
-        }
+        claims = {ranks_text(parties[token]): json.loads(texts[self.group.index(parties[token][0])]) for token in shown}
         if failed:
             others = [rank for token in failed[_PARTIES_SHOWN:] for rank in parties[token]]
             lines = [f"{who} {failure}" for who, (_, (_, failure)) in claims.items()]

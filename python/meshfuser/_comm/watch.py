@@ -9,9 +9,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Protocol
@@ -63,6 +65,29 @@ class Waiting:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         end_wait(error)
+
+
+class Progress:
+    """Counts the runs of some work that waits for other ranks on a GPU, where the host does not see it wait."""
+
+    def __init__(self, waiting: Waiting, finished: Callable[[], int]) -> None:
+        self.waiting, self.started, self.finished = waiting, 0, finished
+
+    def watch(self) -> None:
+        _on_gpus[id(self)] = weakref.ref(self, partial(_on_gpus.pop, id(self)))
+
+
+_on_gpus: dict[int, "weakref.ref[Progress]"] = {}
+
+
+def _current_wait() -> tuple[Waiting | None, object]:
+    """Gives what the host or else a GPU waits for, and a mark that changes whenever a wait ends."""
+    waiting, number = marked_wait()
+    alive = list(filter(None, (reference() for reference in list(_on_gpus.values()))))
+    behind = next((x for x in alive if x.finished() < x.started), None)
+    if waiting or not behind:
+        return waiting, number
+    return behind.waiting, [x.finished() for x in alive]
 
 
 def end_wait(error: BaseException | None) -> None:
@@ -139,7 +164,7 @@ class Watch:
         while True:
             notice_interrupts()  # anew, since a script that restores Python's handler removes ours
             time.sleep(TICK)  # counting ticks leaves out the time for which a whole job was suspended
-            waiting, number = marked_wait()
+            waiting, number = _current_wait()
             waited = waited + TICK if number == seen else 0
             seen = number
             # A script with a handler of its own decides for itself what Ctrl-C means.

@@ -131,7 +131,7 @@ class Executable:
     @without_garbage_collection()
     def _new_plan(self, checked: Arguments, options: CallOptions, form: Hashable, sizes: Sequence[int]) -> CompiledPlan:
         changed = self._plans.changed(form, sizes)
-        if (changed or self.definition.symbols) and not (checked.lazy or checked.wrapper):
+        if (changed or self.definition.symbols) and not (checked.copied or checked.wrapper):
             try:
                 return self._planned(checked, options, sizes, changed)
             except Exception:  # if the call is wrong, planning it with plain numbers says why
@@ -147,7 +147,7 @@ class Executable:
             if (found := next(self._plans.fitting(form, sizes), None)) is None:
                 checked = self._checked(inputs, options)
                 plan = self._new_plan(checked, options, form, sizes)
-                loaded = LoadedPlan(plan, checked.device, checked.ranks, self.definition.id)
+                loaded = LoadedPlan(plan, checked.device, checked.ranks, self.definition.id, self._written)
                 self._plans.add(form, sizes, plan.symbols, (loaded, checked))
                 values = plan.symbols.evaluate(sizes)
                 assert values is not None

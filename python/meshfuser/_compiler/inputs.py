@@ -101,18 +101,24 @@ def global_shape(
 
 
 def _device(definition: Definition, inputs: Sequence[Any], requested: torch.device | None) -> torch.device:
-    """That of the tensors. One without axes may stay on the CPU, like a number."""
+    """Gives that of the tensors. One without axes may stay on the CPU, like a number.
+
+    A traced function may also read larger ones from there, which it would have moved itself.
+    """
     tensors = [(val, x) for val, x in zip(definition.fusion.inputs, inputs, strict=True) if isinstance(x, Tensor)]
-    placed = [(val, x.device) for val, x in tensors if x.ndim or x.device.type != "cpu"]
+    moves = definition.is_from_torch and requested is not None and requested.type != "cpu"
+    placed = [(val, x.device) for val, x in tensors if not x.is_cpu or (x.ndim and not moves)]
     for val, device in placed:
         if device != placed[0][1]:
             raise RuntimeError(
                 f"{definition.title(placed[0][0])} is on {placed[0][1]}, but {definition.title(val)} is on {device}. "
                 "Move them to one device"
             )
-    if placed:
-        return placed[0][1]
-    return torch.empty(0, device=requested).device if requested else torch.device("cpu")
+    device = placed[0][1] if placed else torch.empty(0, device=requested or "cpu").device
+    for val, x in tensors:
+        if x.is_cpu and device.type != "cpu" and val in definition.fusion.aliases and x.ndim:
+            raise RuntimeError(f"{definition.title(val)} is written to, so it must be on {device}, but is on the CPU")
+    return device
 
 
 def check_kinds(
@@ -133,16 +139,18 @@ def check_kinds(
             _check_tensor(definition.title(val), val, given)
     device = target or _device(definition, inputs, options.device)
 
-    def strides(x: Any) -> Strides:
-        if not isinstance(x, Tensor):
+    tensors = {position: x for position, x in enumerate(inputs) if isinstance(x, Tensor)}
+    strays = [i for i, x in tensors.items() if x.is_cpu and x.ndim and device.type != "cpu" and not target]
+    copied = [position for position, x in tensors.items() if x.is_neg() or x.is_conj() or position in strays]
+
+    def strides(position: int) -> Strides:
+        if (x := tensors.get(position)) is None:
             return ()
-        if not x.ndim and x.device.type == "cpu" and device.type != "cpu":
+        if not x.ndim and x.is_cpu and device.type != "cpu":
             return ON_HOST
-        return (resolved(x) if x.is_neg() or x.is_conj() else x).stride()
+        return (resolved(x, x.device if target else device) if position in copied else x).stride()
 
     scalars = {position: inputs[position] for position in definition.shaping_inputs()}
-    tensors = {position: x for position, x in enumerate(inputs) if isinstance(x, Tensor)}
-    lazy = [position for position, x in tensors.items() if x.is_neg() or x.is_conj()]
     return Arguments(
         shapes=(),
         arrivals=arrivals,
@@ -154,10 +162,10 @@ def check_kinds(
         ranks=definition.ranks(arrivals.values()),
         rank=rank,
         device=device,
-        strides=[strides(x) for x in inputs],
+        strides=list(map(strides, range(len(inputs)))),
         misaligned=[position for position, x in tensors.items() if x.data_ptr() % 16],
-        unresolved=[i for i, x in tensors.items() if x.requires_grad or type(x) is not Tensor or i in lazy],
-        lazy=lazy,
+        unresolved=[i for i, x in tensors.items() if x.requires_grad or type(x) is not Tensor or i in copied],
+        copied=copied,
         ndims=[x.ndim if isinstance(x, Tensor) else 0 for x in inputs],
         are_apart=options.are_apart,
         wrapper=options.wrapper,

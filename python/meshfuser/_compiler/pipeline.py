@@ -41,7 +41,7 @@ class Arguments:
     strides: Sequence[Strides]
     misaligned: Sequence[int]  # the positions of inputs that do not start at a multiple of 16 bytes
     unresolved: Sequence[int]  # likewise, of those that are not plain memory
-    lazy: Sequence[int]  # and of those among them that are negated or conjugated, and so will be copied
+    copied: Sequence[int]  # and of those among them that are negated, conjugated or on another device
     ndims: Sequence[int]  # of the tensors that were given, which for a rank outside their mesh are placeholders
     are_apart: bool  # no input that is written shares its memory with another
     wrapper: CallWrapper | None = None

@@ -20,8 +20,11 @@ from meshfuser._compiler.pipeline import Arguments, Lowered, lower
 from meshfuser._compiler.plans import CompiledPlan, Returned
 from meshfuser._core import Company, Program, Values
 from meshfuser._ir.definition import Definition
-from meshfuser._runtime import profile
+from meshfuser._runtime import profile, replay
 from meshfuser._runtime.assemble import Assembler
+
+Starter = Callable[[list[Any]], object]
+_no_check: Starter = len  # does nothing, and runs no Python
 
 
 def _sentences(source: Callable[[], tuple[Definition, Arguments]]) -> list[Fact]:
@@ -33,8 +36,10 @@ def _sentences(source: Callable[[], tuple[Definition, Arguments]]) -> list[Fact]
 class LoadedPlan:
     """A plan whose kernels are compiled. Making one involves no other rank."""
 
-    def __init__(self, plan: CompiledPlan, device: torch.device, ranks: Collection[int], fusion_id: int) -> None:
-        self.plan, self.device, self.fusion_id = plan, device, fusion_id
+    def __init__(
+        self, plan: CompiledPlan, device: torch.device, ranks: Collection[int], fusion_id: int, written: Collection[int]
+    ) -> None:
+        self.plan, self.device, self.fusion_id, self.written = plan, device, fusion_id, written
         self.group: Group = world.world().group(ranks) if len(ranks) > 1 else ()
         self.assembler = Assembler(plan.listing, device)
         self.kinds, self.replicas = Template(plan.kinds), Template(plan.replicas)
@@ -48,11 +53,21 @@ class Runnable:
         self._loaded, self._values, self._source = loaded, values, source
         self.group, self._device = loaded.group, loaded.device
         self._check: ConsistencyCheck | None = None
-        self._program = None if self.group else loaded.assembler.assemble(values, None)
-        if self.group:
+        self._program: Program | None = None
+        self._replayer: replay.Replayer | None = None
+        if not self.group:
+            self._assemble()
+        else:
             assert loaded.plan.digest is not None
             self._job = world.world()
             self._fingerprint = Fingerprint(partial(_sentences, source), digest=loaded.plan.digest.at(values))
+
+    def _assemble(self) -> None:
+        assembler, values, check = self._loaded.assembler, self._values, self._check
+        self._program = assembler.assemble(values, check)
+        if assembler.graphs and replay.are_allowed() and (check or not self.group):
+            written = self._loaded.written
+            self._replayer = replay.Replayer(assembler.graphs, self._program, assembler, values, written, check)
 
     @cached_property
     def lowered(self) -> Lowered:
@@ -69,20 +84,25 @@ class Runnable:
         if rules:
             rules.enforce(self.lowered.implicit_moves)
         if not self.group:
-            return self._run(inputs, compile_seconds)
+            return self._run(_no_check, inputs, compile_seconds)
         self._job.take_turn(self.group)
         try:
             if self._program is None:
                 self._connect(inputs, may_start_again)
-            elif self._check:
-                # The program settles the check before it sends anything.
-                self._check.starter(self._provisional if may_start_again else self._fingerprint)(inputs)
-            outputs = self._run(inputs, compile_seconds)
+                outputs = self._run(_no_check, inputs, compile_seconds)
+            else:
+                outputs = self._run(self._starter(may_start_again), inputs, compile_seconds)
         except BaseException as error:
             self._break_off(error)
             raise
         self._job.turns.release()
         return outputs
+
+    def _starter(self, may_start_again: bool) -> Starter:
+        """Gives the start of a call's check. The program settles that before it sends anything."""
+        if not self._check:
+            return _no_check
+        return self._check.starter(self._provisional if may_start_again else self._fingerprint)
 
     def _break_off(self, error: BaseException) -> None:
         try:
@@ -93,14 +113,16 @@ class Runnable:
         finally:
             self._job.turns.release()
 
-    def native_parts(self) -> tuple[Program, Company | None]:
+    def native_parts(self) -> tuple[object, Company | None]:
         """What a later `run` comes to on the main thread, outside explicit mode, autocast and the profiler."""
-        assert self._program is not None
+        program: object = self._program
+        start = self._starter(may_start_again=True)
+        if self._replayer:
+            program, start = partial(self._replayer.run, start), _no_check
         if not self.group:
-            return self._program, None
-        start: Callable[[list[Any]], object] = self._check.starter(self._provisional) if self._check else len
+            return program, None
         turns = self._job.turns
-        return self._program, Company(turns.try_to_acquire, turns.release, start, self._break_off)
+        return program, Company(turns.try_to_acquire, turns.release, start, self._break_off)
 
     def is_forked(self) -> Callable[[], bool]:
         """Gives a getter, with no Python in it, of whether this process may no longer run the program."""
@@ -125,13 +147,16 @@ class Runnable:
         if check.checks:
             check.confirm(self._provisional if may_start_again else self._fingerprint, inputs=inputs)
             self._check = check
-        self._program = self._loaded.assembler.assemble(self._values, self._check)
+        self._assemble()
 
-    def _run(self, inputs: list[Any], compile_seconds: float) -> list[Tensor]:
+    def _run(self, start_check: Starter, inputs: list[Any], compile_seconds: float) -> list[Tensor]:
         assert self._program is not None
         if _torch.is_any_autocast_enabled() and torch.is_autocast_enabled(self._device.type):
             with torch.autocast(self._device.type, enabled=False):  # it would change the dtypes of library calls
-                return self._run(inputs, compile_seconds)
+                return self._run(start_check, inputs, compile_seconds)
+        if self._replayer and not profile.state.depth:
+            return self._replayer.run(start_check, inputs)
+        start_check(inputs)
         if profile.state.depth:
             listing, number = self._loaded.plan.listing, self._loaded.fusion_id
             return profile.profiled(self._program, listing, self._values, self._device, inputs, number, compile_seconds)

@@ -98,7 +98,7 @@ class Row:
             else:
                 shapes.append(global_shape(definition, val, local, shape, layouts.get(position), checked.rank))
             now = tuple(self._numbers(steps, False))
-            if checked.strides[position] == ON_HOST or position in checked.lazy:
+            if checked.strides[position] == ON_HOST or position in checked.copied:
                 strides.append(checked.strides[position])
             elif varies and self._changed is not None:
                 strides.append(symbolic_strides(self.symbols, steps, now, local))

@@ -114,6 +114,10 @@ class Op:
         """`reference`, for an op that has to be told the device because no operand is a tensor."""
         return self.reference
 
+    def is_capturable(self, dtype: DataType) -> bool:
+        """Tells whether its function, for results of this type, only launches work that a CUDA graph can hold."""
+        return False
+
     def bound(self, *operands: Val) -> Op:
         """The op once sizes are bound, with whatever `reference` and `element` need worked out."""
         return self

@@ -7,8 +7,9 @@ from meshfuser._core import DataType, Val
 from meshfuser._loops.nest import Axis, Form, Index, Nest, Node
 
 MEMORY_BOUND_ROWS = 4  # with so few, no instruction makes a matmul faster
+GPU_ROWS = 8  # with more, a GPU needs its tensor cores to keep up with its memory
 FEW_ROWS = 32  # with more, the library's float32 matmul pays for its packing
-ROW_LIMITS = MEMORY_BOUND_ROWS, FEW_ROWS  # a target's choices may change only just above these
+ROW_LIMITS = MEMORY_BOUND_ROWS, GPU_ROWS, FEW_ROWS  # a target's choices may change only just above these
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class MatmulProblem:
     @property
     def dtype(self) -> DataType:
         return self.left.val.dtype
+
+    @property
+    def is_along_depth(self) -> bool:
+        """Tells whether the right operand is contiguous along the depth, as a linear layer's weight is."""
+        return self.right.strides[0] == 1
 
     @property
     def vals(self) -> tuple[Val, Val]:

@@ -51,6 +51,9 @@ class Exchange(Op):
     def communicates(self) -> bool:
         return self.kind not in ("slice", "join")
 
+    def is_capturable(self, dtype: DataType) -> bool:
+        return True
+
     @property
     def is_plain_sum(self) -> bool:
         is_summed = self.operator == "sum" and kind(self.dtype) in (Kind.INTEGER, Kind.FLOAT)
@@ -191,19 +194,26 @@ def _written_in_place(sharded: Fusion) -> dict[Val, Val]:
 def _local_call(op: PlannedCall, rank: int, confirms: bool) -> PlannedCall:
     # Only the strides of what it writes to matter here, and that is always dense.
     strides = [dense_strides(val.layout.local_shape(val.shape, rank)) for val in op.body.inputs]
-    body = localize(op.body, rank, strides, confirms)
+    seed = next((val for val in op.body.inputs if val.is_scalar), None)
+    body = localize(op.body, rank, strides, confirms, seed)
     return replace(op, body=body, sends=any(has_effect(x.call.op) for x in body.live_exprs()))
 
 
-def localize(sharded: Fusion, rank: int, input_strides: Sequence[Strides], confirms: bool) -> Fusion:
-    """It `confirms` if the call has several ranks."""
+def localize(
+    sharded: Fusion, rank: int, input_strides: Sequence[Strides], confirms: bool, seed: Val | None = None
+) -> Fusion:
+    """It `confirms` if the call has several ranks. The body of a call may have a `seed` among its inputs."""
     graph = Graph(prefix="e")
     twins: dict[Val, Val] = {}
     requests: dict[Expr, Val] = {}
     calls: dict[Op, PlannedCall] = {}
 
     def twin(val: Val) -> Val:
-        if val not in twins:
+        if val in twins:
+            return twins[val]
+        if val.is_scalar and (val is seed or (val.definition and isinstance(val.definition.call.op, Seed))):
+            twins[val] = graph.tensor(val.dtype, [], val.name)  # a CUDA graph would fix a scalar's value
+        else:
             twins[val] = graph.like(val, shape=val.layout.local_shape(val.shape, rank))
         return twins[val]
 

@@ -1,23 +1,26 @@
 """Defines scaled dot-product attention. Batch and head axes shard with no communication."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshfuser._base import _torch
 from meshfuser._base.dtypes import Kind, kind, widened
 from meshfuser._base.strides import Strides, memory_order
 from meshfuser._core import DataType, Expr, Val
 from meshfuser._ir.factors import Factor, Factors, match
 from meshfuser._ir.graph import Graph
 from meshfuser._ir.op import Op, Ref, Sample
+from meshfuser._ops import attention_kernels as kernels
 from meshfuser._ops.assembly import Cat, one_dtype
 from meshfuser._ops.factories import Full
 from meshfuser._ops.functions import ge, where
 from meshfuser._ops.indexing import Select
+from meshfuser._ops.placing import has_replicas
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Drawing, fraction, random_bits
 
@@ -49,50 +52,27 @@ def _order_like(val: Val, strides: Mapping[Val, Strides]) -> list[int] | None:
     return memory_order(strides[val]) if val in strides else None
 
 
+def _four_axes(x: Tensor, trailing: int = 3) -> Tensor:
+    x = x.flatten(0, -trailing - 1)
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 @dataclass(frozen=True)
 class _Attending(Op):
-    """Holds what attention and its backward share. Where no fused torch kernel applies, they form all the scores.
-
-    With dropout, the last operand says which scores are kept: torch's own mask would depend on the sharding.
-    """
+    """Holds what attention and its backward share. With dropout, the last operand says which scores are kept."""
 
     dropout_p: float
     is_causal: bool
     scale: float
 
-    def _is_flash(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
-        if self.dropout_p or query.shape[-1] != value.shape[-1] or not (query.numel() and key.numel()):
-            return False
-        if query.device.type == "cpu":
-            return True
-        # CUDA's kernel aligns a causal mask that is not square with the other corner.
-        fits = query.itemsize == 2 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 128
-        return (
-            fits
-            and torch.cuda.get_device_capability(query.device)[0] >= 8
-            and (not self.is_causal or query.shape[-2] == key.shape[-2])
-        )
+    def is_capturable(self, dtype: DataType) -> bool:
+        return True
 
-    def _scores(self, query: Tensor, key: Tensor) -> Tensor:
-        scores = _wide(query) @ _wide(key).mT * self.scale
-        if self.is_causal:
-            scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-        return scores
-
-    def _dropped(self, x: Tensor, keep: Tensor) -> Tensor:
-        if not self.dropout_p:
-            return x
-        rescale = 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0
-        return x * keep * rescale
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x if x.dtype is torch.float64 else x.float()
-
-
-def _four_axes(x: Tensor, trailing: int = 3) -> Tensor:
-    x = x.flatten(0, -trailing - 1)
-    return x if x.stride(-1) == 1 else x.contiguous()
+    def _kernel(self, query: Tensor, key: Tensor, value: Tensor, extras: Sequence[Tensor]) -> kernels.Kernel:
+        bias = _four_axes(extras[0]) if len(extras) > bool(self.dropout_p) else None
+        keep = _four_axes(extras[-1]) if self.dropout_p else None
+        kind = kernels.chosen(query, key, value, self.is_causal, bias is not None, keep is not None)
+        return kind(self.is_causal, self.scale, bias, keep, self.dropout_p)
 
 
 @dataclass(frozen=True)
@@ -111,20 +91,9 @@ class Attention(_Attending):
         return [_order_like(expr.inputs[0], strides), None]
 
     def reference(self, *operands: Any) -> Any:
-        query, key, value, *bias = operands[:-1] if self.dropout_p else operands
-        if self._is_flash(query, key, value) and not (bias and query.is_cuda):
-            arguments = (*map(_four_axes, (query, key, value)), 0.0, self.is_causal)
-            if query.is_cuda:
-                output, logsumexp, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*arguments, scale=self.scale)
-            else:
-                flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-                output, logsumexp = flash(*arguments, attn_mask=_four_axes(*bias) if bias else None, scale=self.scale)
-            return output.reshape(query.shape), logsumexp.reshape(query.shape[:-1])
-        scores = sum(bias, self._scores(query, key))
-        # A row with no allowed key gives zeros, as torch's kernels do.
-        logsumexp = scores.logsumexp(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
-        output = self._dropped((scores - logsumexp).exp(), operands[-1]) @ _wide(value)
-        return output.to(query.dtype), logsumexp.squeeze(-1)
+        rows, (query, key, value) = operands[0].shape[:-1], map(_four_axes, operands[:3])
+        output, logsumexp = self._kernel(query, key, value, operands[3:]).forward(query, key, value)
+        return output.reshape(*rows, value.shape[-1]), logsumexp.reshape(rows)
 
 
 @dataclass(frozen=True)
@@ -133,6 +102,8 @@ class AttentionBackward(_Attending):
 
     The operands are the output's gradient, then query, key, value, output, logsumexp and perhaps a bias.
     """
+
+    has_replicas: bool = field(default=False, repr=False)
 
     def factors(self, *operands: Val) -> Factors:
         roles = ["output", "query", "key", "value", "output", "logsumexp", "scores", "scores"]
@@ -144,35 +115,18 @@ class AttentionBackward(_Attending):
     def memory_orders(self, expr: Expr, strides: Mapping[Val, Strides]) -> Sequence[Sequence[int] | None]:
         return [_order_like(val, strides) for val in expr.inputs[1:4]]
 
-    def reference(self, *operands: Any) -> Any:
-        grad, query, key, value, output, logsumexp, *bias = operands[:-1] if self.dropout_p else operands
-        if self._is_flash(query, key, value) and not (bias and query.is_cuda):
-            tensors = *map(_four_axes, operands[:5]), _four_axes(logsumexp, 2).contiguous()
-            gradients = self._flash(*tensors, bias=_four_axes(*bias) if bias else None)
-            return [gradient.reshape(x.shape) for gradient, x in zip(gradients, (query, key, value), strict=True)]
-        weights = (sum(bias, self._scores(query, key)) - logsumexp.unsqueeze(-1)).exp()
-        grad = _wide(grad)
-        of_weights = self._dropped(grad @ _wide(value).mT, operands[-1])
-        of_scores = weights * (of_weights - (grad * output).sum(-1, keepdim=True)) * self.scale
-        gradients = of_scores @ _wide(key), of_scores.mT @ _wide(query), self._dropped(weights, operands[-1]).mT @ grad
-        return [gradient.to(query.dtype) for gradient in gradients]
+    def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
+        return replace(self, has_replicas=has_replicas(expr.outputs[0].layout))
 
-    def _flash(self, *tensors: Tensor, bias: Tensor | None) -> Any:
-        _, query, key, *_, logsumexp = tensors
-        if not query.is_cuda:
-            backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-            return backward(
-                *tensors[:5],
-                logsumexp.double() if query.dtype is torch.float64 else logsumexp,
-                0.0,
-                self.is_causal,
-                attn_mask=bias,
-                scale=self.scale,
-            )
-        state = [query.new_empty(shape, dtype=torch.uint64) for shape in [(2,), ()]]  # read only for dropout
-        return torch.ops.aten._scaled_dot_product_flash_attention_backward(
-            *tensors, None, None, query.shape[2], key.shape[2], 0.0, self.is_causal, *state, scale=self.scale
-        )
+    def on(self, device: torch.device) -> Callable[..., Any]:
+        is_at_risk = self.has_replicas and device.type == "cuda"
+        return _torch.deterministic(self.reference, only_warns=False) if is_at_risk else self.reference
+
+    def reference(self, *operands: Any) -> Any:
+        tensors, logsumexp = list(map(_four_axes, operands[:5])), _four_axes(operands[5], 2).contiguous()
+        _, query, key, value, _ = tensors
+        gradients = self._kernel(query, key, value, operands[6:]).backward(tensors, logsumexp)
+        return [gradient.reshape(x.shape) for gradient, x in zip(gradients, operands[1:4], strict=True)]
 
 
 @dataclass(frozen=True)
@@ -266,23 +220,26 @@ class SdpfaFwd(_Sdpfa, Drawing):
 
 @dataclass(frozen=True)
 class SdpfaBwd(_Sdpfa):
-    """Computes nvFuser's `sdpfa_bwd` from AttentionBackward's six operands and perhaps the forward's random state."""
+    """Computes nvFuser's `sdpfa_bwd` from AttentionBackward's operands and perhaps the forward's random state."""
+
+    has_bias: bool = field(default=False, repr=False)
 
     def factors(self, *operands: Val) -> Factors:
-        factors = AttentionBackward(0, False, 1).factors(*operands[:6])
-        state = [[Factor(extent, whole=True) for extent in val.shape] for val in operands[6:]]
+        count = 6 + self.has_bias
+        factors = AttentionBackward(0, False, 1).factors(*operands[:count])
+        state = [[Factor(extent, whole=True) for extent in val.shape] for val in operands[count:]]
         return Factors([*factors.operands, *state], factors.results, factors.stretched)
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         return AttentionBackward(0, False, 1).dtypes(*operands)
 
     def expand(self, graph: Graph, *operands: Val) -> Sequence[Val]:
-        tensors = list(operands[:6])
+        tensors, state = list(operands[: 6 + self.has_bias]), operands[6 + self.has_bias :]
         query, key = operands[1:3]
         if self.dropout_p:
-            if len(operands) < 8:
+            if len(state) < 2:
                 raise RuntimeError("sdpfa_bwd: with dropout it needs the seed and the offset that sdpfa_fwd returned")
-            seed, stream = (graph.apply(Cast(DataType.Int), val) for val in operands[6:])
+            seed, stream = (graph.apply(Cast(DataType.Int), val) for val in state)
             if seed.ndim:
                 seed, stream = (graph.apply(Select(index, 0), seed) for index in range(2))
             tensors.append(self._kept(graph, query, key, seed, stream))

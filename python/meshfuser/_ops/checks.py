@@ -31,6 +31,9 @@ class InRange(Op):
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         return [DataType.Int]
 
+    def is_capturable(self, dtype: DataType) -> bool:
+        return True
+
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(7, True), [torch.tensor([[-7, 0, 6], [3, -1, 2]])])]
@@ -62,6 +65,9 @@ class Require(Op):
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         return [DataType.Bool]
+
+    def is_capturable(self, dtype: DataType) -> bool:
+        return True
 
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from meshfuser._base import _torch
 from meshfuser._base.dtypes import TORCH_DTYPE
 from meshfuser._core import DataType, Expr, Val
 from meshfuser._ir.factors import Factors, match, resized
 from meshfuser._ir.op import Op
+from meshfuser._ops.placing import has_replicas
 
 Labels = tuple[Hashable | None, ...]
 Shapes = Sequence[Sequence[int]]
@@ -27,6 +29,7 @@ class Foreign(Op):
     labels: tuple[Labels, ...] = field(repr=False)  # of each operand, then of each result
     options: str | None = None  # its arguments that are no tensors
     summed: tuple[Hashable, ...] = field(default=(), repr=False)  # the labels that the results are sums over
+    has_replicas: bool = field(default=False, repr=False)
     may_refuse = True
 
     @property
@@ -52,7 +55,7 @@ class Foreign(Op):
     def localized(self, expr: Expr, shapes: Shapes, rank: int) -> Op:
         """Many library ops refuse an empty batch, so a rank that has nothing to compute does not call them."""
         results = tuple((dtype, tuple(shape)) for (dtype, _), shape in zip(self.results, shapes, strict=True))
-        local = replace(self, results=results)
+        local = replace(self, results=results, has_replicas=has_replicas(expr.outputs[0].layout))
         empty = {
             label
             for val, labels in zip(expr.inputs, self.labels, strict=False)
@@ -68,5 +71,7 @@ class Foreign(Op):
         return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, dtypes, strict=True)]
 
     def on(self, device: torch.device) -> Callable[..., Any]:
-        call = partial(self.function, device, [shape for _, shape in self.results])
+        call: Callable[..., Any] = partial(self.function, device, [shape for _, shape in self.results])
+        if self.has_replicas and device.type == "cuda":
+            call = _torch.deterministic(call, only_warns=True)
         return call if len(self.results) > 1 else lambda *operands: call(*operands)[0]

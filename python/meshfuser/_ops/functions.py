@@ -124,8 +124,8 @@ declare("exp", 1, rules.to_float, "exp({0})", cost=Cost.MODERATE)
 declare("log", 1, rules.to_float, "log({0})", cost=Cost.MODERATE)
 declare("tanh", 1, rules.to_float, "tanh({0})", cost=Cost.MODERATE)
 declare("erf", 1, rules.to_float, "erf({0})", kinds=REAL, cost=Cost.MODERATE)
-declare("sigmoid", 1, rules.to_float, "1 / (1 + exp(-{0}))", cost=Cost.MODERATE)
-declare("silu", 1, rules.unchanged, "{0} / (1 + exp(-{0}))", F.silu, kinds=[Kind.FLOAT], cost=Cost.MODERATE)
+declare("sigmoid", 1, rules.to_float, "damped(like({0}, 1), -{0})", cost=Cost.MODERATE)
+declare("silu", 1, rules.unchanged, "damped({0}, -{0})", F.silu, kinds=[Kind.FLOAT], cost=Cost.MODERATE)
 # x (1 + tanh(u)) / 2 is x / (1 + exp(-2u)), which takes a third fewer instructions and does not cancel.
 _EXPONENT = "{0} * (like({0}, -1.5957691216057308) - like({0}, 0.07135481627260025) * {0} * {0})"
 _TANH_GELU = partial(F.gelu, approximate="tanh")
@@ -133,11 +133,14 @@ declare(
     "tanh_gelu",
     1,
     rules.unchanged,
-    "{0} / (1 + exp(" + _EXPONENT + "))",
+    "damped({0}, " + _EXPONENT + ")",
     _TANH_GELU,
     kinds=[Kind.FLOAT],
     public=False,
     cost=Cost.MODERATE,
+)
+declare(
+    "normal_cdf", 1, rules.to_float, "normal_cdf({0})", torch.special.ndtr, kinds=REAL, public=False, cost=Cost.MODERATE
 )
 declare("relu", 1, rules.unchanged, "select({0} < 0, like({0}, 0), {0})", kinds=REAL)
 for _name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "sin", "sinh", "tan"):

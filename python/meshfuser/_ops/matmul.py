@@ -42,6 +42,9 @@ class Contraction(Op):
 
         return self.reference if device.type == "cpu" else multiply
 
+    def is_capturable(self, dtype: DataType) -> bool:
+        return kind(dtype) >= Kind.FLOAT
+
     def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
         return operator in ADDITIVE and list(partial) in ([True, False], [False, True])
 
@@ -130,6 +133,9 @@ class GroupedMm(Contraction):
     """The third operand holds the running ends of the groups. What lies past the last is zero."""
 
     may_refuse = True
+
+    def is_capturable(self, dtype: DataType) -> bool:
+        return False  # the host reads the offsets
 
     def factors(self, *operands: Val) -> Factors:
         forms = {

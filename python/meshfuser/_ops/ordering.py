@@ -61,6 +61,9 @@ class Scan(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(operator, dim), [(5, 4)]) for operator in COMBINE for dim in (0, 1)]
 
+    def is_capturable(self, dtype: DataType) -> bool:
+        return True
+
     def reference(self, *operands: Any) -> Any:
         (x,) = operands
         dtype, extent = DATA_TYPE[x.dtype], x.shape[self.dim]
@@ -102,6 +105,9 @@ class Topk(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(3, 1, False, True), [(4, 7)]), (cls(1, 0, True, True), [(7, 4)])]
 
+    def is_capturable(self, dtype: DataType) -> bool:
+        return True
+
     def reference(self, *operands: Any) -> Any:
         # A stable sort, so that ties go to the lowest index on every device.
         ordered = operands[0].sort(dim=self.dim, descending=self.largest, stable=True)
@@ -124,6 +130,9 @@ class Argsort(Op):
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(1, True, True), [(4, 7)])]
+
+    def is_capturable(self, dtype: DataType) -> bool:
+        return True
 
     def reference(self, *operands: Any) -> Any:
         return operands[0].argsort(dim=self.dim, descending=self.descending, stable=True)

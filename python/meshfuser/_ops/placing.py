@@ -61,3 +61,8 @@ def has_local_work(fusion: Fusion) -> bool:
 
 def is_replicated(layout: Layout | None) -> bool:
     return layout is None or all(isinstance(placement, Replicate) for placement in layout.placements)
+
+
+def has_replicas(layout: Layout) -> bool:
+    """Tells whether several ranks hold the same elements. A GPU's atomic sums would let those drift apart."""
+    return any(isinstance(x, Replicate) and n > 1 for x, n in zip(layout.placements, layout.mesh.shape, strict=False))

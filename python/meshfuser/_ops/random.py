@@ -20,6 +20,7 @@ from meshfuser._ops.functions import FUNCTIONS, add, eq, mul, sub, where
 from meshfuser._ops.pointwise import Cast, Cost, declare
 
 _LOW = 0xFFFFFFFF
+SEED_LIMIT = 2**63 - 1
 
 
 def _philox(index: torch.Tensor, seed: torch.Tensor, stream: torch.Tensor) -> torch.Tensor:
@@ -60,7 +61,7 @@ class Seed(Op):
         return True
 
     def reference(self, *operands: Any) -> Any:
-        return torch.randint(2**63 - 1, (), device="cpu")
+        return torch.randint(SEED_LIMIT, (), device="cpu")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Defines the ops that write or add rows at given indices."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,6 +23,18 @@ def _around(dim: int, count: int, middle: Sequence[Any]) -> list[Any]:
     return [*range(dim), *middle, *range(dim + 1, count)]
 
 
+def _row_sums(rows: torch.Tensor, index: torch.Tensor, count: int) -> torch.Tensor:
+    """Adds up the rows of a matrix that have each index below `count`. Those with the index `count` are dropped.
+
+    On a GPU, `index_add_` adds in whichever order its threads come, so replicas of a float would drift apart.
+    """
+    if rows.is_complex():
+        return torch.complex(_row_sums(rows.real, index, count), _row_sums(rows.imag, index, count))
+    if rows.is_floating_point() and rows.numel():
+        return torch.ops.aten.embedding_dense_backward(rows, index, count + 1, count, False)[:count]
+    return rows.new_zeros(count + 1, rows.shape[1]).index_add_(0, index, rows)[:count]
+
+
 @dataclass(frozen=True)
 class IndexCopy(Op):
     """Gives the first operand, with the rows that the second names along `dim` replaced by those of the third."""
@@ -35,6 +48,9 @@ class IndexCopy(Op):
         rows = resized(x.shape[self.dim])
         labels = [_around(self.dim, x.ndim, ["rows"]), chosen, _around(self.dim, x.ndim, chosen)]
         return match(operands, labels, [_around(self.dim, x.ndim, [rows])], whole=["rows", *chosen])
+
+    def is_capturable(self, dtype: DataType) -> bool:
+        return True
 
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
@@ -67,6 +83,9 @@ class IndexAdd(Op):
     def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
         return operator in ADDITIVE and not partial[1]
 
+    def is_capturable(self, dtype: DataType) -> bool:
+        return True
+
     def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
         return None if port == 2 and cut.dim == self.dim and cut.periods else super().divide(expr, port, cut)
 
@@ -86,10 +105,9 @@ class IndexAdd(Op):
         is_mine = (local >= 0) & (local < self.rows)
         rows = source.reshape((*before, len(local), *after))
         rows = rows.to(TORCH_DTYPE[widened(DATA_TYPE[source.dtype])])
-        # The rows of other shards go to a spare one.
-        sums = rows.new_zeros((*before, self.rows + 1, *after))
-        sums.index_add_(self.dim, torch.where(is_mine, local, self.rows), rows)
-        return sums.narrow(self.dim, 0, self.rows).to(source.dtype)
+        flat = rows.movedim(self.dim, 0).reshape(len(local), math.prod(before) * math.prod(after))
+        sums = _row_sums(flat, torch.where(is_mine, local, self.rows), self.rows)
+        return sums.reshape(self.rows, *before, *after).movedim(0, self.dim).to(source.dtype)
 
 
 @dataclass(frozen=True)

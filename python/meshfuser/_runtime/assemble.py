@@ -1,6 +1,7 @@
 """Hands a listing to the native executor, for one set of sizes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter, methodcaller
 from typing import Any
@@ -21,17 +22,19 @@ from meshfuser._ops.views import View
 from meshfuser._runtime import instructions as ins
 from meshfuser._runtime.backend import backend
 from meshfuser._runtime.buffers import arena
-from meshfuser._runtime.collectives import exchange, shared_seed, summer
+from meshfuser._runtime.collectives import exchange, summer
 from meshfuser._runtime.instructions import Action, Listing, TensorType
 from meshfuser._runtime.memory import allocator, release_holes
+from meshfuser._runtime.seeds import Seeds
 from meshfuser._sharding.overlap import Phase
 
 NativeAction = KernelCall | Callable[..., Any] | None
 
 
-def resolved(x: Tensor) -> Tensor:
-    """Gives `x` as plain memory, with no autograd and no pending negation."""
-    return x.detach().resolve_conj().resolve_neg()
+def resolved(x: Tensor, device: torch.device) -> Tensor:
+    """Gives `x` as plain memory on a device, with no autograd and no pending negation. A single number stays put."""
+    plain = x.detach().resolve_conj().resolve_neg()
+    return plain.to(device) if plain.is_cpu and plain.ndim else plain
 
 
 def _allocator(kind: TensorType, device: torch.device) -> Callable[[], Tensor]:
@@ -65,10 +68,9 @@ def _library_call(action: ins.RunOp, device: torch.device, check: ConsistencyChe
     op = action.op
     if isinstance(op, Confirm):
         return check.confirm_values if check else None
-    if isinstance(op, Exchange):
-        function = exchange(op, device)
-    else:
-        function = shared_seed(op) if isinstance(op, Seed) else op.on(device)
+    if isinstance(op, Seed):
+        return Seeds(op, device)
+    function = exchange(op, device) if isinstance(op, Exchange) else op.on(device)
     if action.wrapper:
         function = action.wrapper(function)
     if action.moves_operands:
@@ -97,11 +99,15 @@ class Assembler:
     """Holds a listing whose kernels are compiled. Making one involves no other rank."""
 
     def __init__(self, listing: Listing, device: torch.device) -> None:
-        self.listing, self._device, self._backend = listing, device, backend(device)
+        self.listing, self.device, self._backend = listing, device, backend(device)
         self._functions = self._backend.load(listing.functions) if listing.functions else {}
+        self.graphs = self._backend.graphs
         self._code = Code(listing.slots, listing.inputs, listing.outputs, listing.instructions)
-        self._cells = Template(listing.cells if device.type == "cpu" else ())
+        self._cells = Template(listing.cells)
         self._templates = {n: Template(x) for n, x in enumerate(listing.actions) if not isinstance(x, ins.Segment)}
+        self._sums = [n for n, action in enumerate(listing.actions) if isinstance(action, ins.Sum)]
+        ops = (getattr(action, "op", None) for action in listing.actions)
+        self.seed_op = next((op for op in ops if isinstance(op, Seed)), None)
         self._latest: list[NativeAction] = []  # those that hold no symbol serve every size
 
     def _connect(self) -> None:
@@ -109,7 +115,7 @@ class Assembler:
         for action in self.listing.actions:
             op = action.exchange if isinstance(action, ins.Sum) else getattr(action, "op", None)
             if isinstance(op, Exchange) and op.communicates:
-                world.world().transport(op.group, self._device)
+                world.world().transport(op.group, self.device)
             elif isinstance(op, Seed) and len(op.group) > 1 and world.world().rank in op.group:
                 world.world().transport(op.group)
 
@@ -121,19 +127,19 @@ class Assembler:
                 starter = self._backend.starter(self._functions[action.name], action)
                 return KernelCall(starter, action.words, [Patch(*patch) for patch in action.patches])
             case ins.Allocate(kind):
-                return _allocator(kind, self._device)
+                return _allocator(kind, self.device)
             case ins.RunOp():
-                return _library_call(action, self._device, check)
+                return _library_call(action, self.device, check)
             case ins.MakeView(shape, strides, 0):
                 return methodcaller("as_strided", shape, strides)
             case ins.MakeView(shape, strides, offset):
                 return lambda base: base.as_strided(shape, strides, base.storage_offset() + offset)
             case ins.Sum(op):
-                return summer(op, self._device)
+                return summer(op, self.device)
             case ins.Constant(value):
                 return partial(itemgetter(0), [value])
             case ins.Resolve():
-                return resolved
+                return partial(resolved, device=self.device)
             case ins.WriteBack():
                 return _write_back
             case ins.Settle() if check:
@@ -146,12 +152,28 @@ class Assembler:
         if not self._latest:
             self._connect()
         natives = self._latest.copy() or [None] * len(self.listing.actions)
-        has_native_sums = True
         for number, template in self._templates.items():
             if template.varies or not self._latest:
                 natives[number] = self._native(template.at(values), check)
-            if isinstance(template.data, ins.Sum) and not isinstance(natives[number], KernelCall):
-                has_native_sums = False
         self._latest = natives
+        return self._program(natives, values)
+
+    def for_capture(self, values: Values, seed: Tensor) -> Program:
+        """Makes a program that only launches work. It has no part in the ranks' checks, and is given its seed."""
+        natives: list[NativeAction] = [None] * len(self.listing.actions)
+        for number, template in self._templates.items():
+            is_seed = isinstance(getattr(template.data, "op", None), Seed)
+            natives[number] = (lambda: seed) if is_seed else self._native(template.at(values), None)
+        return self._program(natives, values)
+
+    def listing_at(self, values: Values) -> Listing:
+        """Gives the listing with plain sizes in its actions."""
+        actions, whole = Template((self.listing.actions, self.listing.whole)).at(values)
+        return replace(self.listing, actions=actions, whole=whole)
+
+    def _program(self, natives: list[NativeAction], values: Values) -> Program:
+        has_native_sums = all(isinstance(natives[number], KernelCall) for number in self._sums)
         offsets, size = arena(self._cells.at(values), has_native_sums)
-        return Program(self._code, natives, offsets or [None] * len(self.listing.cells), size)
+        if size and self._backend.has_own_memory:
+            return Program(self._code, natives, offsets, allocator([size], [1], torch.uint8, self.device))
+        return Program(self._code, natives, offsets, size)

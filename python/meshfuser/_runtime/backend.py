@@ -14,16 +14,20 @@ from meshfuser._codegen.cpu import GRAIN, Cpu
 from meshfuser._codegen.cuda import Cuda
 from meshfuser._codegen.kernel import Function
 from meshfuser._codegen.tiling import C_TYPE, Target
-from meshfuser._core import DataType, HostFunction
+from meshfuser._core import DataType, DeviceFunction, HostFunction
+from meshfuser._runtime.capture import CudaGraphs, Graphs
 from meshfuser._runtime.instructions import RunKernel
 
 if TYPE_CHECKING:
     from meshfuser._runtime.driver import Gpu
 
-Starter = HostFunction | Callable[[int], None]
+Starter = HostFunction | DeviceFunction | Callable[[int], None]
 
 
 class Backend(Protocol):
+    has_own_memory: bool  # its kernels cannot use the host's heap
+    graphs: Graphs | None
+
     @property
     def target(self) -> Target: ...
 
@@ -44,6 +48,9 @@ def _op_by_op(missing: str, advice: str) -> Collection[DataType]:
 
 
 class CpuBackend:
+    has_own_memory = False
+    graphs: Graphs | None = None
+
     def __init__(self) -> None:
         self.target = Cpu.here()
         self.kernel_dtypes: Collection[DataType] = C_TYPE
@@ -60,12 +67,24 @@ class CpuBackend:
 
 
 class CudaBackend:
-    """Planning needs nothing of this machine. Only `load` touches the GPU."""
+    """Planning needs nothing of this machine."""
+
+    has_own_memory = True
 
     def __init__(self, device: torch.device) -> None:
         self.target, self._device = Cuda(), device
         self.kernel_dtypes: Collection[DataType] = C_TYPE
-        if torch.cuda.is_available() and not nvrtc.version():
+        self.graphs: Graphs | None = None
+        if not torch.cuda.is_available():
+            return
+        major, minor = torch.cuda.get_device_capability(device)
+        self._architecture = nvrtc.architecture_for(major, minor) if nvrtc.version() else None
+        if self._architecture:
+            self.graphs = CudaGraphs(device, lambda: self._gpu.new_stream())
+        elif nvrtc.version():
+            missing = f"NVRTC for a GPU of compute capability {major}.{minor}"
+            self.kernel_dtypes = _op_by_op(missing, "Install a build of torch for an older CUDA")
+        else:
             self.kernel_dtypes = _op_by_op("NVRTC", "Install meshfuser's `cuda` extra")
 
     @cached_property
@@ -75,9 +94,9 @@ class CudaBackend:
         return Gpu(self._device.index, partial(_torch.current_raw_stream, self._device.index))
 
     def load(self, functions: Sequence[Function]) -> Mapping[str, Any]:
-        major, minor = torch.cuda.get_device_capability(self._device)
-        cubins = nvrtc.cubins(self.target, functions, f"sm_{major}{minor}")
-        return {name: self._gpu.function(cubin, name) for name, cubin in cubins.items()}
+        assert self._architecture is not None
+        binaries = nvrtc.compiled(self.target, functions, self._architecture)
+        return {name: self._gpu.function(binary, name) for name, binary in binaries.items()}
 
     def starter(self, handle: Any, launch: RunKernel) -> Starter:
         return self._gpu.launcher(handle, launch.blocks, launch.threads)

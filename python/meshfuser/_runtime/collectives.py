@@ -14,7 +14,6 @@ from meshfuser._comm.transport import Wait, done
 from meshfuser._comm.watch import Waiting
 from meshfuser._core import KernelCall, Patch, PatchKind
 from meshfuser._lowering.localize import Exchange
-from meshfuser._ops.random import Seed
 from meshfuser._ops.reductions import REDUCE
 from meshfuser._runtime.memory import allocator
 from meshfuser._runtime.packing import Pieces
@@ -116,19 +115,3 @@ def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
         return unpacked(result)
 
     return run
-
-
-def shared_seed(op: Seed) -> Callable[[], Tensor]:
-    """Ranks that were seeded differently would otherwise disagree on a replicated random tensor."""
-    if len(op.group) < 2 or world.world().rank not in op.group:
-        return op.reference
-    transport = world.world().transport(op.group)
-
-    def draw() -> Tensor:
-        mine = op.reference().view(1)
-        seeds = mine.new_empty(len(op.group))
-        with Waiting("sharing a random seed", op.group):
-            transport.all_gather(mine, seeds, [1] * len(op.group))()
-        return seeds[0]
-
-    return draw

@@ -1,27 +1,35 @@
-"""Loads and launches kernels through the CUDA driver, in the context that torch uses."""
+"""Loads kernels through the CUDA driver, in the context that torch uses, for the executor to launch."""
 
-import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from cuda.bindings import driver
 
+from meshfuser._base.libraries import address
+from meshfuser._core import DeviceFunction, Driver
+
 MAX_BLOCKS = 2**31 - 1
+_FOR_LAUNCHES = "cuLaunchKernel", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"
+
+
+def _raise_error(status: int) -> NoReturn:
+    raise RuntimeError(f"the CUDA driver reported {driver.CUresult(status).name}")
 
 
 def _checked(outcome: tuple[Any, ...]) -> Any:
     if outcome[0] != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the CUDA driver reported {outcome[0].name}")
+        _raise_error(outcome[0])
     return outcome[-1]
 
 
 class Gpu:
-    """torch works in a device's primary context, which may not be the calling thread's current one."""
+    """Torch works in a device's primary context, which may not be the calling thread's current one."""
 
     def __init__(self, index: int, current_stream: Callable[[], int]) -> None:
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
-        self._current_stream = current_stream
+        launch, push, pop = (address("libcuda.so.1", name) for name in _FOR_LAUNCHES)
+        self._driver = Driver(launch, push, pop, int(self._context), current_stream, _raise_error)
         self._modules: dict[bytes, Any] = {}
 
     def _in_context(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
@@ -31,23 +39,18 @@ class Gpu:
         finally:
             driver.cuCtxPopCurrent()
 
-    def function(self, cubin: bytes, name: str) -> Any:
-        if cubin not in self._modules:
-            self._modules[cubin] = self._in_context(driver.cuModuleLoadData, cubin)
-        return self._in_context(driver.cuModuleGetFunction, self._modules[cubin], name.encode())
+    def function(self, binary: bytes, name: str) -> int:
+        """Loads a function from a cubin, or from PTX."""
+        if binary not in self._modules:
+            self._modules[binary] = self._in_context(driver.cuModuleLoadData, binary)
+        return int(self._in_context(driver.cuModuleGetFunction, self._modules[binary], name.encode()))
 
-    def launcher(self, function: Any, blocks: int, threads: int) -> Callable[[int], None]:
-        """A function that takes the address of the kernel's words, and returns without waiting for it."""
+    def launcher(self, function: int, blocks: int, threads: int) -> DeviceFunction:
         if blocks > MAX_BLOCKS:
             raise RuntimeError(
                 f"a kernel needs {blocks} blocks, but CUDA allows {MAX_BLOCKS}. Shard the tensor further"
             )
+        return DeviceFunction(self._driver, function, blocks, threads)
 
-        def launch(words: int) -> None:
-            # The kernel's one parameter is the words, by value: the driver copies them before it returns.
-            parameters = ctypes.c_void_p(words)
-            shape = (blocks, 1, 1, threads, 1, 1, 0)
-            stream = driver.CUstream(self._current_stream())
-            self._in_context(driver.cuLaunchKernel, function, *shape, stream, ctypes.addressof(parameters), 0)
-
-        return launch
+    def new_stream(self) -> int:
+        return int(self._in_context(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))

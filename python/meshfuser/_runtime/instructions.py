@@ -42,7 +42,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Resolve:
-    """Makes plain memory of an input that autograd follows, or that is lazily negated or conjugated."""
+    """Makes plain memory of an input that autograd follows, is lazily negated or conjugated, or is on the CPU."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from meshfuser._core import Expr, Val
 from meshfuser._loops.builder import ON_HOST
 from meshfuser._lowering.localize import Exchange, has_effect
 from meshfuser._lowering.steps import Alias, CallWrapper, HostProgram, Invocation, Library, Step
+from meshfuser._ops.random import Seed
 from meshfuser._runtime import instructions as ins
 from meshfuser._runtime.buffers import with_buffers
 from meshfuser._runtime.instructions import Action, Instruction, Listing
@@ -31,7 +32,7 @@ def _label(step: Step, kernel: Generated | None) -> tuple[str, str] | None:
     op = step.expr.call.op
     if isinstance(op, Exchange) and op.communicates:
         return None if op.phase is Phase.START else (op.kind, "communication")
-    return None if all(val.is_scalar for val in step.writes[:1]) else (op.name, "expr_eval")
+    return None if isinstance(op, Seed) or all(val.is_scalar for val in step.writes[:1]) else (op.name, "expr_eval")
 
 
 class _Tables:

@@ -39,6 +39,7 @@ def runtime():
 class ShimBackend:
     kernel_dtypes = C_TYPE
     target = Cuda()
+    has_own_memory, graphs = True, None
 
     def __init__(self, edit=lambda source: source):
         """`edit` plants a fault."""
@@ -61,7 +62,7 @@ class ShimBackend:
 
     def load(self, launches):
         with COMPILING, ThreadPoolExecutor(1) as pool:
-            compiled = pool.submit(nvrtc.cubins, self.target, launches, "sm_90")
+            compiled = pool.submit(nvrtc.compiled, self.target, launches, "sm_90")
             runtime()
             source = translation_unit(self.target, launches)
             fault = "" if self.edit(source) == source else self.edit(source)

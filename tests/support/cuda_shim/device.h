@@ -37,6 +37,9 @@ UNARY(log10) UNARY(log1p) UNARY(log2) UNARY(rint) UNARY(sin) UNARY(sinh) UNARY(s
 UNARY(trunc) BINARY(atan2) BINARY(copysign) BINARY(fmod) BINARY(nextafter) BINARY(pow)
 }
 
+static inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; }
+static inline float ex2_approx(float x) { return flushed(exp2f(x)); }
+static inline float rcp_approx(float x) { return flushed(1 / x); }
 static inline float __fmul_rn(float a, float b) { return a * b; }
 static inline double __dmul_rn(double a, double b) { return a * b; }
 

@@ -106,9 +106,8 @@ class CompiledTrace:
 
     def __init__(self, trace: Trace, is_explicit: bool, is_model: bool) -> None:
         self.trace = trace
-        real = [x.traced for x in trace.inputs if not x.is_literal]
-        devices = [x.device for x in real if x.ndim or x.device.type != "cpu"] + [x.device for x in trace.results]
-        self.device = next(iter(devices), torch.device("cpu"))
+        devices = [x.traced.device for x in trace.inputs if not x.is_literal] + [x.device for x in trace.results]
+        self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self.captured = [
             x.captured.to(self.device) if x.is_literal else x.captured for x in trace.inputs if x.captured is not None
         ]

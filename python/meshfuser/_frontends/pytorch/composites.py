@@ -2,16 +2,21 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from meshfuser._base import _torch
+from meshfuser._frontends.pytorch import attention
 from meshfuser._frontends.pytorch.recorder import Recorder
 from meshfuser._frontends.pytorch.state import observer
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
-from meshfuser._frontends.pytorch.values import Traced, assign_data
+from meshfuser._frontends.pytorch.values import Traced, assign_data, current
 from meshfuser._ops.checks import Require
+
+_TORCHS_ATTENTION = F.scaled_dot_product_attention
 
 
 class Composites(TorchFunctionMode):
@@ -23,6 +28,11 @@ class Composites(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
         if name == "one_hot":
             return self._one_hot(function, *mapped(self._recorder.traced, [args, kwargs]))
+        if name == "scaled_dot_product_attention":
+            return self._attention(*args, **kwargs)
+        if name == "multi_head_attention_forward":  # no mode sees the calls within it
+            with mock.patch.object(F, "scaled_dot_product_attention", self._attention):
+                return function(*args, **kwargs)
         if name == "tensor_split":
             return _tensor_split(function, args, kwargs)
         attribute = getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else ""  # type: ignore[attr-defined]
@@ -43,6 +53,11 @@ class Composites(TorchFunctionMode):
         if name in ("linalg_matrix_rank", "svd") and kwargs.get("out") is not None:
             return _copied_out(function, args, **kwargs)
         return function(*args, **kwargs)
+
+    def _attention(self, *args: Any, **kwargs: Any) -> Tensor:
+        is_ours = getattr(current, "recorder", None) is self._recorder  # and not a call in another thread
+        result = attention.fused(self._recorder, *args, **kwargs) if is_ours else None
+        return _TORCHS_ATTENTION(*args, **kwargs) if result is None else result
 
     def _one_hot(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Torch leaves out its check of the classes, and would give a row of zeros for one out of range."""

@@ -84,6 +84,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.outer_node = _torch.running_autograd_node()  # a real backward may be what makes this trace
         self.checks: list[Val] = []  # of ops that are run only because they may raise
         self.draws: dict[Hashable, Sequence[Val]] = {}
+        self.causal_masks: dict[Val, Tensor] = {}  # with the keys that each allows
         self._captured: dict[int, Traced] = {}
         self._lines: dict[int, str] = {}  # of the forward ops, by autograd's number
         self._within: list[OpOverload] = []  # an op, the part of its decomposition that is being recorded, and so on

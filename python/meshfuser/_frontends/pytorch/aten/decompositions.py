@@ -16,11 +16,11 @@ from meshfuser._frontends.pytorch.structures import mapped
 aten = torch.ops.aten
 
 _NAMES = """
-    _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data logsumexp
+    _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data logsumexp
     native_layer_norm native_layer_norm_backward native_group_norm_backward
     _fused_rms_norm _fused_rms_norm_backward native_batch_norm native_batch_norm_backward _native_batch_norm_legit
     _native_batch_norm_legit_no_training cudnn_batch_norm cudnn_batch_norm_backward
-    gelu_backward silu_backward tanh_backward sigmoid_backward threshold_backward elu elu_backward
+    tanh_backward sigmoid_backward threshold_backward elu elu_backward
     leaky_relu leaky_relu_backward softplus softplus_backward hardtanh hardtanh_backward hardswish hardswish_backward
     hardsigmoid hardsigmoid_backward mish mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
     native_dropout_backward nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
@@ -57,6 +57,14 @@ def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings
 DECOMPOSITIONS[aten.native_group_norm.default] = _group_norm
 
 
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """Torch's decomposition divides each element, which takes longer than its exponential."""
+    wide = x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
+    powers = (wide - wide.amax(dim, keepdim=True)).exp() if x.numel() else wide
+    result = powers * powers.sum(dim, keepdim=True).reciprocal()
+    return result if half_to_float else result.to(x.dtype)
+
+
 def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *settings: Any) -> Any:
     """Computes each gradient by itself, since those of the weight and the bias are sums over a sharded batch."""
     *geometry, (for_x, for_weight, for_bias) = settings
@@ -85,6 +93,7 @@ def _rrelu(
 
 
 DECOMPOSITIONS |= {
+    aten._softmax.default: _softmax,
     aten.convolution_backward.default: _convolution_backward,
     aten._linalg_solve_ex.default: _solve,
     aten.rrelu_with_noise.default: _rrelu,

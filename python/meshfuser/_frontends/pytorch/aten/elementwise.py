@@ -1,5 +1,6 @@
 """Pointwise ops, casts and copies."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -150,8 +151,28 @@ def floor_divide(c: Context, x: Any, y: Any) -> Val:
 
 @rule("gelu")
 def gelu(c: Context, x: Val, approximate: str = "none") -> Val:
-    b = c.b
-    return b.tanh_gelu(x) if approximate == "tanh" else b.mul(b.mul(x, 0.5), b.add(b.erf(b.mul(x, 0.5**0.5)), 1))
+    return c.b.tanh_gelu(x) if approximate == "tanh" else c.b.mul(x, c.b.normal_cdf(x))
+
+
+@rule("gelu_backward")
+def gelu_backward(c: Context, gradient: Val, x: Val, approximate: str = "none") -> Val:
+    b, square = c.b, c.b.mul(x, x)
+    if approximate == "tanh":
+        linear = 2 * math.sqrt(2 / math.pi)
+        cubic = b.mul(square, 0.044715 * linear)
+        gate = b.sigmoid(b.mul(x, b.add(cubic, linear)))
+        slope = b.mul(b.mul(gate, b.sub(1, gate)), b.add(b.mul(cubic, 3), linear))
+    else:
+        gate, slope = b.normal_cdf(x), b.mul(b.exp(b.mul(square, -0.5)), math.tau**-0.5)
+    return b.mul(gradient, b.add(gate, b.mul(x, slope)))
+
+
+@rule("silu_backward")
+def silu_backward(c: Context, gradient: Val, x: Val) -> Val:
+    if kind(c.dtype) is Kind.COMPLEX:
+        return NotImplemented
+    b, gate = c.b, c.b.sigmoid(x)
+    return b.mul(b.mul(gradient, gate), b.add(b.mul(x, b.sub(1, gate)), 1))
 
 
 @rule("round")

@@ -9,7 +9,10 @@ from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aten.elementwise import scaled
 from meshfuser._frontends.pytorch.aten.table import Context, data_type, rule
 from meshfuser._frontends.pytorch.geometry import geometries_in
+from meshfuser._frontends.pytorch.values import Untraceable
+from meshfuser._ops.assembly import Pad
 from meshfuser._ops.attention import Attention, AttentionBackward, SdpfaBwd, SdpfaFwd
+from meshfuser._ops.attention_kernels import Efficient
 from meshfuser._ops.decoding import CachedAttention
 from meshfuser._ops.matmul import Linear, Matmul
 from meshfuser._ops.reductions import Reduction
@@ -136,3 +139,37 @@ def gpu_attention_backward(c: Context, *args: Any, scale: float | None = None) -
     gradient, query, key, value, output, logsumexp, *_, dropout_p, is_causal, seed, offset = args
     operands = [gradient, *_operands(c, query, key, value), output, logsumexp, *[seed, offset] * bool(dropout_p)]
     return _gradients(c, c.b.apply_many(SdpfaBwd(dropout_p, is_causal, scale), *operands), key)
+
+
+@rule("_scaled_dot_product_efficient_attention")
+def efficient_attention(
+    c: Context,
+    query: Val,
+    key: Val,
+    value: Val,
+    attn_bias: Val | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> list[Val]:
+    bias = _bias(c, attn_bias)
+    op = SdpfaFwd(dropout_p, is_causal, scale, ("bias",) * len(bias), is_class_api=True)
+    output, logsumexp, *state = c.draw(op, *_operands(c, query, key, value), *bias)
+    length = query.shape[2]
+    spare = -length % Efficient.ROWS if compute_log_sumexp else -length
+    return [output, c.b.apply(Pad((0, spare)), logsumexp, math.inf), *state]
+
+
+@rule("_scaled_dot_product_efficient_attention_backward")
+def efficient_attention_backward(c: Context, *args: Any, scale: float | None = None) -> Any:
+    gradient, query, key, value, attn_bias, output, logsumexp, seed, offset, dropout_p, wanted, *is_causal = args
+    if attn_bias is not None and wanted[3]:
+        if dropout_p:
+            raise Untraceable(
+                f"{c.b.origin} has both dropout and a bias that requires grad. Use F.scaled_dot_product_attention"
+            )
+        return NotImplemented
+    op, bias = SdpfaBwd(dropout_p, any(is_causal), scale, attn_bias is not None), _bias(c, attn_bias)
+    operands = [gradient, *_operands(c, query, key, value), output, c.b.narrow(logsumexp, 2, 0, query.shape[2]), *bias]
+    return _gradients(c, c.b.apply_many(op, *operands, *[seed, offset] * bool(dropout_p)), key)

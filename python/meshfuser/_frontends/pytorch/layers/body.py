@@ -1,6 +1,6 @@
 """Takes what one run of a layer recorded out of the trace, as the bodies of a forward and a backward call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -114,7 +114,10 @@ class Body:
         streams = sum(isinstance(expr.call.op, Drawing) for expr in exprs)
         anchors = [val for val, x in zip(given, operands, strict=True) if not isinstance(x, Traced)]
         self.shared = [val for val in in_order_of_use(ends, set(starts), anchors) if val not in given]
-        inputs, kept = [*given, *self.shared], [val for val in saved if val not in starts]
+        # Attention reads a causal mask's keys, which are among the shared values, and not the mask.
+        masks = [i for i, val in enumerate(given) if val in recorder.causal_masks]
+        self._unread = {i for i in masks if given[i] not in starts and i not in written}
+        inputs, kept = [*self._taken(given), *self.shared], [val for val in saved if val not in starts]
         returned = [*self._with_own_memory(results, [*inputs, *kept, *changed]), *kept, *checks]
         writes = [(given[i], val) for i, val in zip(written, self._with_own_memory(changed, []), strict=True)]
         self.forward = Call(extract(inputs, returned, writes, anchors, recorder.symbols), title, streams)
@@ -122,6 +125,9 @@ class Body:
         if gradients:
             self.needs = list(map([*inputs, *returned].index, saved))
             self.backward = self._backward(gradients, saved, operands, f"the backward of {title}")
+
+    def _taken(self, vals: Iterable[Val]) -> list[Val]:
+        return [val for position, val in enumerate(vals) if position not in self._unread]
 
     def _is_old(self, val: Val) -> bool:
         return val.id < self._first
@@ -169,7 +175,7 @@ class Body:
         """Gives the layer's outputs, and the operands and results of its call."""
         recorder = self._recorder
         recorder.note_origin(self.forward.title)
-        inputs = [*map(recorder.read, operands), *self.shared]
+        inputs = [*self._taken(map(recorder.read, operands)), *self.shared]
         results = recorder.b.apply_many(self.forward, *inputs)
         recorder.checks += results[self._checks]
         for position, val in zip(self.written, results[self._checks.stop :], strict=True):

@@ -230,7 +230,7 @@ class Repeats:
             for memory in map(theirs.__getitem__, written):
                 memory.val = touched.first[memory]
             del recorder.checks[checks:]
-            sources = set(between(body.shared, set(held).__contains__)[0])
+            sources = set(between(body.shared, set(held).__contains__)[0]) | recorder.causal_masks.keys()
             fixed = {position: val for position, val in enumerate(held) if val in sources}
             guards = watch.guards([x.captured for x in recorder.inputs if x.captured is not None])
             layer = _Layer(module, reads, watch, guards, described, own, kinds, fixed, older, body, shape, returned)
