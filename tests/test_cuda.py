@@ -227,7 +227,7 @@ def test_replicas_use_no_atomic_sums_on_a_gpu():
         op = Foreign("probe", function, ((DataType.Float, (4,)),), ((None,),))
         return op.localized(SimpleNamespace(inputs=[], outputs=[result]), [[4]], 0).on(torch.device("cuda"))()
 
-    assert op_on(Layout(DeviceMesh([0, 1]))) and not op_on(Layout())
+    assert op_on(Layout(DeviceMesh([0, 1], [2]))) and not op_on(Layout())
     assert not torch.are_deterministic_algorithms_enabled()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         IndexAdd(0, 3).reference(torch.ones(5, 2), torch.tensor([0, 1, 1, 2, 0]))

@@ -84,10 +84,10 @@ def test_ranks_that_were_seeded_apart_replay_the_same_fresh_values(line, replays
 
 def test_replicated_inputs_that_differ_are_refused_between_replays(line, replays):
     compiled, (_, shards) = meshfuser.compile(mlp), weights_on(line)
-    x = placed(torch.randn(5, 16), line, Replicate())
+    x = torch.randn(5, 16).to(line.device_type)
     for _ in range(CALLS):
         compiled(x, *shards)
-    x.to_local().add_(line.get_rank())
+    x.add_(line.get_rank())
     with pytest.raises(RuntimeError, match="is replicated, but its values"):
         for _ in range(2):
             compiled(x, *shards)
