@@ -10,6 +10,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 COMMA := ,
 PYTEST := -m pytest -q
+mpi_tests = $(patsubst %,tests/mpi/test_%.py,$(1))
 TORCHRUN := -m torch.distributed.run --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
 # Open MPI refuses to run as root, as containers do, or with more ranks than cores, unless it is told.
@@ -18,7 +19,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export OMPI_MCA_rmaps_base_oversubscribe := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: build demo test test-ranks test-full test-gpu test-packages sanitize bench lint format clean
+.PHONY: build demo test test-ranks test-stand-ins test-full test-gpu test-packages sanitize bench lint format clean
 
 # Installing builds the extension too. Only a make that starts afterwards sees that it need not be built again.
 build: .venv/installed
@@ -39,11 +40,18 @@ demo: build
 	$(BIN)/meshfuser run -n 2 examples/sharded_linear.py
 	$(BIN)/meshfuser run -n 2 examples/mlp.py
 
-test test-ranks test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
-test: build test-ranks
+test test-ranks test-stand-ins test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
+test: build
+	$(MAKE) -s test-ranks RANKS="1 2 3"
+	mpirun -np 4 $(BIN)/python $(PYTEST) --only-mpi $(call mpi_tests,collectives mailbox tensor_parallel)
+	mpirun -np 4 $(BIN)/python $(PYTEST) --only-mpi --stand-ins tests/mpi
 	$(BIN)/python $(PYTEST) -n auto -m "not mpi"
 	$(BIN)/python $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi \
-		$(patsubst %,tests/mpi/test_%.py,collectives dtensors examples large rank_checks tensor_parallel)
+		$(call mpi_tests,collectives dtensors examples large rank_checks tensor_parallel)
+
+test-stand-ins: build
+	for ranks in 2 3 4; do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi --stand-ins tests/mpi || exit; done
+	$(BIN)/python $(PYTEST) -n auto --stand-ins tests/test_faults.py
 
 test-ranks: build
 	for ranks in $(RANKS); do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi tests/mpi || exit; done
@@ -71,20 +79,49 @@ sanitize: build
 	$(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys -n auto -k "not cuda" \
 		$(patsubst %,tests/test_%.py,ir misuse errors kernels kernel_forms products decoding sharding random_programs random_values streams threads symbols in_place)
 	mpirun -np 2 env $(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys --only-mpi \
-		$(patsubst %,tests/mpi/test_%.py,collectives examples mailbox tensor_parallel)
+		$(call mpi_tests,collectives examples mailbox tensor_parallel)
 
-# Uses $(PYTHON)'s own torch, nanobind, CMake, cuda-bindings, pytest, pytest-xdist and hypothesis, and downloads nothing.
-test-gpu: export PATH := $(subst $(BIN):,,$(PATH))
-test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu
-test-gpu: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
-test-gpu: LAUNCH = $(if $(shell command -v mpirun),-m meshfuser run -n,$(TORCHRUN) --nproc-per-node)
-test-gpu:
+# These use $(PYTHON)'s own torch, nanobind, CMake, cuda-bindings, transformers, pytest, pytest-xdist and hypothesis,
+# and download nothing. The parts come in the order of their worth, and each can run alone.
+GPU_PARTS := $(addprefix test-gpu-,nccl kernels frontends models faults speed)
+.PHONY: $(GPU_PARTS)
+$(GPU_PARTS): export PATH := $(subst $(BIN):,,$(PATH))
+$(GPU_PARTS): export PYTHONPATH := $(CURDIR)/build/gpu
+$(GPU_PARTS): export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
+$(GPU_PARTS): build/gpu/installed
+LAUNCH = $(PYTHON) $(if $(shell command -v mpirun),-m meshfuser run -n,$(TORCHRUN) --nproc-per-node)
+ON_GPU := OMP_NUM_THREADS=1 $(PYTHON) $(PYTEST) -n auto --maxprocesses 12 -m "gpu and not mpi"
+ON_GPUS := $(PYTEST) --only-mpi -m gpu
+GPU_NCCL := $(call mpi_tests,gpu_ranks collectives tensor_parallel examples)
+GPU_FRONTENDS := $(call mpi_tests,training compiled_programs dtensors dtensor_behaviours batched_ops sharded_numbers)
+GPU_MODELS := $(call mpi_tests,models model_calls padding sharded_layers parameters)
+
+build/gpu/installed: $(NATIVE) $(shell find python -name '*.py')
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'make test-gpu needs a CUDA GPU')"
 	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
 	$(PYTHON) -m meshfuser doctor
-	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'make test-gpu needs a CUDA GPU')"
-	OMP_NUM_THREADS=1 $(PYTHON) $(PYTEST) -n auto --maxprocesses 12 -m "not mpi"
-	for ranks in 2 3; do $(PYTHON) $(LAUNCH) $$ranks $(PYTEST) --only-mpi tests/mpi || exit; done
-	$(PYTHON) $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi tests/mpi
+	touch $@
+
+test-gpu: $(GPU_PARTS)
+
+test-gpu-nccl:
+	for ranks in 2 4; do $(LAUNCH) $$ranks $(ON_GPUS) $(GPU_NCCL) || exit; done
+
+test-gpu-kernels:
+	$(ON_GPU) --ignore tests/test_faults.py
+
+test-gpu-frontends:
+	for ranks in 2 4; do $(LAUNCH) $$ranks $(ON_GPUS) $(GPU_FRONTENDS) || exit; done
+
+test-gpu-models:
+	$(LAUNCH) 2 $(ON_GPUS) $(GPU_MODELS)
+
+test-gpu-faults:
+	$(ON_GPU) tests/test_faults.py
+	$(LAUNCH) 2 $(ON_GPUS) tests/mpi $(addprefix --ignore ,$(GPU_NCCL) $(GPU_FRONTENDS) $(GPU_MODELS))
+
+test-gpu-speed:
+	$(LAUNCH) 2 benchmarks/gpu_calls.py
 	$(PYTHON) benchmarks/gpu.py
 
 # JAX is a peer if it is installed. Both kernel caches start empty, so that first calls can be compared.

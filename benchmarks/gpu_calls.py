@@ -47,9 +47,8 @@ def sharded_mlp(mesh) -> str:
         torch.testing.assert_close(call().to_local(), expected, rtol=2e-2, atol=2e-2)
     rounds = [{name: host_time(call) for name, call in calls.items()} for _ in range(9)]
     times = ", ".join(f"{name} {median_time(rounds, name) * 1e6:.0f} us" for name in calls)
-    return (
-        f"host time of an MLP on {mesh.size()} ranks: {times}; {speedup(rounds, 'meshfuser', 'reduce-overhead'):.2f}x"
-    )
+    over = speedup(rounds, "meshfuser", "reduce-overhead")
+    return f"host time of an MLP on {mesh.size()} ranks: {times}; {over:.2f}x"
 
 
 def replayed(function, x, weights):

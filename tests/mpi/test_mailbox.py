@@ -60,7 +60,7 @@ def test_no_rank_has_a_mailbox_if_one_cannot(multidevice_test, monkeypatch):
             raise mpi.MPI.Exception(mpi.MPI.ERR_WIN)
         return make(*arguments)
 
-    refuse.bytes_for = make.bytes_for
+    refuse.bytes_for, refuse.letter_bytes = make.bytes_for, make.letter_bytes
     monkeypatch.setattr(mpi, "Mailbox", refuse)
     transport, total = world().connect(world().everyone, "a test"), torch.empty(3)
     transport.all_reduce(torch.ones(3), total)()

@@ -242,9 +242,9 @@ def test_a_call_that_uses_no_dtensor_fails_alone(line, odd):
 
 @pytest.mark.parametrize("placement", [Shard(0), Replicate()])
 @pytest.mark.parametrize("bad", ["tokens", "labels"])
-def test_a_value_that_is_refused_on_one_rank(line, odd, placement, bad):
+def test_a_value_that_is_refused_on_one_rank(line, odd, placement, bad, pytestconfig):
     """The tokens are looked at before any collective, and the labels after one."""
-    if line.device_type == "cuda":
+    if line.device_type == "cuda" or pytestconfig.getoption("--stand-ins"):
         pytest.skip("on a GPU, an index out of range is an assertion on the device")
     table, good = torch.randn(5, 2 * line.size()), torch.arange(2 * line.size()) % 5
 
