@@ -105,7 +105,7 @@ def op_by_op(use_backend):
 def without_compiler(monkeypatch):
     """For tests of many small programs, on any device."""
     for device in ["cpu", *[f"cuda:{index}" for index in range(torch.cuda.device_count())]]:
-        monkeypatch.setattr(backend.backend(torch.device(device)), "kernel_dtypes", ())
+        monkeypatch.setattr(pipeline.backend(torch.device(device)), "kernel_dtypes", ())
 
 
 @pytest.fixture(params=["cpu", "op-by-op", pytest.param("cuda-shim", marks=pytest.mark.nvrtc), GPU])

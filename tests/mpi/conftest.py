@@ -9,6 +9,7 @@ from meshfuser import DeviceMesh
 from meshfuser._comm.job import World
 from meshfuser._comm.transport import gather_text
 from meshfuser._comm.world import world
+from support import graphs
 from support.dtensors import torch_mesh
 
 
@@ -66,7 +67,8 @@ def sent(multidevice_test, monkeypatch):
             return None  # it would go unseen
 
         def __getattr__(self, name):
-            calls.append(name)
+            if not graphs.current():  # a capture sends nothing
+                calls.append(name)
             return getattr(self.transport, name)
 
     monkeypatch.setattr(
