@@ -19,7 +19,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export OMPI_MCA_rmaps_base_oversubscribe := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: build demo test test-ranks test-stand-ins test-full test-gpu test-packages sanitize bench lint format clean
+.PHONY: build demo test test-ranks test-slow test-stand-ins test-full test-gpu test-packages sanitize bench lint format clean
 
 # Installing builds the extension too. Only a make that starts afterwards sees that it need not be built again.
 build: .venv/installed
@@ -40,18 +40,22 @@ demo: build
 	$(BIN)/meshfuser run -n 2 examples/sharded_linear.py
 	$(BIN)/meshfuser run -n 2 examples/mlp.py
 
-test test-ranks test-stand-ins test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
+test test-ranks test-slow test-stand-ins test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
 test: build
 	$(MAKE) -s test-ranks RANKS="1 2 3"
 	mpirun -np 4 $(BIN)/python $(PYTEST) --only-mpi $(call mpi_tests,collectives mailbox tensor_parallel)
 	mpirun -np 4 $(BIN)/python $(PYTEST) --only-mpi --stand-ins tests/mpi
-	$(BIN)/python $(PYTEST) -n auto -m "not mpi"
+	$(BIN)/python $(PYTEST) -n $$(($$(nproc) + 1)) --dist worksteal -m "not mpi"  # some tests mostly wait
 	$(BIN)/python $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi \
 		$(call mpi_tests,collectives dtensors examples large rank_checks tensor_parallel)
 
+test-slow: build
+	$(BIN)/python $(PYTEST) -n auto --slow -m "slow and not mpi"
+	for ranks in 2 4; do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi --slow -m slow tests/mpi || exit; done
+
 test-stand-ins: build
 	for ranks in 2 3 4; do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi --stand-ins tests/mpi || exit; done
-	$(BIN)/python $(PYTEST) -n auto --stand-ins tests/test_faults.py
+	$(BIN)/python $(PYTEST) -n auto --slow --stand-ins tests/test_faults.py
 
 test-ranks: build
 	for ranks in $(RANKS); do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi tests/mpi || exit; done

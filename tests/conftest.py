@@ -32,11 +32,13 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the whole op matrix, the long random run and real models")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--stand-ins", action="store_true", help="use the stand-ins for NCCL and for CUDA graphs")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts): a slow test, which of 1 to 4 ranks runs only at these")
+    config.addinivalue_line("markers", "slow: runs only with --slow or --full, or on a GPU")
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
     config.addinivalue_line("markers", "nvrtc: needs NVRTC, but no GPU")
 
@@ -46,6 +48,9 @@ def pytest_runtest_setup(item):
         size = Communicator.instance().size()
         if size <= 4 and size not in marker.args and not item.config.getoption("--full"):
             pytest.skip(f"runs at {marker.args} ranks, or with --full")
+    has_time = item.config.getoption("--slow") or item.config.getoption("--full") or item.get_closest_marker("gpu")
+    if item.get_closest_marker("slow") and not has_time:
+        pytest.skip("runs with --slow")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("nvrtc") and not nvrtc.version():

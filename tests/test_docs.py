@@ -41,7 +41,7 @@ def test_examples_run(page, tmp_path):
 
 
 @needs_mpirun
-@pytest.mark.parametrize("position", [0, 1])
+@pytest.mark.parametrize("position", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_readmes_examples_on_three_ranks(tmp_path, position):
     path = script(tmp_path, examples(PAGES[0])[position])
     assert run(*MESHFUSER, "run", "-n", 3, path).stdout.count("all_reduce of") == 3

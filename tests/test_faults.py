@@ -147,6 +147,7 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path, text, message):
         assert message in job.output
 
 
+@pytest.mark.slow
 def test_a_rank_that_outlasts_the_others_is_left_to_finish(tmp_path):
     """Neither the time limit counts then, nor a Ctrl-C that the script has caught."""
     text = """

@@ -10,7 +10,9 @@ from support.layers import CALLED, DEPTH, OTHERS, WIDTH, Stack, assert_same_as_e
 from support.programs import assert_matches
 
 
-@pytest.mark.parametrize("make", CALLED + OTHERS)
+@pytest.mark.parametrize(
+    "make", [pytest.param(x, marks=[pytest.mark.slow] * (i % 2)) for i, x in enumerate(CALLED + OTHERS)]
+)
 def test_habits(make, without_compiler, monkeypatch):
     calls = count_calls(monkeypatch)
     assert_same_as_eager(make, meshfuser.compile)

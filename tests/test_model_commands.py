@@ -114,6 +114,7 @@ def test_an_index_from_windows_is_read(published, tmp_path):
 
 
 @needs_mpirun
+@pytest.mark.slow
 def test_several_ranks_give_that_line_once(tmp_path):
     done = run(*MESHFUSER, "generate", tmp_path, "-n", 2, check=False)
     assert done.returncode and done.stderr.count("has no config.json") == 1 and "Traceback" not in done.stderr

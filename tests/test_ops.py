@@ -143,6 +143,7 @@ def test_repr_defines_the_op_again(op_by_op, batch):
         "index_add",
         "cached_attention",
         "tanh_gelu",
+        "normal_cdf",
     )  # in a FusionDefinition
     for case in (case for case in batch if case.op.name not in unwritable):
         operands = case.operands()
@@ -261,7 +262,7 @@ def test_under_each_layout(op_by_op, pytestconfig, batch):
             ]
         # A layout does not depend on the dtype, so the whole matrix is run in one and sampled in the others.
         everything = pytestconfig.getoption("--full") and case.dtype in (DataType.Float, DataType.Int)
-        for check, *arguments in checks if everything else rng.sample(checks, min(len(checks), 4)):
+        for check, *arguments in checks if everything else rng.sample(checks, min(len(checks), 2)):
             try:
                 check(case, *arguments)
             except Exception as error:

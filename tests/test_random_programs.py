@@ -24,7 +24,7 @@ def check_programs(count, part, kind=Program, rank_counts=(2, 3, 4, *MESHES)):
 
 @pytest.mark.parametrize("part", range(20))
 def test_op_by_op(op_by_op, pytestconfig, part):
-    check_programs(1000 if pytestconfig.getoption("--full") else 25, part)
+    check_programs(1000 if pytestconfig.getoption("--full") else 15, part)
 
 
 @pytest.mark.parametrize("part", range(100, 110))

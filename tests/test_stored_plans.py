@@ -99,6 +99,7 @@ MODEL = """
 """
 
 
+@pytest.mark.slow
 def test_a_model_that_is_edited_between_processes(folder):
     counts = []
     for function, gain, seed in [("sin", 0.1, 0), ("sin", 0.2, 1), ("cos", 0.2, 1)]:

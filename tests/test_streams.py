@@ -139,6 +139,7 @@ def test_fsdp_holds_one_gathered_weight_and_the_one_being_fetched(monkeypatch):
 
 
 @pytest.mark.parametrize(("step", "added"), [(lambda x: x + 1, 10_000), (lambda x: ops.permute(x, [1, 0]), 0)])
+@pytest.mark.slow
 def test_a_chain_of_ten_thousand_ops_hits_no_recursion_limit(step, added):
     def chain(x):
         x = split(x, DeviceMesh([0]), 0)

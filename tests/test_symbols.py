@@ -175,6 +175,7 @@ def test_the_dynamic_graphs_of_torch_compile(work):
         assert number < 2 or not work
 
 
+@pytest.mark.slow
 def test_a_thousand_shapes_leave_no_more_objects_than_half_as_many(without_compiler):
     compiled, counts = meshfuser.compile(lambda x: x.softmax(-1) * 2), []
     for rows in range(1, 1001):

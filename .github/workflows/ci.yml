@@ -22,6 +22,7 @@ jobs:
       matrix:
         include:
           - { name: lint and test, command: .ci/run }
+          - { name: slow tests, command: make test-slow }
           - { name: oldest torch, command: make test TORCH=torch==2.11.0 }
           - { name: newest torch, command: make test TORCH=torch }
           - { name: Open MPI, command: make test MPI=system, packages: openmpi-bin libopenmpi3t64 }

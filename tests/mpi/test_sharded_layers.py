@@ -51,7 +51,10 @@ def test_a_hook_on_one_rank_alone(line, without_compiler):
     assert_same_as_eager(layers.plain, lambda model: with_a_hook(sharded(model, line)), line.device_type)
 
 
-@pytest.mark.parametrize("family", ["LlamaForCausalLM", "GPT2LMHeadModel", "BertForMaskedLM"])
+@pytest.mark.parametrize(
+    "family",
+    ["LlamaForCausalLM", *(pytest.param(x, marks=pytest.mark.slow) for x in ("GPT2LMHeadModel", "BertForMaskedLM"))],
+)
 @pytest.mark.ranks(2)
 def test_new_lengths_are_neither_traced_nor_planned(line, family, without_compiler, monkeypatch):
     calls = count_calls(monkeypatch)

@@ -28,6 +28,7 @@ def test_torch_compile(grid):
         assert_trains(through_dynamo, grid, {"up": 0, "down": 1})
 
 
+@pytest.mark.slow
 def test_thunder(grid):
     pytest.importorskip("meshfuser.thunder", exc_type=ImportError)
     assert_trains(through_thunder, grid)

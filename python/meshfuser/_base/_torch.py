@@ -45,7 +45,6 @@ def has_used_current_gpu() -> bool:
 
 # Takes a shape, strides and a dtype. It goes round the dispatcher, which takes most of a microsecond.
 empty_strided_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-copy_each: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 assert_async: Callable[[Tensor, str], None] = torch._assert_async
 
 

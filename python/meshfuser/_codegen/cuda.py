@@ -150,9 +150,8 @@ class Cuda:
         )
 
     def bands(self, nest: Nest, tiling: Tiling) -> int:
-        return maximum(
-            1, minimum(max(BANDS, BANDS * BAND_MEMBERS // tiling.members), points(nest.parallel) // BAND_ROWS)
-        )
+        wanted = max(BANDS, BANDS * BAND_MEMBERS // tiling.members)
+        return maximum(1, minimum(wanted, points(nest.parallel) // BAND_ROWS))
 
     def turns(self, nest: Nest, tiling: Tiling) -> bool:
         return False  # neighbouring threads already read neighbouring columns

@@ -46,6 +46,7 @@ class CudaGraphs:
         self._device, self._new_stream = device, new_stream
         self._twins: dict[int, torch.cuda.Stream] = {}  # by stream, the one on which its graphs are captured
         self._latest: dict[int, torch.cuda.CUDAGraph] = {}  # likewise, a graph that keeps their pool alive
+        self._counters: list[Tensor] = []  # never freed, since a graph that is dropped may still be running
 
     def budget(self) -> int:
         return torch.cuda.get_device_properties(self._device).total_memory // MEMORY_SHARE
@@ -57,7 +58,8 @@ class CudaGraphs:
         return torch.cuda.is_current_stream_capturing()
 
     def host_counter(self) -> Tensor:
-        return torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=True)
+        self._counters.append(torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=True))
+        return self._counters[-1]
 
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], object], T]:
         stream, graph = self.stream(), torch.cuda.CUDAGraph()

@@ -121,9 +121,8 @@ class _Graph:
     def replay(self, inputs: Sequence[Any]) -> list[Tensor]:
         if self._seeds:
             self._seed.fill_(self._seeds.draw())
-        if self._copies:
-            with torch.no_grad():
-                _torch.copy_each(self._copies, [inputs[position] for position in self._moving])
+        for position, copy in zip(self._moving, self._copies, strict=True):
+            copy.copy_(inputs[position].detach())
         self._replay()
         self._progress.started += 1
         return [x.clone() for x in self._outputs]
