@@ -1,12 +1,14 @@
 """Attention holds no matrix of scores, and CUDA's own ATen ops are traced as their CPU twins are."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 
 import meshfuser
 from meshfuser._frontends.pytorch import attention
@@ -86,7 +88,7 @@ def test_each_kernel(where, case, dtype):
 def test_which_kernel_a_gpu_gets(monkeypatch):
     def chosen(dtype, size=64, card=9, has_bias=False):
         monkeypatch.setattr(kernels, "capability", lambda x: card)
-        return kernels.chosen(*operands(dtype, size), True, has_bias, False)
+        return kernels.chosen(*operands(dtype, size), True, torch.zeros(1, dtype=dtype) if has_bias else None, False)
 
     assert chosen(torch.bfloat16) is chosen(torch.float16, 128) is kernels.Flash
     others = chosen(torch.float32), chosen(torch.bfloat16, has_bias=True), chosen(torch.float16, 256)
@@ -122,6 +124,28 @@ def test_dropout_with_padding_is_the_same_in_the_backward(device, monkeypatch):
     assert_matches(found, with_gradients(oracle, query, key, value))
     assert kept[..., 3:].float().mean().item() == pytest.approx(0.75, abs=0.05)
     assert "softmax" not in str(compiled.plan(query, key, value, mask))
+
+
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("how", ["in blocks", "three axes", "math"])
+def test_a_row_that_a_huge_finite_bias_masks_takes_the_mean(monkeypatch, how, lowest):
+    """Torch's own fused kernels get its gradient wrong, so ours must be used only where eager would use those."""
+    bias = torch.zeros([1] * (how == "three axes") + [13, 13]).index_fill(-2, torch.tensor(2), lowest)
+    compiled, inputs = meshfuser.compile(lambda *tensors: F.scaled_dot_product_attention(*tensors)), operands()
+    if how == "in blocks":
+        monkeypatch.setattr(kernels, "chosen", lambda *_: kernels.InBlocks)
+    found = with_gradients(compiled, *inputs, bias)
+    with sdpa_kernel(SDPBackend.MATH):
+        found = with_gradients(compiled, *inputs, bias) if how == "math" else found
+        assert_matches(found, with_gradients(F.scaled_dot_product_attention, *inputs, bias))
+
+
+def test_unusual_arguments():
+    query, key, value = (x.detach() for x in operands(keys=20))
+    function = partial(F.scaled_dot_product_attention, attn_mask=causal_lower_right(13, 20))
+    assert_matches([meshfuser.compile(function)(query, key, value)], function(query, key, value))
+    windows = torch.randn(2, 4, 20).unfold(2, 8, 1)
+    assert_matches([meshfuser.compile(causal)(windows, key, value)], causal(windows.contiguous(), key, value))
 
 
 def causal(*tensors):

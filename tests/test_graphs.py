@@ -106,6 +106,18 @@ def test_each_write_happens_once(on, moves):
     assert bool(on.replays) != moves
 
 
+def test_state_that_is_replaced_now_and_then_is_captured_again(on):
+    """This is how a model generates one text after another."""
+    compiled, counts = meshfuser.compile(lambda cache, x: cache.add_(x).sum()), []
+    with torch.inference_mode():
+        for cache in [torch.zeros(7, device=on.device) for _ in range(4)]:
+            before = on.replays
+            totals = [compiled(cache, torch.ones_like(cache)).item() for _ in range(20)]
+            assert totals == list(range(7, 141, 7))
+            counts.append(on.replays - before)
+    assert counts == [19 - replay.RUNS_BEFORE_CAPTURE] * 4
+
+
 def test_a_result_that_views_an_input_still_does(on):
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1, -1], contiguity=True)

@@ -16,8 +16,12 @@ def _check_rows(*tensors, is_bias=False):
         assert not any(n * x.itemsize % 16 for n in (*sizes, x.storage_offset(), *x.stride()[:-1]))
 
 
+def _scale(query, scale):
+    return query.shape[-1] ** -0.5 if scale is None else scale
+
+
 def _scores(query, key, bias, is_causal, scale):
-    scores = query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5)
+    scores = query.float() @ key.float().mT * _scale(query, scale)
     if bias is not None:
         _check_rows(bias, is_bias=True)
         assert bias.shape == scores.shape and bias.dtype is query.dtype
@@ -36,7 +40,7 @@ def _backward(gradient, query, key, value, bias, output, logsumexp, is_causal, s
     _check_rows(gradient, query, key, value, output)
     assert logsumexp.is_contiguous() and logsumexp.dtype is torch.float32
     weights = (_scores(query, key, bias, is_causal, scale) - logsumexp[..., : query.shape[2], None]).exp()
-    gradient, scale = gradient.float(), scale or query.shape[-1] ** -0.5
+    gradient, scale = gradient.float(), _scale(query, scale)
     of_scores = weights * (gradient @ value.float().mT - (gradient * output).sum(-1, keepdim=True))
     found = of_scores @ key.float() * scale, of_scores.mT @ query.float() * scale, weights.mT @ gradient, of_scores
     return [x.to(query.dtype) for x in found]

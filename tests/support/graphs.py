@@ -52,6 +52,9 @@ class Graph(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch.Tag.data_dependent_output in op.tags or op is aten.lift_fresh.default:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        with self:
+            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:  # under inference mode
+                return result
         if op.is_view or op is aten._unsafe_view.default or "empty" in op.name():
             self.memory.append(op(*args, **kwargs))
             return self.memory[-1]
@@ -66,7 +69,7 @@ class Graph(TorchDispatchMode):
 
     def replay(self):
         Graphs.replays += 1
-        with torch.no_grad():
+        with torch.inference_mode():
             for step in self.steps:
                 step()
 

@@ -119,6 +119,11 @@ def gloo_options(address: str, timeout: timedelta) -> Any:
 # Tracing
 
 DATA_DEPENDENT_ERRORS = DataDependentOutputException, DynamicOutputShapeException
+FUSED_ATTENTION_SWITCHES: list[Callable[[], bool]] = [
+    _native._get_flash_sdp_enabled,
+    _native._get_mem_efficient_sdp_enabled,
+    _native._get_cudnn_sdp_enabled,
+]
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_function_modes: Any = torch._C.DisableTorchFunction
 no_torch_function: Any = torch._C._disabled_torch_function_impl

@@ -71,7 +71,7 @@ class _Attending(Op):
     def _kernel(self, query: Tensor, key: Tensor, value: Tensor, extras: Sequence[Tensor]) -> kernels.Kernel:
         bias = _four_axes(extras[0]) if len(extras) > bool(self.dropout_p) else None
         keep = _four_axes(extras[-1]) if self.dropout_p else None
-        kind = kernels.chosen(query, key, value, self.is_causal, bias is not None, keep is not None)
+        kind = kernels.chosen(query, key, value, self.is_causal, bias, keep is not None)
         return kind(self.is_causal, self.scale, bias, keep, self.dropout_p)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 aten = torch.ops.aten
 ACCESS_BYTES = 16
 BLOCK_SCORES = 1 << 24
+HUGE_BIAS = 1000
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Kernel:
 class CpuFlash(Kernel):
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         flash = aten._scaled_dot_product_flash_attention_for_cpu
+        if query.stride(2) == 1:  # with rows that overlap, it would misjudge the strides of its output
+            query = query.contiguous()
         return flash(query, key, value, 0.0, self.is_causal, attn_mask=self.bias, scale=self.scale)
 
     def backward(self, tensors: Sequence[Tensor], logsumexp: Tensor) -> Sequence[Tensor]:
@@ -103,6 +106,13 @@ def _wide(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float64 else x.float()
 
 
+def _weights(scores: Tensor, logsumexp: Tensor) -> Tensor:
+    """If a whole row has a huge bias, its logsumexp has lost the number of terms to rounding, so this divides."""
+    weights = (scores - logsumexp.unsqueeze(-1)).exp()
+    total = weights.sum(-1, keepdim=True)
+    return weights / total.where(logsumexp.abs().unsqueeze(-1) > HUGE_BIAS, 1)
+
+
 class InBlocks(Kernel):
     """Serves dropout, since the mask of torch's kernels would depend on the sharding, and whatever else they refuse."""
 
@@ -128,14 +138,14 @@ class InBlocks(Kernel):
         logsumexp = query.new_empty(query.shape[:-1])
         for rows, scores in self._blocks(query, key):
             logsumexp[:, :, rows] = scores.logsumexp(-1).nan_to_num(math.nan, math.inf, 0)
-            output[:, :, rows] = self._dropped((scores - logsumexp[:, :, rows, None]).exp(), rows) @ value
+            output[:, :, rows] = self._dropped(_weights(scores, logsumexp[:, :, rows]), rows) @ value
         return output, logsumexp
 
     def backward(self, tensors: Sequence[Tensor], logsumexp: Tensor) -> Sequence[Tensor]:
         gradient, query, key, value, output = map(_wide, tensors)
         of_query, of_key, of_value = gradients = [x.new_zeros(x.shape) for x in (query, key, value)]
         for rows, scores in self._blocks(query, key):
-            weights, of_output = (scores - logsumexp[:, :, rows, None]).exp(), gradient[:, :, rows]
+            weights, of_output = _weights(scores, logsumexp[:, :, rows]), gradient[:, :, rows]
             mean = (of_output * output[:, :, rows]).sum(-1, keepdim=True)
             of_scores = weights * (self._dropped(of_output @ value.mT, rows) - mean) * self.scale
             of_query[:, :, rows] = of_scores @ key
@@ -149,7 +159,9 @@ def capability(x: Tensor) -> int | None:
     return torch.cuda.get_device_capability(x.device)[0] if x.is_cuda else None
 
 
-def chosen(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, has_bias: bool, drops: bool) -> type[Kernel]:
+def chosen(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, bias: Tensor | None, drops: bool
+) -> type[Kernel]:
     size, card = query.shape[-1], capability(query)
     if drops or not (query.numel() and key.numel() and value.numel()):
         return InBlocks
@@ -157,7 +169,9 @@ def chosen(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, has_bias:
         return CpuFlash if size == value.shape[-1] else InBlocks
     if query.dtype is torch.float64 or (query.dtype is torch.bfloat16 and card < 8) or len(query) >= 1 << 16:
         return InBlocks
+    if bias is not None and bias.dtype is not query.dtype:
+        return InBlocks
     fits = query.itemsize == 2 and size == value.shape[-1] and size % 8 == 0 and size <= 128
     # Flash attention aligns a causal mask that is not square with the other corner.
     is_square = not is_causal or query.shape[2] == key.shape[2]
-    return Flash if card >= 8 and fits and is_square and not has_bias else Efficient
+    return Flash if card >= 8 and fits and is_square and bias is None else Efficient

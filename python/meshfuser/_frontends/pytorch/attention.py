@@ -1,13 +1,16 @@
 """Sends `scaled_dot_product_attention` to an op that forms no matrix of scores, whatever torch would have chosen.
 
-Torch's choice depends on the card, the dtype and the mask. Ours is made when the op runs.
+Torch's choice depends on the card, the dtype and the mask. Ours is made when the op runs. Only a user's
+`sdpa_kernel(SDPBackend.MATH)` is heeded.
 """
 
 import math
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from meshfuser._base import _torch
 from meshfuser._frontends.pytorch.recorder import Recorder
 from meshfuser._frontends.pytorch.values import Traced
 
@@ -27,6 +30,11 @@ def causal_mask(keys: Traced) -> Tensor:
     return mask
 
 
+def _is_special(mask: Tensor | None) -> bool:
+    """Tells whether a mask is of a class that may mean something other than its values, as a CausalBias does."""
+    return not (mask is None or type(mask) is Tensor or isinstance(mask, Traced | DTensor | torch.nn.Parameter))
+
+
 def _autocast(x: Tensor) -> Tensor:
     is_cast = torch.is_autocast_enabled(x.device.type) and x.is_floating_point() and x.dtype is not torch.float64
     return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
@@ -41,7 +49,8 @@ def _are_usual(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, e
         return False
     if mask is not None:
         has_gradient = mask.requires_grad and torch.is_grad_enabled()
-        if has_gradient or mask.dtype not in (torch.bool, query.dtype) or not 2 <= mask.ndim <= 4:
+        ndims = (2, 3, 4) if query.device.type in EFFICIENT_DEVICES else (2, 4)  # as for eager's fused kernels
+        if has_gradient or mask.dtype not in (torch.bool, query.dtype) or mask.ndim not in ndims:
             return False
         scores = *query.shape[:3], key.shape[2]
         if any(have != 1 and have != want for have, want in zip(mask.shape[::-1], scores[::-1], strict=False)):
@@ -63,12 +72,16 @@ def fused(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """Gives the result of `scaled_dot_product_attention`, or None to leave the call to torch."""
+    if not any(is_enabled() for is_enabled in _torch.FUSED_ATTENTION_SWITCHES) or _is_special(attn_mask):
+        return None
+    if isinstance(scale, Tensor) or isinstance(dropout_p, Tensor) or not 0 <= dropout_p <= 1:
+        return None
     query, key, value = map(_autocast, (query, key, value))
     mask = None if attn_mask is None else _autocast(attn_mask)
     if not _are_usual(query, key, value, mask, enable_gqa) or (is_causal and mask is not None):
         return None
     is_plain = not dropout_p and query.shape[3] == value.shape[3]
-    if not (is_plain or query.device.type in EFFICIENT_DEVICES):
+    if not is_plain and (query.device.type not in EFFICIENT_DEVICES or query.dtype is torch.float64):
         return None
     is_whole = isinstance(mask, Traced) and mask.shape[2:] == (query.shape[2], key.shape[2])  # and not stretched
     if mask is not None and is_whole and (keys := recorder.causal_masks.get(recorder.read(mask))) is not None:

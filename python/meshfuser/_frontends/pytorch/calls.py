@@ -56,6 +56,7 @@ _SETTINGS: list[Getter] = [
     torch.is_grad_enabled,
     torch.get_default_dtype,
     _torch.forward_ad_level,
+    *_torch.FUSED_ATTENTION_SWITCHES,
 ]
 
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from meshfuser._base import _torch
@@ -55,9 +57,13 @@ class Composites(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _attention(self, *args: Any, **kwargs: Any) -> Tensor:
-        is_ours = getattr(current, "recorder", None) is self._recorder  # and not a call in another thread
-        result = attention.fused(self._recorder, *args, **kwargs) if is_ours else None
-        return _TORCHS_ATTENTION(*args, **kwargs) if result is None else result
+        if getattr(current, "recorder", None) is not self._recorder:  # a call in another thread
+            return _TORCHS_ATTENTION(*args, **kwargs)
+        if (result := attention.fused(self._recorder, *args, **kwargs)) is not None:
+            return result
+        flash = [SDPBackend.FLASH_ATTENTION] * torch.backends.cuda.flash_sdp_enabled()
+        with sdpa_kernel([*flash, SDPBackend.MATH]):  # the others would need rules for the gradient of a bias
+            return _TORCHS_ATTENTION(*args, **kwargs)
 
     def _one_hot(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Torch leaves out its check of the classes, and would give a row of zeros for one out of range."""

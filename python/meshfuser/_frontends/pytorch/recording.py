@@ -7,7 +7,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
 
 from meshfuser._base import _torch
@@ -61,7 +60,6 @@ def recording(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))  # so that every mode gives the same ops
         stack.enter_context(torch.set_grad_enabled(has_grad))
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]))
         stack.enter_context(_torch.compiling())
         if recorder.symbols:
             stack.enter_context(as_numbers())
@@ -76,4 +74,5 @@ def settings() -> tuple[object, ...]:
     autocast = _torch.is_any_autocast_enabled() and tuple(
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
     )
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
+    attention = tuple(is_enabled() for is_enabled in _torch.FUSED_ATTENTION_SWITCHES)
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, attention
