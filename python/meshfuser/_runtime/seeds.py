@@ -32,4 +32,6 @@ class Seeds:
     def __call__(self) -> Tensor:
         if self._graphs and self._graphs.is_capturing():  # the user's graph would replay a number from the host
             return self._first_ranks(torch.randint(SEED_LIMIT, (), device=self._device), self._device)
+        if self._device.type == "cpu":
+            return self._first_ranks(self._op.reference())
         return torch.full((), self.draw(), dtype=torch.int64, device=self._device)
