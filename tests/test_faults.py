@@ -119,7 +119,8 @@ def test_a_killed_rank(tmp_path):
 def test_a_stopped_rank(tmp_path):
     text = IN_MID_CALL.format(fault=STOP).replace("armed = True", SHORT_LIMIT + "armed = True")
     output = failure_of(tmp_path, [*RUN, 3], 3, text)
-    assert " s for rank 1 in the all_reduce of" in output and "among ranks 0-2, at job.py:" in output
+    where = "strict_nccl.py" if os.environ.get("STAND_INS") else "job.py"  # the stand-in passes for the user's code
+    assert " s for rank 1 in the all_reduce of" in output and f"among ranks 0-2, at {where}:" in output
     assert "rank 1 is stopped" in output and "MESHFUSER_TIMEOUT" in output
 
 
