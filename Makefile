@@ -43,7 +43,6 @@ demo: build
 test test-ranks test-slow test-stand-ins test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
 test: build
 	$(MAKE) -s test-ranks RANKS="1 2 3"
-	mpirun -np 4 $(BIN)/python $(PYTEST) --only-mpi $(call mpi_tests,collectives mailbox tensor_parallel)
 	mpirun -np 4 $(BIN)/python $(PYTEST) --only-mpi --stand-ins tests/mpi
 	$(BIN)/python $(PYTEST) -n $$(($$(nproc) + 1)) --dist worksteal -m "not mpi"  # some tests mostly wait
 	$(BIN)/python $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi \
@@ -51,7 +50,8 @@ test: build
 
 test-slow: build
 	$(BIN)/python $(PYTEST) -n auto --slow -m "slow and not mpi"
-	for ranks in 2 4; do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi --slow -m slow tests/mpi || exit; done
+	mpirun -np 2 $(BIN)/python $(PYTEST) --only-mpi --slow -m slow tests/mpi
+	mpirun -np 4 $(BIN)/python $(PYTEST) --only-mpi --slow tests/mpi
 
 test-stand-ins: build
 	for ranks in 2 3 4; do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi --stand-ins tests/mpi || exit; done

@@ -138,6 +138,7 @@ def test_a_rank_that_hangs_under_torchrun(tmp_path):
     ],
     ids=["in a check", "in a collective"],
 )
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_behind(tmp_path, text, message):
     with Job(tmp_path, [*RUN, 2], text) as job:
         stopped = job.started(2)[1]

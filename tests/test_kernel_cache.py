@@ -136,6 +136,7 @@ def test_a_kill_in_mid_write(folder, tmp_path, compiles, monkeypatch):
     assert [path.suffix for path in folder.iterdir()] == [".kernel"]
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_share_an_empty_cache(folder, tmp_path):
     command = [sys.executable, "-Werror:meshfuser", script(tmp_path, PROGRAM)]
     assert [process.wait() for process in [subprocess.Popen(command) for _ in range(3)]] == [0, 0, 0]

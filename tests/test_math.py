@@ -54,6 +54,7 @@ def test_float32_error_bounds_of_two_operands():
     check_float32(BINARY_BOUNDS, torch.cat([x, x, -x]), torch.cat([torch.randn(x.shape), whole_range, whole_range]))
 
 
+@pytest.mark.slow
 def test_float64_error_bounds():
     spreads = torch.tensor([1e-9, 0.1, 1, 3, 100], dtype=torch.float64)
     x = (torch.randn(100, 5, dtype=torch.float64) * spreads).flatten()

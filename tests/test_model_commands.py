@@ -15,6 +15,7 @@ from support.processes import MESHFUSER, needs_mpirun, run
 from support.programs import define, split
 
 
+@pytest.mark.slow
 def test_explain_needs_only_a_config(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
     transformers.LlamaConfig(num_hidden_layers=3, **sizes).save_pretrained(tmp_path)

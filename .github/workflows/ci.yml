@@ -26,7 +26,7 @@ jobs:
           - { name: oldest torch, command: make test TORCH=torch==2.11.0 }
           - { name: newest torch, command: make test TORCH=torch }
           - { name: Open MPI, command: make test MPI=system, packages: openmpi-bin libopenmpi3t64 }
-          - { name: four and eight ranks, command: make test-ranks RANKS="4 8" }
+          - { name: eight ranks, command: make test-ranks RANKS=8 }
           - { name: stand-ins for NCCL and CUDA graphs, command: make test-stand-ins }
           - { name: sanitizers, command: make sanitize }
           - { name: packages, command: make test-packages }

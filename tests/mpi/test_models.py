@@ -33,7 +33,9 @@ def assert_same_outputs_and_gradients(family, mesh, **options):
     return model
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(x, marks=[pytest.mark.slow] * x.startswith(("GPTN", "ViT"))) for x in FAMILIES]
+)
 @pytest.mark.ranks(1, 2, 3)
 def test_each_family_matches_in_outputs_and_gradients(line, family):
     if line.size() != 2 and family != "LlamaForCausalLM":
