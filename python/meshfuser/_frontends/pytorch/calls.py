@@ -107,8 +107,10 @@ class CompiledTrace:
 
     def __init__(self, trace: Trace, is_explicit: bool, is_model: bool) -> None:
         self.trace = trace
-        devices = [x.traced.device for x in trace.inputs if not x.is_literal] + [x.device for x in trace.results]
-        self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        real = [x.traced for x in trace.inputs if not x.is_literal]
+        gpus = [x.device for x in real if x.device.type != "cpu"]  # inputs on the CPU are then moved
+        devices = gpus + [x.device for x in real if x.ndim] + [x.device for x in trace.results]
+        self.device = next(iter(devices), torch.device("cpu"))
         self.captured = [
             x.captured.to(self.device) if x.is_literal else x.captured for x in trace.inputs if x.captured is not None
         ]
