@@ -50,7 +50,7 @@ assert_async: Callable[[Tensor, str], None] = torch._assert_async
 
 def are_ops_observed() -> bool:
     """Tells whether a dispatch mode or torch's profiler expects to see each op."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch.autograd._profiler_enabled()
+    return bool(mode_counts()[1]) or torch.autograd._profiler_enabled()
 
 
 def library_settings() -> tuple[object, ...]:

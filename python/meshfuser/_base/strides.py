@@ -34,3 +34,8 @@ def memory_order(strides: Sequence[int]) -> list[int]:
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Counts the elements from a tensor's first to its last."""
     return sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=False))
+
+
+def without_repeats(strides: Sequence[int]) -> tuple[slice, ...]:
+    """Gives the index that keeps one element along each expanded axis."""
+    return tuple(slice(None if stride else 1) for stride in strides)

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from meshfuser._base.strides import without_repeats
+
 aten = torch.ops.aten
 ACCESS_BYTES = 16
 BLOCK_SCORES = 1 << 24
@@ -81,7 +83,7 @@ class Efficient(Kernel):
     def _bias(self) -> Tensor | None:
         if self.bias is None:
             return None
-        distinct = self.bias[tuple(slice(None if stride else 1) for stride in self.bias.stride()[:-1])]
+        distinct = self.bias[without_repeats(self.bias.stride()[:-1])]
         return _aligned(distinct)[..., : self.bias.shape[-1]].expand(self.bias.shape)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:

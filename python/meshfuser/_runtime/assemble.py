@@ -1,6 +1,6 @@
 """Hands a listing to the native executor, for one set of sizes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter, methodcaller
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from meshfuser._base.dtypes import TORCH_DTYPE
-from meshfuser._base.strides import same_strides
+from meshfuser._base.strides import same_strides, without_repeats
 from meshfuser._base.symbols import Template
 from meshfuser._comm import world
 from meshfuser._comm.consistency import ConsistencyCheck
@@ -41,10 +41,6 @@ def _allocator(kind: TensorType, device: torch.device) -> Callable[[], Tensor]:
     return allocator(kind.shape, kind.strides, TORCH_DTYPE[kind.dtype], device)
 
 
-def _without_repeats(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
-
-
 def _conformer(kind: TensorType | None, device: torch.device, copies: bool) -> Callable[[Any], Any]:
     """Gives a function that lays a library's result out as the kernels which read it were generated for."""
     if kind is None:
@@ -58,7 +54,8 @@ def _conformer(kind: TensorType | None, device: torch.device, copies: bool) -> C
         if laid_out and not (copies or result.storage_offset()) and result.device == device:
             return result
         fresh = allocate()
-        _without_repeats(fresh, strides).copy_(_without_repeats(result, strides))
+        distinct = without_repeats(strides)
+        fresh[distinct].copy_(result[distinct])
         return fresh
 
     return conform
@@ -91,8 +88,8 @@ def _library_call(action: ins.RunOp, device: torch.device, check: ConsistencyChe
 
 
 def _write_back(destination: Tensor, source: Tensor) -> None:
-    strides = destination.stride()
-    _without_repeats(destination, strides).copy_(_without_repeats(source, strides))
+    distinct = without_repeats(destination.stride())
+    destination[distinct].copy_(source[distinct])
 
 
 class Assembler:
