@@ -8,6 +8,7 @@ from meshfuser._codegen.kernel import generate
 from meshfuser._codegen.tiling import Buffers
 from meshfuser._compiler.pipeline import Lowered
 from meshfuser._core import DataType
+from meshfuser._lowering.fetching import Remotes
 from meshfuser._lowering.localize import localize
 from meshfuser._lowering.segment import segment
 from meshfuser._lowering.steps import Fused
@@ -30,12 +31,14 @@ def forms():
     yield str(bound.fusion)
     sharded, annotated = decompose(bound)
     yield str(sharded)
-    local = localize(sharded, 0, strides, confirms=True)
+    local = localize(sharded, 0, strides, True, Remotes())
     yield str(local)
     host = segment(local, strides, (), [DataType.Float], target.multiplies, are_apart=True)
     buffers = Buffers(host.strides, host.misaligned)
     kernels = {step: generate(step.nest, target, buffers) for step in host.steps if isinstance(step, Fused)}
-    yield textwrap.dedent(str(Plan(Lowered(sharded, annotated, 0, host, kernels, target))).partition("rank 0:\n")[2])
+    yield textwrap.dedent(
+        str(Plan(Lowered(sharded, annotated, Remotes(), 0, host, kernels, target))).partition("rank 0:\n")[2]
+    )
     source = list(kernels.values())[-1].launches[0].definition
     yield textwrap.dedent(source[source.index("  team.template") : source.index("\n}(")])
     listing = linearize(host, kernels, (), None)

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes as without_modes  # noqa: F401
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES  # noqa: F401
 
 _native: Any = torch._C  # its stubs lack most of what a CUDA build has
@@ -303,6 +303,14 @@ def dtensor_maker(mesh: Any, placements: Sequence[Any], like: Tensor) -> Callabl
     return lambda local: make(DTensor, local, spec, requires_grad=False)
 
 
+def mesh_without_groups(device_type: str, ranks: Sequence[int], shape: Sequence[int]) -> Any:
+    """Makes a mesh for which no rank has to wait, and on which torch's own collectives cannot run."""
+    from torch.distributed.tensor import DeviceMesh
+
+    with without_modes():
+        return DeviceMesh(device_type, torch.tensor(ranks, device="cpu").view(*shape), _init_backend=False)
+
+
 def is_submesh(mesh: Any) -> bool:
     return mesh._get_root_mesh().size() > mesh.size()
 
@@ -330,3 +338,30 @@ def explicit_settings(context: Any) -> tuple[bool, bool, bool]:
 
 
 COMPILED_MODULE = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
+
+
+# Autograd's engine
+
+CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator"  # it runs up to a checkpoint's function, and then on
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls a function when the running backward ends. If that fails, the function is dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_accumulate(accumulator: Any) -> bool:
+    """Tells whether the running backward adds to a leaf's `.grad`, which `torch.autograd.grad` does not."""
+    try:
+        return _native._will_engine_execute_node(accumulator)
+    except RuntimeError:  # it is one of those that `torch.autograd.grad` returns
+        return False
+
+
+def accumulation_hooks(x: Tensor) -> dict[int, Callable[[Tensor], None]]:
+    return {} if x._post_accumulate_grad_hooks is None else x._post_accumulate_grad_hooks
+
+
+def storage_id(x: Tensor) -> int:
+    """Gives a number that a tensor shares with its views, even if it has no elements."""
+    return x.untyped_storage()._cdata

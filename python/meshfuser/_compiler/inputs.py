@@ -14,6 +14,7 @@ from meshfuser._core import Layout, Val
 from meshfuser._ir.definition import Definition
 from meshfuser._ir.factors import DYNAMIC
 from meshfuser._loops.builder import ON_HOST
+from meshfuser._lowering.fetching import Remotes
 from meshfuser._lowering.steps import CallWrapper
 from meshfuser._runtime.assemble import resolved
 
@@ -32,6 +33,7 @@ class CallOptions:
     wrapper: CallWrapper | None = None  # is put around each library call
     model_arguments: int | None = None  # as in Arguments
     are_apart: bool = True  # likewise
+    remotes: Remotes = Remotes()  # noqa: RUF009 (it is frozen)
 
 
 def _check_scalar(title: str, val: Val, given: Any) -> None:
@@ -160,6 +162,7 @@ def check_kinds(
         model_arguments=options.model_arguments,
         scalars=scalars,
         ranks=definition.ranks(arrivals.values()),
+        remotes=options.remotes,
         rank=rank,
         device=device,
         strides=list(map(strides, range(len(inputs)))),

@@ -14,6 +14,7 @@ from meshfuser._codegen.routines import routine
 from meshfuser._codegen.tiling import Buffers, Target
 from meshfuser._core import Fusion, Layout, Val
 from meshfuser._ir.definition import Definition
+from meshfuser._lowering.fetching import Remotes
 from meshfuser._lowering.localize import localize
 from meshfuser._lowering.segment import segment
 from meshfuser._lowering.steps import CallWrapper, Fused, HostProgram, Library, Step
@@ -36,6 +37,7 @@ class Arguments:
     model_arguments: int | None  # for a model, all of whose plain inputs are replicated: how many are its arguments
     scalars: Mapping[int, Number]  # by position, those that decide a shape
     ranks: Collection[int]  # all that take part
+    remotes: Remotes
     rank: int
     device: torch.device
     strides: Sequence[Strides]
@@ -53,6 +55,7 @@ class Lowered:
 
     sharded: Fusion
     annotated: Sequence[Val]  # the values of `sharded` that lie as the user said
+    remotes: Remotes
     rank: int
     host: HostProgram
     generated: Mapping[Step, Generated]
@@ -73,7 +76,8 @@ def lower(definition: Definition, arguments: Arguments) -> Lowered:
     device = backend(arguments.device)
     bound = propagate(bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals, arguments.is_explicit))
     sharded, annotated = decompose(bound, arguments.for_dtensors)
-    local, target = localize(sharded, arguments.rank, arguments.strides, len(arguments.ranks) > 1), device.target
+    local = localize(sharded, arguments.rank, arguments.strides, len(arguments.ranks) > 1, arguments.remotes)
+    target = device.target
     kernel_dtypes = device.kernel_dtypes if arguments.fuses else ()
     host = segment(
         local, arguments.strides, arguments.misaligned, kernel_dtypes, target.multiplies, arguments.are_apart
@@ -88,4 +92,4 @@ def lower(definition: Definition, arguments: Arguments) -> Lowered:
                 isinstance(step, Library) and kernel_dtypes and (kernel := routine(step.expr, program.strides, target))
             ):
                 generated[step] = kernel
-    return Lowered(sharded, annotated, arguments.rank, host, generated, target)
+    return Lowered(sharded, annotated, arguments.remotes, arguments.rank, host, generated, target)

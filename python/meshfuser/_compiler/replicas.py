@@ -61,9 +61,10 @@ def replicas(
     """Chooses among the `shared` inputs, which all ranks list alike: those to compare usually, and all that can be."""
     met, positions = _axes_met(sharded), {val: position for position, val in enumerate(sharded.inputs)}
     written, usual, everything = set(sharded.aliases), list[Replica](), list[Replica]()
+    fetched = {remote.position for remote in arguments.remotes.fetched}
     for number, val in enumerate(shared):
         position, peers = positions[val], _holders(val, arguments)
-        if len(peers) < 2:
+        if len(peers) < 2 or position in fetched:
             continue
         shape = tuple(val.layout.local_shape(val.shape, arguments.rank))
         everything.append(Replica(position, number, val.name, val.dtype, shape, tuple(sorted(peers)), True))

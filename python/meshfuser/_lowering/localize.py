@@ -11,6 +11,7 @@ from meshfuser._ir.factors import Factor, Factors
 from meshfuser._ir.graph import Graph
 from meshfuser._ir.op import Application, Op
 from meshfuser._lowering.confirms import Confirm, with_confirms
+from meshfuser._lowering.fetching import Deliver, Errand, Fetch, Remotes, StoreOp, with_errands
 from meshfuser._ops.assembly import Cat
 from meshfuser._ops.factories import Full
 from meshfuser._ops.pointwise import Cast
@@ -85,13 +86,13 @@ class Exchange(Op):
 
 @dataclass(frozen=True)
 class Absent(Op):
-    """What a rank outside an output's mesh returns: a tensor with no elements."""
+    """Gives a tensor with no elements, for an output that has been delivered or is on a mesh without this rank."""
 
 
 def has_effect(op: Op) -> bool:
     """It runs even if nothing here uses its result: other ranks wait for it, or it writes an input."""
     return (
-        isinstance(op, Seed | Confirm)
+        isinstance(op, Seed | Confirm | StoreOp)
         or (isinstance(op, Exchange) and op.communicates)
         or (isinstance(op, IndexCopy) and op.in_place)
         or (isinstance(op, PlannedCall) and (op.sends or bool(op.in_place)))
@@ -195,12 +196,17 @@ def _local_call(op: PlannedCall, rank: int, confirms: bool) -> PlannedCall:
     # Only the strides of what it writes to matter here, and that is always dense.
     strides = [dense_strides(val.layout.local_shape(val.shape, rank)) for val in op.body.inputs]
     seed = next((val for val in op.body.inputs if val.is_scalar), None)
-    body = localize(op.body, rank, strides, confirms, seed)
+    body = localize(op.body, rank, strides, confirms, Remotes(), seed)
     return replace(op, body=body, sends=any(has_effect(x.call.op) for x in body.live_exprs()))
 
 
 def localize(
-    sharded: Fusion, rank: int, input_strides: Sequence[Strides], confirms: bool, seed: Val | None = None
+    sharded: Fusion,
+    rank: int,
+    input_strides: Sequence[Strides],
+    confirms: bool,
+    remotes: Remotes,
+    seed: Val | None = None,
 ) -> Fusion:
     """It `confirms` if the call has several ranks. The body of a call may have a `seed` among its inputs."""
     graph = Graph(prefix="e")
@@ -220,12 +226,22 @@ def localize(
     def here(vals: Sequence[Val]) -> list[Val]:
         return [twin(val) for val in vals if rank in val.layout.mesh]
 
+    def add_errand(errand: Errand) -> None:
+        operands = list(map(twin, errand.vals)) if isinstance(errand.op, Deliver) else []
+        fetched = errand.vals if isinstance(errand.op, Fetch) else []
+        for val in fetched:
+            del twins[val]
+        graph.fusion.add_expr(Application(errand.op, Factors([], [])), operands, list(map(twin, fetched)), True)
+
     for val in sharded.inputs:
         graph.fusion.add_input(twin(val))
     strides = dict(zip(sharded.inputs, input_strides, strict=True))
     in_place = {val: x for val, x in _written_in_place(sharded).items() if strides[x] == dense_strides(twin(x).shape)}
     overwritten = set(in_place.values())
-    for step in with_confirms(sharded) if confirms else overlapped(sharded):
+    for step in with_errands(sharded, with_confirms(sharded) if confirms else overlapped(sharded), remotes):
+        if isinstance(step, Errand):
+            add_errand(step)
+            continue
         if step is None:
             graph.fusion.add_expr(Application(Confirm(), Factors([], [])), [], [], has_effect=True)
             continue
@@ -265,10 +281,11 @@ def localize(
         graph.fusion.add_expr(Application(op, expr.call.factors), operands, results, has_effect=has_effect(op))
         if narrow and phase is not Phase.START:
             graph.fusion.add_expr(Application(Cast(narrow.dtype), expr.call.factors), results, [narrow])
-    for val, alias in zip(sharded.outputs, sharded.aliases, strict=True):
+    delivered = {remote.position for remote in remotes.delivered}
+    for position, (val, alias) in enumerate(zip(sharded.outputs, sharded.aliases, strict=True)):
         if val in in_place:
             continue
-        if here([val]):
+        if here([val]) and position not in delivered:
             graph.fusion.add_output(twin(val), alias and twin(alias))
         elif not alias:
             nothing = graph.tensor(val.dtype, [Factor(0)] * max(val.ndim, 1), val.name)

@@ -4,23 +4,27 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh
 
+from meshfuser._base import _torch
 from meshfuser._comm import failures
 from meshfuser._comm.checksums import checksum_of
 from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
+from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.calls import CompiledCall
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._frontends.pytorch.values import Untraceable
+from meshfuser._models.data_parallel.axes import Axes
+from meshfuser._models.data_parallel.store import Store
 from meshfuser._models.sharded import as_sharded, running_a_model
-from meshfuser._models.spec import from_first_rank, spec_of
+from meshfuser._models.spec import alike_on_all_ranks, from_first_rank, spec_of
 
 
 def _summary(argument: Any) -> str:
@@ -35,9 +39,10 @@ def _generators(mesh: DeviceMesh) -> list[Any]:
 
 
 class Ranks:
-    """What the ranks of one model do together, besides its compiled calls."""
+    """Holds what the ranks of one replica of a model do together, besides its compiled calls."""
 
-    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+    def __init__(self, model: nn.Module, mesh: DeviceMesh, store: Store | None) -> None:
+        self.store = store
         self._model, self.mesh, self.ranks = model, mesh, dtensors.mesh_of(mesh).ranks
         self._has_warned = False
 
@@ -67,7 +72,7 @@ class Ranks:
         """Goes around a call that is not compiled. Each op on a sharded parameter is then compiled by itself."""
         self.compare("runs a model op by op", args, kwargs)
         self.warn_once(reason)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not self.store:
             self._keep_gradients_sharded()
         is_first, devices = world().rank == min(self.ranks), [None] * (self.mesh.device_type == "cuda")
         with torch.random.fork_rng(devices, enabled=not is_first), failures.together(self.ranks), running_a_model():
@@ -89,8 +94,12 @@ def _shard_gradient(parameter: Tensor) -> None:
 class CompiledModel(Compiled):
     """A function of a sharded model, whose results are whole."""
 
-    def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
-        super().__init__(function, Outputs(gathers=True), watched=[model])
+    def __init__(self, function: Callable[..., Any], model: nn.Module, ranks: Ranks) -> None:
+        super().__init__(function, Outputs(gathers=True, store=ranks.store), watched=[model])
+        self._model, self._ranks = model, ranks
+
+    def ranks(self, *arguments: Any) -> set[int]:
+        return set(self._ranks.ranks) if self._ranks.store else super().ranks(*arguments)
 
     def _trace(self, *details: Any) -> Trace:
         with running_a_model():
@@ -101,8 +110,7 @@ class CompiledOrEager(CompiledModel):
     """One that falls back to eager mode for the kinds of call that cannot be traced."""
 
     def __init__(self, function: Callable[..., Any], model: nn.Module, ranks: Ranks) -> None:
-        super().__init__(function, model)
-        self._model, self._ranks = model, ranks
+        super().__init__(function, model, ranks)
         self._untraceable: dict[Hashable, str] = {}
         self.latest: CompiledCall | None = None  # of those that went through Python
 
@@ -126,30 +134,98 @@ class CompiledOrEager(CompiledModel):
 class Forward:
     """Takes the place of a model's `forward`. A copy of the model gets one of its own."""
 
-    def __init__(self, model: Any, function: Callable[..., Any], mesh: DeviceMesh) -> None:
+    def __init__(
+        self,
+        model: Any,
+        function: Callable[..., Any],
+        mesh: DeviceMesh,
+        data_axes: tuple[int, ...] = (),
+        memory_limit: float | None = None,
+    ) -> None:
         self.model, self.function, self.mesh = model, function, mesh
+        self.data_axes, self.memory_limit = data_axes, memory_limit
+        self._outermost = model
+        self._known: set[int | str] = set()  # the ids and the names of the parameters that the ranks have alike
+        self._depth = 0
         functools.update_wrapper(self, function, updated=())  # Hugging Face reads its signature
 
     # While a copy is being made its model is still empty, so the rest waits for the first call.
 
     @functools.cached_property
     def ranks(self) -> Ranks:
-        return Ranks(self.model, self.mesh)
+        axes = Axes(dtensors.mesh_of(self.mesh), self.data_axes, world().rank)
+        if axes.replica_count == 1:
+            return Ranks(self.model, self.mesh, None)
+        replica = _torch.mesh_without_groups(self.mesh.device_type, axes.replica.ranks, axes.replica.shape)
+        return Ranks(self.model, replica, Store(axes, replica))
 
     @functools.cached_property
     def whole(self) -> CompiledOrEager:
         return CompiledOrEager(self.function, self.model, self.ranks)
 
+    def note_parameters(self) -> None:
+        """Takes the parameters as they are now to be the same on every rank."""
+        for name, x in self._outermost.named_parameters():
+            self._known.update((name, id(x)))
+        if self.ranks.store:
+            self.ranks.store.refresh(self._outermost)
+
+    def adopt(self, wrapper: nn.Module) -> None:
+        """Treats the parameters of a module around the model as its own. Every rank must call it."""
+        self._share_new_parameters(wrapper)
+        self._outermost = wrapper
+        self.note_parameters()
+
+    def _share_new_parameters(self, model: nn.Module) -> None:
+        """Gives the plain parameters that have been added, such as an adapter's, the first rank's values."""
+        named = model.named_parameters() if self._known else ()
+        new = [x for name, x in named if type(x) is nn.Parameter and self._known.isdisjoint((name, id(x)))]
+        if new:
+            world().confirm(dtensors.mesh_of(self.mesh).ranks, *(f"has added a parameter {x.shape}" for x in new))
+        for x, is_alike in zip(new, alike_on_all_ranks(new, self.mesh), strict=True):
+            if not is_alike:
+                x.data.copy_(from_first_rank(x.detach(), self.mesh))
+
+    @contextmanager
+    def calling(self, has_gradients: bool) -> Iterator[None]:
+        """Goes around each use of the model, which may hold many calls."""
+        store = self.ranks.store
+        if store and dtensor_methods.active.methods:
+            raise Untraceable("a data-parallel model is compiled already. Call it outside the compiled function")
+        if not self._depth and not dtensor_methods.active.methods:
+            if store and not (store.gathers or has_gradients):  # one rank may evaluate by itself
+                store.refresh(self._outermost)
+            else:
+                self.adopt(self._outermost)
+        self._depth += 1
+        try:
+            with store.in_forward() if store else nullcontext():
+                yield
+        finally:
+            self._depth -= 1
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Leaves the gradients of replicated parameters unaveraged until a later backward, as DDP's does."""
+        return self.ranks.store.no_sync() if self.ranks.store else nullcontext()
+
     @torch.compiler.disable  # `torch.compile` around the model has nothing to add
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.ranks.store and (dtensor_methods.active.methods or not torch.is_grad_enabled()):
+            return self._call(args, kwargs)
+        with self.calling(torch.is_grad_enabled()):
+            return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.whole(*args, **kwargs)
 
     def plan(self, *args: Any, **kwargs: Any) -> Any:
+        if self.ranks.store:
+            self.ranks.store.refresh(self._outermost)
         return self.whole.plan(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self.function, self.mesh)
+        return type(self), (self.model, self.function, self.mesh, self.data_axes, self.memory_limit)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Forward":
         model, function = copy.deepcopy((self.model, self.function), memo)
-        return memo.setdefault(id(self), type(self)(model, function, self.mesh))
+        return memo.setdefault(id(self), type(self)(model, function, self.mesh, self.data_axes, self.memory_limit))

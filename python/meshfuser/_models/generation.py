@@ -83,7 +83,7 @@ class TransformersForward(Forward):
 
     @functools.cached_property
     def _steps(self) -> Steps:
-        return Steps(self.model, self.function, self.mesh)
+        return Steps(self.model, self.function, self.ranks)
 
     @functools.cached_property
     def _positional(self) -> list[str]:
@@ -120,10 +120,9 @@ class TransformersForward(Forward):
     def plan(self, *args: Any, **kwargs: Any) -> Any:
         """Gives the plan of a call that is given no cache."""
         named = self._named(args, kwargs)[0] | ({"return_dict": True} if self._cache_name else {})
-        return self.whole.plan(**masks.with_constants(named))
+        return super().plan(**masks.with_constants(named))
 
-    @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if dtensor_methods.active.methods:
             return self.function(*args, **kwargs)
         with failures.FailingTogether(self.whole.ranks):
@@ -180,7 +179,7 @@ class TransformersForward(Forward):
                     "this call kept no cache, and cannot be repeated for one, since the model was training, has hooks "
                     "or has changed. Pass the call an empty cache, such as DynamicCache(config=model.config)"
                 )
-            with torch.set_grad_enabled(had_grad), torch.autocast(device, dtype, had_autocast):
+            with torch.set_grad_enabled(had_grad), torch.autocast(device, dtype, had_autocast), self.calling(had_grad):
                 return self._eager(named, None, reason)[name]
 
         guards, before = None, []
@@ -191,12 +190,13 @@ class TransformersForward(Forward):
         return repeat
 
     def generate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Every rank first takes the first one's random state. Otherwise they would sample apart."""
-        self.ranks.compare("generates", args, kwargs)
-        self.ranks.share_random_state()
+        """The ranks of a replica first take their first one's random state. Otherwise they would sample apart."""
         was_generating, self._is_generating = self._is_generating, True
         try:
-            with failures.together(self.ranks.ranks), running_a_model():  # a streamer may fail between two steps
-                return original(*args, **{name: _filled(x) for name, x in kwargs.items()})
+            with self.calling(has_gradients=False):
+                self.ranks.compare("generates", args, kwargs)
+                self.ranks.share_random_state()
+                with failures.together(self.ranks.ranks), running_a_model():  # a streamer may fail between two steps
+                    return original(*args, **{name: _filled(x) for name, x in kwargs.items()})
         finally:
             self._is_generating = was_generating

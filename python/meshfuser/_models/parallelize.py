@@ -3,7 +3,7 @@
 import functools
 import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,54 +13,91 @@ from torch.distributed.tensor import DeviceMesh
 from meshfuser._base import _torch
 from meshfuser._base.strides import dense_strides
 from meshfuser._comm import failures
+from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
 from meshfuser._core import Layout
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._models import checkpoints, hugging_face
+from meshfuser._models.data_parallel.axes import Axes, named_axes
 from meshfuser._models.forward import Forward
 from meshfuser._models.planning import (
+    Pins,
     example_arguments,
+    held_bytes,
     input_layouts,
     is_hugging_face,
     layouts_without_a_trace,
-    pinned_layouts,
+    read_pins,
     traced,
 )
 from meshfuser._models.sharded import as_sharded
 from meshfuser._models.spec import MARK, Spec, alike_on_all_ranks, from_first_rank, spec_of
 from meshfuser._runtime.memory import allocator
+from meshfuser._search.choose import Pin
 from meshfuser._sharding.propagate import cuts
 
 
-def _layouts(
-    model: nn.Module, mesh: DeviceMesh, plan: Any, example_inputs: Any, memory_limit: float | None
+def _replica_layouts(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    axes: Axes,
+    pins: Mapping[int, Pin] | None,
+    example_inputs: Any,
+    memory_limit: float | None,
 ) -> dict[int, Layout]:
-    """By the parameter's id."""
+    """Gives the parameters' layouts on one replica's mesh. With no `pins`, the user has asked for a search."""
+    pinned = pins or {}
+    fixed = {key: pin.layout for key, pin in pinned.items()}
+    if len(axes.replica.ranks) == 1 and axes.data:
+        return fixed
+    arguments = example_arguments(model, example_inputs)
+    if arguments is None and (pins is None or memory_limit is not None or any(pin.open for pin in pinned.values())):
+        raise RuntimeError(f"to shard a {type(model).__name__} automatically, pass example_inputs= as for a call of it")
+    if arguments is None or mesh.size() == 1:
+        return fixed
+    try:
+        trace = traced(model, arguments, axes.replica)
+    except (Untraceable, NotImplementedError):  # its calls will run op by op, and say why
+        return layouts_without_a_trace(model, axes.replica, pinned)
+    limit = memory_limit and memory_limit * axes.replica_count
+    layouts = input_layouts(model, trace, axes.replica, mesh.device_type, pinned, limit)
+    return fixed | {id(x.captured): layout for x, layout in zip(trace.inputs, layouts, strict=True)}
+
+
+def _layouts(
+    model: nn.Module, mesh: DeviceMesh, axes: Axes, plan: Any, example_inputs: Any, memory_limit: float | None
+) -> dict[int, Layout]:
+    """Gives the layouts that the parameters are stored in, by their ids."""
     if plan != "auto" and not isinstance(plan, Mapping):
         raise TypeError(f'plan must be "auto" or a dict from patterns of names to placements, but is {plan!r}')
-    ours = dtensors.mesh_of(mesh)
-    pinned = {} if plan == "auto" else pinned_layouts(model, ours, plan)
-    arguments = example_arguments(model, example_inputs)
-    if arguments is None and (plan == "auto" or memory_limit is not None):
-        raise RuntimeError(f"to shard a {type(model).__name__} automatically, pass example_inputs= as for a call of it")
-    if arguments is None or (mesh.size() == 1 and memory_limit is None):
-        return pinned
-    try:
-        trace = traced(model, arguments, ours)
-    except (Untraceable, NotImplementedError):  # its calls will run op by op, and say why
-        return layouts_without_a_trace(model, ours, pinned, memory_limit)
-    layouts = input_layouts(model, trace, ours, mesh.device_type, pinned, memory_limit)
-    return {id(x.captured): layout for x, layout in zip(trace.inputs, layouts, strict=True)} | pinned
+    pins = Pins() if plan == "auto" else read_pins(model, axes, plan)
+    layouts = _replica_layouts(
+        model, mesh, axes, None if plan == "auto" else pins.replica, example_inputs, memory_limit
+    )
+    if axes.data:
+        layouts = {
+            id(x): axes.stored(x.shape, layouts.get(id(x), Layout()), pins.data.get(id(x), {}))
+            for x in model.parameters()
+        }
+    held = held_bytes(model.parameters(), layouts, axes.mesh.ranks[0])
+    if memory_limit is not None and held > memory_limit:
+        raise RuntimeError(
+            f"no layout fits the memory limit of {memory_limit:,.0f} bytes: a rank would hold {held:,}. "
+            "Raise the limit, pin fewer tensors, or use more ranks"
+        )
+    return layouts
 
 
-def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, Layout]) -> None:
+def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, Layout], axes: Axes) -> None:
     """Each stays the same object, so ties, hooks and optimizers hold. All ranks get the first one's values."""
     # The ranks may have been seeded differently. Comparing is faster than sending, except from a GPU.
     on_cpu = [x for x in model.parameters() if x.is_cpu]
     alike = {id(x) for x, is_alike in zip(on_cpu, alike_on_all_ranks(on_cpu, mesh), strict=True) if is_alike}
     for old in model.parameters():
         layout = layouts.get(id(old), Layout())
-        spec = Spec(mesh, layout, tuple(old.shape)) if cuts(layout) and mesh.size() > 1 else None
+        spec = None
+        if cuts(layout) and mesh.size() > 1:
+            spec = Spec(mesh, layout, tuple(old.shape), is_data_parallel=axes.replica_count > 1)
         shape = spec.local_shape if spec else old.shape
         local = allocator(shape, dense_strides(shape), old.dtype, torch.device(mesh.device_type))()
         if not old.is_meta:  # which gets only memory
@@ -102,21 +139,24 @@ def _make_buffers(model: Any, mesh: DeviceMesh) -> None:
             hugging_face.initialize(model, module)  # the parameters are still on the meta device, so this costs nothing
 
 
-def _replace_methods(model: Any, mesh: DeviceMesh) -> None:
+def _replace_methods(model: Any, mesh: DeviceMesh, data_axes: tuple[int, ...], memory_limit: float | None) -> None:
     """They become attributes of the instance, whose class stays what it was."""
     methods: dict[str, Any] = {}
     if is_hugging_face(model):
         from meshfuser._models.generation import TransformersForward  # it imports transformers
 
-        forward = methods["forward"] = TransformersForward(model, model.forward, mesh)
+        forward = methods["forward"] = TransformersForward(model, model.forward, mesh, data_axes, memory_limit)
         methods["save_pretrained"] = functools.partial(checkpoints.save_pretrained, model)
         if model.can_generate():
             methods["generate"] = functools.partial(forward.generate, model.generate)
     else:
-        methods["forward"] = Forward(model, model.forward, mesh)
+        methods["forward"] = Forward(model, model.forward, mesh, data_axes, memory_limit)
     if not hasattr(model, "plan"):
         methods["plan"] = methods["forward"].plan
+    if data_axes and not hasattr(model, "no_sync"):
+        methods["no_sync"] = methods["forward"].no_sync
     vars(model).update(methods | {MARK: methods["forward"]})
+    methods["forward"].note_parameters()
 
 
 def parallelize(
@@ -124,11 +164,15 @@ def parallelize(
     mesh: DeviceMesh,
     plan: str | Mapping[str, Any] = "auto",
     *,
+    data_parallel: str | Sequence[str] | None = None,
     example_inputs: Tensor | tuple[Any, ...] | Mapping[str, Any] | None = None,
     memory_limit: float | None = None,
     weights: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """Shards `model` over `mesh`, in place, compiles its forward, and returns it."""
+    """Shards `model` over `mesh`, in place, compiles its forward, and returns it.
+
+    Along the `data_parallel` axes, each rank passes a batch of its own, and gradients are averaged.
+    """
     if not isinstance(model, nn.Module) or not isinstance(mesh, DeviceMesh):
         raise TypeError(
             f"parallelize takes a module and a torch DeviceMesh, but got a {type(model).__name__} and {mesh!r}"
@@ -145,18 +189,20 @@ def parallelize(
         checkpoint = checkpoints.Checkpoint(weights, model) if weights else None
         if checkpoint:
             checkpoint.adapt(model)
-        layouts = _layouts(model, mesh, plan, example_inputs, memory_limit)
+        axes = Axes(dtensors.mesh_of(mesh), named_axes(mesh, data_parallel), world().rank)
+        layouts = _layouts(model, mesh, axes, plan, example_inputs, memory_limit)
         agreed += ["parallelizes a model", checkpoint.summary if checkpoint else "loads no weights"]
+        agreed.append(f"has the data-parallel axes {list(axes.data)} and the memory limit {memory_limit}")
         agreed += [
             f"has {name} as {x.dtype} {layouts.get(id(x), Layout()).describe(x.shape)}{', with no values' * x.is_meta}"
             for name, x in [*model.named_parameters(), *model.named_buffers()]
         ]
     _make_buffers(model, mesh)
     with torch.inference_mode(False):
-        _shard_parameters(model, mesh, layouts)
+        _shard_parameters(model, mesh, layouts, axes)
     _shard_optimizer_state(model)
     if checkpoint:
         with failures.together(ranks):
             checkpoint.fill(model)
-    _replace_methods(model, mesh)
+    _replace_methods(model, mesh, axes.data, memory_limit)
     return model

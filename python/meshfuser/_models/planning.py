@@ -3,20 +3,22 @@
 import fnmatch
 import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from meshfuser._compiler import dtensors
 from meshfuser._core import DeviceMesh, Layout
 from meshfuser._frontends.pytorch.layers.body import CallsDoNotSuit
 from meshfuser._frontends.pytorch.structures import flatten
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
-from meshfuser._search.choose import Request, choose_layouts
+from meshfuser._models.data_parallel.axes import Axes
+from meshfuser._search.choose import Pin, Request, choose_layouts
 from meshfuser._search.costs import MACHINES
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -59,36 +61,50 @@ def example_arguments(model: Any, given: Any, tokens: int = EXAMPLE_TOKENS) -> A
     return (), cacheless | {key: x.to(device) for key, x in inputs.items()}
 
 
-def pinned_layouts(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Any]) -> dict[int, Layout]:
-    """By the parameter's id. Of the patterns that match one of its names, the last counts."""
-    named, pinned = dict(model.named_parameters(remove_duplicate=False)), {}
+@dataclass(frozen=True)
+class Pins:
+    """Holds what a plan says, by the parameter's id."""
+
+    replica: dict[int, Pin] = field(default_factory=dict)  # on the mesh of one replica
+    data: dict[int, dict[int, int | None]] = field(default_factory=dict)  # for a data-parallel axis, the dim it cuts
+
+
+def read_pins(model: nn.Module, axes: Axes, plan: Mapping[str, Any]) -> Pins:
+    """Of the patterns that match one of a parameter's names, the last counts."""
+    named, pins = dict(model.named_parameters(remove_duplicate=False)), Pins()
     for pattern, placements in plan.items():
         names = [pattern] if pattern in named else fnmatch.filter(named, pattern)
         if not names:
             raise RuntimeError(f"the pattern {pattern!r} matches no parameter. Their names are like {list(named)[:3]}")
         placements = placements if isinstance(placements, Sequence) else [placements]
+        given = [Replicate() if p is None else p for p in placements]
         for name in names:
-            pinned[id(named[name])] = dtensors.layout_for(name, named[name].shape, mesh, placements)
-        if any(p.is_partial() for p in placements):
+            x = named[name]
+            whole = dtensors.layout_for(name, x.shape, axes.mesh, given)
+            layout = dtensors.layout_for(name, x.shape, axes.replica, [given[a] for a in axes.others] or [Replicate()])
+            pins.replica[id(x)] = Pin(layout, frozenset(i for i, a in enumerate(axes.others) if placements[a] is None))
+            pins.data[id(x)] = {a: getattr(whole.at(a), "dim", None) for a in axes.data if placements[a] is not None}
+        if any(p.is_partial() for p in given):
             raise RuntimeError(f"the pattern {pattern!r} makes a parameter Partial. Use Shard or Replicate")
-    return pinned
+    return pins
 
 
-def layouts_without_a_trace(
-    model: nn.Module, mesh: DeviceMesh, pinned: Mapping[int, Layout], memory_limit: float | None
-) -> dict[int, Layout]:
+def layouts_without_a_trace(model: nn.Module, mesh: DeviceMesh, pinned: Mapping[int, Pin]) -> dict[int, Layout]:
     """Cuts every matrix that is not pinned along its rows, or along its longest axis if it has too few."""
-    layouts, held = dict(pinned), 0
+    layouts = {}
     for name, x in model.named_parameters():
-        if id(x) not in layouts and x.ndim > 1:
+        pin = pinned.get(id(x), Pin(Layout(mesh), frozenset(range(mesh.ndim))))
+        layouts[id(x)] = pin.layout
+        if pin.open and x.ndim > 1:
             dim = 0 if len(x) >= len(mesh.ranks) else x.shape.index(max(x.shape))
-            layouts[id(x)] = dtensors.layout_for(name, x.shape, mesh, [Shard(dim)] * mesh.ndim)
-        held += math.prod(layouts.get(id(x), Layout()).local_shape(x.shape, mesh.ranks[0])) * x.itemsize
-    if memory_limit is not None and held > memory_limit:
-        raise RuntimeError(
-            f"no layout fits the memory limit of {memory_limit:,.0f} bytes: a rank would hold {held:,}. Use more ranks"
-        )
+            placements = dtensors.placements_of(x.shape, pin.layout)
+            chosen = [Shard(dim) if axis in pin.open else p for axis, p in enumerate(placements)]
+            layouts[id(x)] = dtensors.layout_for(name, x.shape, mesh, chosen)
     return layouts
+
+
+def held_bytes(parameters: Iterable[torch.Tensor], layouts: Mapping[int, Layout], rank: int) -> int:
+    return sum(math.prod(layouts.get(id(x), Layout()).local_shape(x.shape, rank)) * x.itemsize for x in parameters)
 
 
 @contextmanager
@@ -124,7 +140,7 @@ def input_layouts(
     trace: Trace,
     mesh: DeviceMesh,
     device: str,
-    pinned: Mapping[int, Layout],
+    pinned: Mapping[int, Pin],
     memory_limit: float | None,
 ) -> list[Layout]:
     """Those of the trace's inputs. Only parameters are sharded."""

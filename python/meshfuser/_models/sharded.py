@@ -19,6 +19,8 @@ from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._frontends.pytorch.values import OwnDTensor, Untraceable, assign_data, refuse_values
 from meshfuser._models import by_shard
+from meshfuser._models.data_parallel import eager
+from meshfuser._models.data_parallel.store import STORES
 from meshfuser._models.spec import Spec, from_first_rank, shard_of, spec_of
 from meshfuser._models.views import View, view_of
 
@@ -99,6 +101,39 @@ def _run_on_whole_copies(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any
     return result
 
 
+def _is_within_a_call() -> bool:
+    return bool(_model_code.depth or _torch.running_autograd_node())
+
+
+def _has_plain(operands: Any) -> bool:
+    """Tells whether an op has operands that may be each data-parallel rank's own."""
+    return any(x.ndim and not eager.is_data_parallel(x) for x in tensors_in(operands))
+
+
+def _run_apart(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an op in a data-parallel model's forward or backward, unless this rank's shards are enough for it."""
+    if written := [x for x in by_shard.written_tensors(op, args, kwargs) if eager.is_data_parallel(x)]:
+        if _model_code.depth and _has_plain([args, kwargs]):
+            eager.refuse_writing(f"a parameter of shape {list(written[0].shape)}")
+        return NotImplemented
+    with torch.no_grad():
+        if (result := eager.run(op, args, kwargs)) is NotImplemented and _has_plain([args, kwargs]):
+            return _run_on_whole_copies(op, args, kwargs)
+    return result
+
+
+class _Gathered(torch.autograd.Function):
+    """Gathers a data-parallel tensor. Its gradient is this rank's own, so all of that must go back."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _compiled(_cloned)(x.detach())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 class Sharded(OwnDTensor):
     """Holds a sharded tensor. Pointwise ops keep it sharded, views write back, and other ops give replicated tensors.
 
@@ -118,10 +153,13 @@ class Sharded(OwnDTensor):
             return View.__torch_dispatch__(op, types, args, kwargs)
         if op.is_view:
             return args[0]._view(op, *args[1:], **kwargs)
+        is_data_parallel = STORES and any(map(eager.is_data_parallel, tensors_in([args, kwargs])))
         if packet is aten.new_empty_strided and list(args[1]) == list(args[0].shape):
             op, args = aten.empty_like.default, args[:1]  # autograd's copy of a gradient that a hook has kept
         elif packet in _FACTORIES:
             return op(shard_of(args[0]), *args[1:], **kwargs)
+        if is_data_parallel and _is_within_a_call() and (result := _run_apart(op, args, kwargs)) is not NotImplemented:
+            return result
         if (result := by_shard.run(op, args, kwargs)) is not NotImplemented:
             return result
         if packet is aten._foreach_norm:
@@ -132,7 +170,9 @@ class Sharded(OwnDTensor):
         if torch.Tag.inplace_view in op.tags or packet is aten.set_:
             raise RuntimeError(f"{packet.__name__} does not go with a sharded tensor. Use .data = or .full_tensor()")
         with torch.no_grad():
-            if torch.Tag.nondeterministic_seeded not in op.tags:
+            if torch.Tag.nondeterministic_seeded not in op.tags and not (
+                is_data_parallel and _has_plain([args, kwargs])
+            ):
                 result = _run_compiled(op, args, kwargs)
             return _run_on_whole_copies(op, args, kwargs) if result is NotImplemented else result
 
@@ -143,6 +183,9 @@ class Sharded(OwnDTensor):
             return spec.wrap(local)
         if op is aten.t.default and self.ndim == 2 and (_model_code.depth or spec.strides):
             return spec.transposed(self.stride()).wrap(local.t())
+        is_apart = spec.is_data_parallel and _is_within_a_call()
+        if is_apart and (result := eager.run(op, (self, *args), kwargs)) is not NotImplemented:
+            return result
         return view_of(op, self, *args, **kwargs)
 
     @property
@@ -195,7 +238,9 @@ class Sharded(OwnDTensor):
 
     def full_tensor(self, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
         methods = dtensor_methods.active.methods
-        return methods.full_tensor(self) if methods else _compiled(_cloned)(self)
+        if methods:
+            return methods.full_tensor(self)
+        return _Gathered.apply(self) if eager.is_data_parallel(self) else _compiled(_cloned)(self)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> Any:
         if methods := dtensor_methods.active.methods:

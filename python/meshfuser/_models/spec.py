@@ -25,6 +25,7 @@ MARK = "_meshfuser_forward"  # the attribute of a model that `parallelize` has s
 class Spec(dtensors.OwnSpec):
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = field(default=None, compare=False)  # only those of a transpose
+    is_data_parallel: bool = field(default=False, compare=False)  # its ranks have batches of their own
     tensor_class: ClassVar[type[Tensor]]
 
     @cached_property

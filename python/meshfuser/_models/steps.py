@@ -21,7 +21,7 @@ from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._ir.call import Call
 from meshfuser._models import hugging_face
 from meshfuser._models.cache import Buffer, Stored, Writing, stored_layers
-from meshfuser._models.forward import CompiledModel
+from meshfuser._models.forward import CompiledModel, Ranks
 from meshfuser._models.layer_caches import LayerCaches
 from meshfuser._models.spec import Spec, shard_of
 from meshfuser._ops.ordering import Scan
@@ -80,10 +80,10 @@ def _surveys_the_prompt(fusion: Fusion, tokens: Iterable[Val]) -> bool:
 class Steps:
     """A causal language model's forward against a sharded cache, for calls that want only logits."""
 
-    def __init__(self, model: Any, forward: Callable[..., Any], mesh: Any) -> None:
-        self._model, self._forward, self._mesh = model, forward, mesh
+    def __init__(self, model: Any, forward: Callable[..., Any], ranks: Ranks) -> None:
+        self._model, self._forward, self._mesh = model, forward, ranks.mesh
         self._parameters = list(inspect.signature(forward).parameters)
-        self._step = CompiledModel(self._traced_step, model)
+        self._step = CompiledModel(self._traced_step, model, ranks)
         self._step.may_vary = False  # a probe notes the shapes of its buffers while it is traced
         # What each trace of a step with no buffers has found out: those that it needs, and if it takes chunks.
         self._probes = weakref.WeakKeyDictionary[Trace, tuple[list[Buffer], bool]]()

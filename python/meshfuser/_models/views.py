@@ -1,7 +1,7 @@
 """Makes views of a sharded tensor. Each views a replicated copy, which follows the original and writes back to it."""
 
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +11,14 @@ from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.values import WritesBack
 from meshfuser._models.by_shard import written_tensors
 from meshfuser._models.spec import shard_of, spec_of
+
+
+class Source(Protocol):
+    """Keeps the values that some views share in step with a sharded tensor."""
+
+    def refresh(self) -> None: ...
+
+    def write_back(self) -> None: ...
 
 
 class _WholeCopy:
@@ -45,12 +53,12 @@ _copies = weakref.WeakValueDictionary[tuple[int, tuple[int, ...]], _WholeCopy]()
 
 
 class View(WritesBack):
-    _copy: _WholeCopy
+    _copy: Source
     _plain: Tensor
     __torch_function__ = _torch.no_torch_function
 
     @staticmethod
-    def of(plain: Tensor, copy: _WholeCopy) -> "View":
+    def of(plain: Tensor, copy: Source) -> "View":
         view: View = _torch.with_class(View, plain)
         view._copy = copy
         view._plain = plain
@@ -66,7 +74,7 @@ class View(WritesBack):
         kwargs = kwargs or {}
         if op.is_view:
             source = args[0]
-            return _as_views(op(source._plain, *args[1:], **kwargs), source._copy)
+            return as_views(op(source._plain, *args[1:], **kwargs), source._copy)
         plain_args, plain_kwargs = mapped(lambda x: x.wait() if isinstance(x, View) else x, [args, kwargs])
         result = op(*plain_args, **plain_kwargs)
         for target in written_tensors(op, args, kwargs):
@@ -99,7 +107,7 @@ class View(WritesBack):
         return repr(self.wait())
 
 
-def _as_views(result: Any, copy: _WholeCopy) -> Any:
+def as_views(result: Any, copy: Source) -> Any:
     views = [View.of(x, copy) for x in tensors_in(result)]
     return views[0] if isinstance(result, Tensor) else views
 
@@ -110,4 +118,4 @@ def view_of(op: _torch.OpOverload, sharded: Tensor, *args: Any, **kwargs: Any) -
     if (copy := _copies.get(key)) is None:
         copy = _copies[key] = _WholeCopy(sharded)
     copy.gather()  # always, since the other ranks may have dropped theirs
-    return _as_views(op(copy.values, *args, **kwargs), copy)
+    return as_views(op(copy.values, *args, **kwargs), copy)

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 from meshfuser._codegen.kernel import translation_unit
 from meshfuser._compiler.pipeline import Lowered
 from meshfuser._core import Fusion, Val
 from meshfuser._ir.call import PlannedCall
+from meshfuser._lowering.fetching import Errand, Fetch, Prefetch, Remotes, StoreOp, with_errands
 from meshfuser._lowering.steps import Alias, Invocation, Library, Step
 from meshfuser._reports.page import page
 from meshfuser._sharding.overlap import Phase, overlapped, sends
@@ -41,16 +43,34 @@ class Kernel:
     source: str = field(repr=False)
 
 
+class Traffic(Protocol):
+    """Describes what a data-parallel model's store sends."""
+
+    axis_names: Mapping[str, str]  # the whole mesh's name for each axis of a replica's mesh
+
+    def collectives(self, op: StoreOp) -> list[Collective]: ...
+
+
 class Plan:
     """What one call will do. Collectives are those of all ranks; kernels are this rank's."""
 
-    def __init__(self, lowered: Lowered) -> None:
-        self._lowered = lowered
+    def __init__(self, lowered: Lowered, traffic: Traffic | None = None) -> None:
+        self._lowered, self._traffic = lowered, traffic
 
     @property
     def collectives(self) -> list[Collective]:
         """Lists them in the order in which they start."""
-        return list(_collectives(self._lowered.sharded, {}))
+        found: list[Collective] = []
+        names, prefetched = self._traffic.axis_names if self._traffic else {}, None
+        for x in _collectives(self._lowered.sharded, {}, self._lowered.remotes):
+            if isinstance(x, Collective):
+                found.append(replace(x, mesh_axes=tuple(names.get(axis, axis) for axis in x.mesh_axes)))
+            elif isinstance(x, Fetch) and x.numbers == prefetched:
+                prefetched = None
+            elif self._traffic:
+                found += self._traffic.collectives(x)
+                prefetched = x.numbers if isinstance(x, Prefetch) else prefetched
+        return found
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -74,7 +94,8 @@ class Plan:
         """One self-contained page that draws which rank holds which part, and this rank's steps."""
 
         def kind(step: Step) -> str:
-            sends = isinstance(step, Library) and getattr(step.expr.call.op, "communicates", False)
+            op = step.expr.call.op if isinstance(step, Library) else None
+            sends = isinstance(op, StoreOp) or getattr(op, "communicates", False)
             return "collective" if sends else "kernel" if step in self._lowered.generated else "library"
 
         steps = [
@@ -101,12 +122,16 @@ class Plan:
         return "\n".join("\n  ".join([f"{title}:", *(lines or ["none"])]) for title, lines in sections)
 
 
-def _collectives(sharded: Fusion, given: Mapping[Val, Val]) -> Iterator[Collective]:
+def _collectives(sharded: Fusion, given: Mapping[Val, Val], remotes: Remotes) -> Iterator[Collective | StoreOp]:
     """For the body of a call, `given` has the operand for each input, which is the one to name."""
-    for expr, phase in overlapped(sharded):
+    for step in filter(None, with_errands(sharded, overlapped(sharded), remotes)):
+        if isinstance(step, Errand):
+            yield step.op
+            continue
+        expr, phase = step
         op = expr.call.op
         if isinstance(op, PlannedCall):
-            yield from _collectives(op.body, dict(zip(op.body.inputs, expr.inputs, strict=True)))
+            yield from _collectives(op.body, dict(zip(op.body.inputs, expr.inputs, strict=True)), Remotes())
         elif sends(expr) and phase is not Phase.FINISH:
             tensor, cause = given.get(expr.inputs[0], expr.inputs[0]), op.cause
             for inner, outer in given.items():

@@ -27,6 +27,7 @@ from meshfuser._comm.transport import Group, Staged
 from meshfuser._comm.watch import Progress, Waiting
 from meshfuser._core import Program, Values
 from meshfuser._lowering.confirms import Confirm
+from meshfuser._lowering.fetching import StoreOp
 from meshfuser._lowering.localize import Exchange
 from meshfuser._ops.random import Seed
 from meshfuser._runtime import instructions as ins
@@ -57,6 +58,8 @@ def _cost(action: ins.Action, device: torch.device) -> int | None:
         case ins.When(applies, inner):
             return _cost(inner, device) if applies else 0
         case ins.RunOp(wrapper=wrapper) if wrapper:
+            return None
+        case ins.RunOp(StoreOp()):
             return None
         case ins.Sum(op) | ins.RunOp(Exchange(communicates=True) as op):
             is_staged = isinstance(world.world().transport(op.group, device), Staged)

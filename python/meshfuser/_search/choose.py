@@ -13,9 +13,18 @@ from meshfuser._search.costs import Machine, size
 from meshfuser._search.groups import Group, grown
 from meshfuser._search.samples import sampled
 from meshfuser._sharding.bind import bind
+from meshfuser._sharding.propagate import cuts
 
 # With no limit given, it shards until a rank holds this much more than an equal share of the inputs.
 SLACK = 0.15
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Says how an input must lie, except along the `open` mesh axes, which are left to the search."""
+
+    layout: Layout
+    open: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -23,7 +32,7 @@ class Request:
     mesh: DeviceMesh
     machine: Machine
     free: Collection[int]  # the positions of the inputs whose layouts are to be chosen
-    pinned: Mapping[int, Layout]
+    pinned: Mapping[int, Pin]
     memory_limit: float | None = None  # on the bytes of the free and the pinned inputs that one rank holds
 
 
@@ -34,9 +43,7 @@ class _Search:
         self.free = [
             inputs[position] for position in request.free if not (inputs[position].is_scalar or position in leaders)
         ]
-        self.pinned = {
-            inputs[position]: layout for position, layout in request.pinned.items() if position not in leaders
-        }
+        self.pinned = {inputs[position]: pin for position, pin in request.pinned.items() if position not in leaders}
         self.followers = Counter(inputs[leader] for leader in leaders.values())
         self.stored, self.inputs = {*self.free, *self.pinned}, set(inputs)
         self.layouts: dict[Val, Layout] = defaultdict(lambda: Layout(request.mesh))
@@ -45,6 +52,12 @@ class _Search:
         for expr in self.exprs:
             for val in dict.fromkeys(expr.inputs):
                 self.consumers[val].append(expr)
+        for val, pin in self.pinned.items():
+            for axis, cut in cuts(pin.layout).items() if pin.open else ():  # so that other cuts nest within these
+                self._take(Group({val: cut}), axis)
+
+    def _free_along(self, axis: int) -> list[Val]:
+        return self.free + [val for val, pin in self.pinned.items() if axis in pin.open]
 
     def layout_of(self, val: Val, name: str) -> Layout:
         if val not in self.stored:
@@ -82,7 +95,7 @@ class _Search:
             val for expr in self.exprs if isinstance(expr.call.op, Reshape) for val in expr.inputs + expr.outputs
         ]
         seen: dict[Val, list[Cut]] = defaultdict(list)
-        for val in [*self.free, *reshaped]:
+        for val in [*self._free_along(axis), *reshaped]:
             for dim, extent in enumerate(val.shape):
                 cut = self._even_cut(val, dim, self.request.mesh.shape[axis])
                 if extent > 1 and val not in whole and cut not in seen[val]:
@@ -133,8 +146,8 @@ class _Search:
     def shard_along(self, axis: int, goal: float, limit: float, takes_groups: bool) -> None:
         """Takes the groups that save time and gather nothing, then the best others while a rank holds over `goal`."""
         busy: set[Expr | Val] = set()
-        pins = {val: cut for val, layout in self.pinned.items() if isinstance(cut := layout.at(axis), Cut)}
-        whole = self.inputs.difference(self.free)
+        pins = {val: cut for val, pin in self.pinned.items() if isinstance(cut := pin.layout.at(axis), Cut)}
+        whole = self.inputs.difference(self._free_along(axis))
         for val, cut in pins.items():
             if val not in busy:
                 group = grown(val, cut, self.consumers, whole - pins.keys())
@@ -148,7 +161,7 @@ class _Search:
                     busy.update(group.cuts, group.divisions)
         # What still does not fit is stored in parts and gathered for each use, as in FSDP.
         held = self.held()
-        for val in sorted(self.free, key=lambda val: -size(val) * self.shares[val]):
+        for val in sorted(self._free_along(axis), key=lambda val: -size(val) * self.shares[val]):
             if held > limit and val not in busy and val.ndim:
                 cuts = [self._even_cut(val, dim, self.request.mesh.shape[axis]) for dim in range(val.ndim)]
                 held -= self._stored_bytes(val)
@@ -179,9 +192,9 @@ def choose_layouts(
             )
         if limit is None or search.held() <= limit:
             inputs = fusion.inputs
+            fixed = {position: pin.layout for position, pin in request.pinned.items() if not pin.open}
             return [
-                request.pinned.get(position)
-                or search.layout_of(inputs[sample.leaders.get(position, position)], val.name)
+                fixed.get(position) or search.layout_of(inputs[sample.leaders.get(position, position)], val.name)
                 for position, val in enumerate(inputs)
             ]
     raise RuntimeError(

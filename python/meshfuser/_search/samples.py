@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from meshfuser._core import Expr, Layout, Val
+from meshfuser._core import Expr, Val
 from meshfuser._ir.call import Call
 from meshfuser._ir.definition import Definition
 from meshfuser._ir.subgraphs import copy_ops
@@ -18,7 +18,7 @@ class Sampled:
     leaders: dict[int, int]  # for each input that only a call which was left out reads, the one that stands for it
 
 
-def sampled(definition: Definition, pinned: Mapping[int, Layout]) -> Sampled:
+def sampled(definition: Definition, pinned: Mapping[int, Hashable]) -> Sampled:
     fusion, exprs = definition.fusion, definition.fusion.live_exprs()
     if not any(isinstance(expr.call.op, Call) for expr in exprs):
         return Sampled(definition, {})

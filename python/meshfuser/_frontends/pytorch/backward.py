@@ -17,7 +17,7 @@ from meshfuser._frontends.pytorch.geometry import Geometry
 from meshfuser._frontends.pytorch.recorder import Recorder
 from meshfuser._frontends.pytorch.recording import recording
 from meshfuser._frontends.pytorch.results import Handover, Result
-from meshfuser._frontends.pytorch.saving import is_free, worth_saving
+from meshfuser._frontends.pytorch.saving import is_free, never_saved, worth_saving
 from meshfuser._frontends.pytorch.state.watch import Watch
 from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable
@@ -119,15 +119,19 @@ class Backward:
     def _choose_saved(self, recorded: _Recorded) -> None:
         """A table that the forward stores counts as an input, as in the next trace: a checkpoint compares the two."""
         given = {*recorded.tangents, *self.written.values()}
+        unsaved = never_saved(self._recorder, recorded.ends, lambda _: False, self._first)
 
         def is_forward_value(val: Val) -> bool:
-            return val.id < self._first and (val in self._stored or not is_free(val))
+            return val.id < self._first and (val in self._stored or not (is_free(val) or val in unsaved))
 
         starts, exprs = between(recorded.ends, lambda val: val in given or is_forward_value(val))
         read = set(starts) - given
         chosen = worth_saving(read, exprs, fixed=self._stored, unstable=given)
         # The graph cannot tell an input from its clone, but the memory that autograd read can.
         unread = {x.val for x in self._recorder.inputs if x.traced.memory not in self._recorder.memories_read}
+        # A copy of every weight would undo what checkpoints and data parallelism save.
+        is_frugal = bool(self._recorder.checkpoints)
+        unread -= {x.val for x in self._recorder.inputs if x.is_fetched or (is_frugal and x.captured is not None)}
         self.copied = (chosen & unread) | (chosen - read).intersection(self._stored)
         self.saved = [val for val in in_order_of_use(recorded.ends, chosen | given, recorded.tangents) if val in chosen]
 
@@ -168,7 +172,7 @@ class Backward:
         for position, gradient in gradients.items():
             x = self._recorder.inputs[position]
             key = id(gradient), x.layout, x.traced.geometry.strides, x.traced.device
-            if x.own_spec is None and first.setdefault(key, position) != position:
+            if x.own_spec is None and x.entry is None and first.setdefault(key, position) != position:
                 twins[position] = first[key]
         return twins
 

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from meshfuser._base import _torch
 from meshfuser._base.symbols import Template
 from meshfuser._comm.consistency import caller
+from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
 from meshfuser._compiler.executable import Executable
 from meshfuser._compiler.explicit import ForwardThread, Rules
@@ -26,13 +28,16 @@ from meshfuser._core import BoundProgram, Layout, Signer, Values
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.autograd import Differentiated
 from meshfuser._frontends.pytorch.backward import Present
+from meshfuser._frontends.pytorch.recorder import Input
 from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME
 from meshfuser._frontends.pytorch.results import Result, ViewOfResult
 from meshfuser._frontends.pytorch.state.holders import Getter
+from meshfuser._frontends.pytorch.stores import ParameterStore, serving
 from meshfuser._frontends.pytorch.structures import at_sizes, rebuild
 from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._frontends.pytorch.values import OwnDTensor
 from meshfuser._ir.definition import Definition
+from meshfuser._lowering.fetching import Remotes
 from meshfuser._ops.placing import has_local_work, is_replicated
 from meshfuser._runtime import profile
 
@@ -102,11 +107,29 @@ def _bytes_spanned(x: Tensor) -> int:
     return reach * x.itemsize if x.numel() else 0
 
 
+def remotes_of(inputs: Sequence[Input | None], outputs: Sequence[Input | None] = ()) -> Remotes:
+    """Takes the trace's input that each of a program's inputs is, and that each of its outputs is the gradient of."""
+    return Remotes(
+        tuple(x.entry.at(position) for position, x in enumerate(inputs) if x and x.entry and x.is_fetched),
+        tuple(x.entry.at(position) for position, x in enumerate(outputs) if x and x.entry),
+    )
+
+
+def _with_placeholders(shards: Sequence[Tensor], inputs: Sequence[Input | None]) -> list[Tensor]:
+    """Gives each input that will be fetched the shape that it then has, for the plan's sake."""
+    found = list(shards)
+    for position, x in enumerate(inputs):
+        if x and x.is_fetched:
+            shape = x.layout.local_shape(x.val.shape, world().rank) if x.layout else x.val.shape
+            found[position] = found[position].new_empty(1).as_strided(shape, [0] * len(shape))
+    return found
+
+
 class CompiledTrace:
     """A trace with its plans, which the calls of all the sizes that it serves share."""
 
-    def __init__(self, trace: Trace, is_explicit: bool, is_model: bool) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, is_explicit: bool, is_model: bool, store: ParameterStore | None) -> None:
+        self.trace, self.store = trace, store
         real = [x.traced for x in trace.inputs if not x.is_literal]
         gpus = [x.device for x in real if x.device.type != "cpu"]  # inputs on the CPU are then moved
         devices = gpus + [x.device for x in real if x.ndim] + [x.device for x in trace.results]
@@ -116,7 +139,9 @@ class CompiledTrace:
         ]
         _, self._captured_key = unwrapped(self.captured)
         arguments = len(trace.inputs) - len(self.captured) if is_model else None
-        self.options = CallOptions(device=self.device, is_explicit=is_explicit, model_arguments=arguments)
+        self.options = CallOptions(
+            device=self.device, is_explicit=is_explicit, model_arguments=arguments, remotes=remotes_of(trace.inputs)
+        )
         self.forward = Executable(trace.definition)
         self.sized = Template(([x.layout for x in trace.inputs], trace.results, trace.views))
         self.is_in_doubt = False  # it serves only the call that it was made for
@@ -170,20 +195,20 @@ class CompiledCall:
         self._is_differentiable = any(result.requires_grad for result in trace.results)
         has_effects = self._written or self._is_differentiable or trace.writes or trace.attributes
         gives_only_results = bool(trace.returned) and max(trace.returned) < len(trace.results)
-        self._can_be_bound = gives_only_results and not has_effects
+        self._can_be_bound = gives_only_results and not has_effects and not compiled.options.remotes.fetched
         self._runnable: Runnable | None = None
         self._bound: Callable[..., Any] | None = None
         self.group: Sequence[int] | None = None  # its ranks, once it is compiled
 
     def plan(self, shards: list[Tensor]) -> Lowered:
-        return self.compiled.forward.plan(shards, self._options)
+        return self.compiled.forward.plan(_with_placeholders(shards, self.trace.inputs), self._options)
 
     def definition(self) -> Definition:
         """Gives the trace's definition at these sizes."""
         return self.compiled.forward.definition_for(self._options)
 
     def compile(self, shards: list[Tensor]) -> None:
-        runnable = self.compiled.forward.compile(shards, self._options)
+        runnable = self.compiled.forward.compile(_with_placeholders(shards, self.trace.inputs), self._options)
         self._wrappers = _wrappers(self.trace, runnable, self._device, self._results)
         self._spans = list(map(_bytes_spanned, shards)) if self._written else []
         self._runnable, self.group = runnable, runnable.group
@@ -259,7 +284,8 @@ class CompiledCall:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The results, and the other outputs: first those that backward needs."""
         assert self._runnable is not None
-        outputs = self._runnable.run(shards, rules, may_start_again=may_start_again)
+        with serving(store) if (store := self.compiled.store) else nullcontext():
+            outputs = self._runnable.run(shards, rules, may_start_again=may_start_again)
         return _wrapped(self._wrappers, self._views, outputs), outputs[len(self._wrappers) :]
 
     def to_save(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
@@ -285,8 +311,12 @@ class CompiledCall:
         if self.compiled.has_local_work:  # those that pass for replicated may be each rank's own
             kept = [None if is_replicated(layout) else layout for layout in kept]
         arrivals = _arrivals([*self.to_save(self._layouts, kept), *layouts])
-        options = CallOptions(device=self._device, arrivals=arrivals, is_explicit=is_explicit, symbol_values=sizes)
-        runnable = executable.compile(shards, options)
+        saved = self.to_save(trace.inputs, [None] * len(kept))
+        remotes = remotes_of(saved, [trace.inputs[key] if key >= 0 else None for key in results])
+        options = CallOptions(
+            device=self._device, arrivals=arrivals, is_explicit=is_explicit, symbol_values=sizes, remotes=remotes
+        )
+        runnable = executable.compile(_with_placeholders(shards, saved), options)
         wrappers = _wrappers(trace, runnable, self._device, list(results.values()))
         return runnable, dict(zip(results, wrappers, strict=True))
 
@@ -294,6 +324,20 @@ class CompiledCall:
         self, saved: list[Tensor], written: dict[int, Tensor], tangents: Sequence[Tensor | None], thread: ForwardThread
     ) -> dict[int, Tensor]:
         """Gives the inputs' gradients by position. It empties `saved`, so that each is freed at its last use."""
+        if (store := self.compiled.store) is None:
+            return self._backward(saved, written, tangents, thread, {})
+        with store.in_backward() as left, serving(store):
+            return self._backward(saved, written, tangents, thread, left)
+
+    def _backward(
+        self,
+        saved: list[Tensor],
+        written: dict[int, Tensor],
+        tangents: Sequence[Tensor | None],
+        thread: ForwardThread,
+        left: dict[int, Tensor],
+    ) -> dict[int, Tensor]:
+        """The store puts the gradients that it does not take into `left`."""
         assert self._runnable is not None
         trace, rules = self.trace, thread.rules(self._device)
         if name := trace.backward_guards.first_broken():
@@ -310,13 +354,19 @@ class CompiledCall:
         if key not in self._backwards:
             known = [x if x is None else with_known_placements(x, rules) for x in tangents]
             if any(x is not y for x, y in zip(known, tangents, strict=True)):
-                return self.backward(saved, written, known, thread)
+                return self._backward(saved, written, known, thread, left)
             layouts = [dtensors.layout_of("a gradient", x) if dtensors.is_dtensor(x) else None for x in given]
             layouts[:0] = [self._layouts[position] for position in written]
             self._backwards[key] = self._compile_backward(present, shards, layouts, rules is not None)
         runnable, by_position = self._backwards[key]
         saved.clear()
-        found = {i: wrap(x) for (i, wrap), x in zip(by_position.items(), runnable.run(shards, rules), strict=False)}
+        outputs = dict(zip(by_position, runnable.run(shards, rules), strict=False))
+        for position in list(outputs) if self.compiled.store else ():
+            if position >= 0 and (entry := trace.inputs[position].entry):
+                del outputs[position]
+                if entry.number in left:
+                    outputs[position] = left.pop(entry.number)
+        found = {position: by_position[position](x) for position, x in outputs.items()}
         for position, x in written.items():
             if ~position in found:
                 x.copy_(found.pop(~position))

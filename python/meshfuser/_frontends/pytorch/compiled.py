@@ -139,7 +139,7 @@ class Compiled:
             except IdentityMatters as matter:
                 self._identified[key] = [position for position, x in enumerate(tensors) if id(x) in matter.ids]
                 return self.prepare(args, kwargs, kept)
-            compiled = CompiledTrace(trace, is_explicit=rules is not None, is_model=self._outputs.gathers)
+            compiled = CompiledTrace(trace, rules is not None, self._outputs.gathers, self._outputs.store)
             compiled.is_in_doubt = _may_include_other_threads(trace, calls[0].trace if calls else None)
             symbols = trace.symbols or Symbols(sizes)
             self._traces.add(form, sizes, symbols, compiled)
@@ -252,7 +252,7 @@ class Compiled:
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call's forward would do. It compiles and runs nothing."""
         call, _, shards, _ = self.prepare(args, kwargs)
-        return Plan(call.plan(shards))
+        return Plan(call.plan(shards), self._outputs.store)
 
     def suggest_placements(self, mesh: Any, *args: Any, memory_limit: float | None = None, **kwargs: Any) -> list[Any]:
         """For each tensor among the arguments, in order, the placements on `mesh` that are expected to be fastest."""

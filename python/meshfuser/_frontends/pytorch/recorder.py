@@ -24,6 +24,7 @@ from meshfuser._frontends.pytorch.geometry import Geometry, replaced
 from meshfuser._frontends.pytorch.inference import Inference
 from meshfuser._frontends.pytorch.state import observer
 from meshfuser._frontends.pytorch.state.holders import MISSING
+from meshfuser._frontends.pytorch.stores import Entry, ParameterStore
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable, mesh_of, refuse_values
@@ -41,6 +42,11 @@ class Input:
     own_spec: dtensors.OwnSpec | None
     captured: Tensor | None = None  # the real one, unless it is an argument
     is_literal: bool = False  # `torch.tensor` made it within the function
+    entry: Entry | None = None  # of a data-parallel parameter
+
+    @property
+    def is_fetched(self) -> bool:
+        return self.entry is not None and self.entry.is_fetched
 
 
 @dataclass(frozen=True)
@@ -72,8 +78,11 @@ def _twin(op: OpOverload) -> Any:
 
 
 class Recorder(_torch.TorchDispatchMode):
-    def __init__(self, names: dict[int, str], symbols: Symbols | None) -> None:
+    def __init__(self, names: dict[int, str], symbols: Symbols | None, store: ParameterStore | None = None) -> None:
         super().__init__()
+        self._store = store
+        self.checkpoints: list[range] = []  # the ids of the values that were made within each
+        self.is_in_checkpoint = False
         self.symbols, self._inference = symbols, Inference()
         self.known_numbers: list[KnownNumber] = []
         self.b = Builder()
@@ -116,12 +125,19 @@ class Recorder(_torch.TorchDispatchMode):
             raise Untraceable(f"{name} must be a dense tensor, but is {x.layout}. Call .to_dense()")
         geometry = geometry or replace(Geometry.of(x), offset=0)
         val, mesh, layout = self.b.input(data_type(x.dtype), geometry.shape, name), mesh_of(x), None
+        spec, entry = dtensors.own_spec(x), self._entry(x) if "captured" in details else None
+        if entry:
+            spec, mesh = entry.working, entry.working and entry.working.mesh
         if mesh is not None:
             self.use_mesh(mesh)
-            layout = self.layouts[val] = dtensors.layout_of(name, x, geometry.shape)
+            layout = self.layouts[val] = spec.layout if spec else dtensors.layout_of(name, x, geometry.shape)
         traced = Traced.of(geometry, _real(x.device), Memory(val, geometry), val, mesh)
-        self.inputs.append(Input(traced, val, layout, dtensors.own_spec(x), **details))
+        self.inputs.append(Input(traced, val, layout, spec, entry=entry, **details))
         return traced
+
+    def _entry(self, x: Tensor) -> Entry | None:
+        with _torch.without_modes(), _torch.without_function_modes(), observer.paused():
+            return self._store.entry(x) if self._store else None
 
     def traced(self, x: Tensor, is_literal: bool = False) -> Traced:
         if isinstance(x, Traced):
@@ -206,7 +222,7 @@ class Recorder(_torch.TorchDispatchMode):
 
     def settle(self, x: Traced) -> None:
         """Makes a stand-in that a `functools.cache` keeps stand for a real tensor, unless an argument goes into it."""
-        known = {given.val: given.captured for given in self.inputs if given.layout is None}
+        known = {given.val: given.captured for given in self.inputs if given.layout is None and not given.is_fetched}
         known = {val: real for val, real in known.items() if real is not None}
         if x.owner is not self or x.requires_grad or x.memory in self._settled:
             return
@@ -384,7 +400,7 @@ class Recorder(_torch.TorchDispatchMode):
         operands: Sequence[Tensor],
         memory: Memory | None = None,
     ) -> Any:
-        mesh = next((mesh for x in operands if (mesh := mesh_of(x)) is not None), None)
+        mesh = next((mesh for x in operands if (mesh := mesh_of(self._captured.get(id(x), x))) is not None), None)
         is_local, remaining = any(getattr(x, "is_local", False) for x in operands), iter(vals)
 
         def result(geometry: Geometry) -> Traced:

@@ -5,24 +5,61 @@ from `x` costs less. In general, every path from a value that cannot be recomput
 pass a saved value. The cheapest such set is a minimum cut of the graph.
 """
 
+import bisect
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from meshfuser._base.dtypes import itemsize
 from meshfuser._base.symbols import typical
-from meshfuser._core import Expr, Val
+from meshfuser._core import DataType, Expr, Val
+from meshfuser._frontends.pytorch.recorder import Recorder
+from meshfuser._ir.call import Call
 from meshfuser._ir.subgraphs import between
 from meshfuser._ops.factories import Factory
 from meshfuser._ops.functions import cost, eq, ne
 from meshfuser._ops.placing import Place, Relabel
 from meshfuser._ops.pointwise import Cast, Cost, Pointwise
-from meshfuser._ops.views import View
+from meshfuser._ops.views import View, viewed
 
 
 def is_free(val: Val) -> bool:
     """Tells whether a value is a constant, or a view that moves nothing."""
     op = val.definition and val.definition.call.op
     return isinstance(op, Factory | Relabel) or (isinstance(op, View) and not isinstance(op, Place))
+
+
+def never_saved(recorder: Recorder, ends: Iterable[Val], is_old: Callable[[Val], bool], limit: int) -> set[Val]:
+    """Gives the forward's values, those with ids below `limit`, that the backward computes again at any price.
+
+    They are those within a checkpoint, and those made from fetched parameters alone, such as autocast's copies, which
+    would keep every layer's weights in memory. Random values are always saved, and a call decides for itself.
+    """
+    fetched = {x.val for x in recorder.inputs if x.is_fetched}
+    if not fetched and not recorder.checkpoints:
+        return set()
+    drawn, checkpoints = set(itertools.chain(*recorder.draws.values())), recorder.checkpoints
+
+    def checkpoint_of(val: Val) -> range | None:
+        number = bisect.bisect(checkpoints, val.id, key=lambda ids: ids.start) - 1
+        return checkpoints[number] if number >= 0 and val.id in checkpoints[number] else None
+
+    derived, within, handed_on = set(fetched), set[Val](), set[Val]()
+    for expr in between(ends, is_old)[1]:
+        first, tensors = expr.outputs[0], [val for val in expr.inputs if not val.is_scalar]
+        if first.id >= limit:
+            break
+        here = checkpoint_of(first)
+        for val in (val for val in tensors if checkpoint_of(val) != here):
+            handed_on.update((val, viewed(val)))
+        is_mask = first.dtype is DataType.Bool and not drawn.isdisjoint(tensors)
+        if isinstance(expr.call.op, Call) or first in drawn or is_mask:
+            continue
+        if tensors and derived.issuperset(tensors):
+            derived.update(expr.outputs)
+        if here:
+            within.update(expr.outputs)
+    return (derived - fetched) | (within - handed_on)
 
 
 def _is_cheap(val: Val) -> bool:

@@ -14,6 +14,7 @@ from meshfuser._compiler import dtensors
 from meshfuser._core import DeviceMesh, Symbols, Val
 from meshfuser._frontends.pytorch.backward import Backward
 from meshfuser._frontends.pytorch.geometry import Geometry
+from meshfuser._frontends.pytorch.layers.checkpoints import checkpointing, noting_checkpoints
 from meshfuser._frontends.pytorch.layers.repeats import Repeats
 from meshfuser._frontends.pytorch.recorder import Input, Recorder
 from meshfuser._frontends.pytorch.recording import recording
@@ -22,6 +23,7 @@ from meshfuser._frontends.pytorch.state.guards import Guards, is_same
 from meshfuser._frontends.pytorch.state.holders import MISSING
 from meshfuser._frontends.pytorch.state.reach import holds_traced
 from meshfuser._frontends.pytorch.state.watch import Watch
+from meshfuser._frontends.pytorch.stores import ParameterStore
 from meshfuser._frontends.pytorch.structures import Structure, classes, constants, flatten, rebuild
 from meshfuser._frontends.pytorch.values import Traced, Untraceable, WritesBack, refuse_values
 from meshfuser._ir.definition import Definition
@@ -41,6 +43,8 @@ class Outputs:
     wraps_plain: bool = True  # beside DTensors, one that came only from plain tensors is a DTensor too
     gathers: bool = False  # every output is a whole, plain tensor
     mesh: DeviceMesh | None = None  # that which they are whole on, if no input has one
+    store: ParameterStore | None = None  # it has the function's parameters, and takes their gradients
+    recomputed: frozenset[int] = frozenset()  # the ids of the modules whose activations are not saved
 
 
 def _is_free(placements: Any) -> bool:
@@ -92,7 +96,7 @@ class Trace:
         makes_calls: bool = True,
     ) -> None:
         """With `symbols` come the arguments' `geometries` in terms of those. It `makes_calls` of layers that repeat."""
-        self._recorder = recorder = Recorder(names, symbols)
+        self._recorder = recorder = Recorder(names, symbols, wanted.store)
         self.symbols, self._geometries = symbols, geometries
         self._makes_calls = makes_calls and watched is not None
         if wanted.mesh:
@@ -104,7 +108,7 @@ class Trace:
         try:
             with recording(recorder):
                 given: list[Any] = [self._stand_in(x, names.get(id(x), f"arg{i}")) for i, x in enumerate(tensors)]
-                outputs, stored = self._call(function, structure, given, watch)
+                outputs, stored = self._call(function, structure, given, watch, wanted)
                 for x in [*outputs, *stored]:
                     recorder.traced(x)
                 given += [x.captured for x in recorder.inputs[len(given) :]]
@@ -119,6 +123,8 @@ class Trace:
         recorder.arguments.clear()
         if holders := [type(x).__name__ for x in constants(structure) if not callable(x) and holds_traced(x)]:
             raise Untraceable(f"the function stores tensors in the {holders[0]} that it was given. Return them instead")
+        if written := [self.inputs[i].val for i in self.copied_back + self.overwritten if self.inputs[i].is_fetched]:
+            raise Untraceable(f"it writes to {written[0].name}, of which a data-parallel rank holds only a part")
         if any(watch.has_listed(self.inputs[i].captured) for i in self.copied_back + self.overwritten):
             refuse_values("tolist()")
         if symbols and watch.may_tell_symbols_apart():
@@ -166,12 +172,17 @@ class Trace:
             raise IdentityMatters(found)
 
     def _call(
-        self, function: Callable[..., Any], structure: Structure, given: list[Any], watch: Watch
+        self, function: Callable[..., Any], structure: Structure, given: list[Any], watch: Watch, wanted: Outputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Gives the tensors that the function returns, and those that it stores."""
         arguments, had_grad = rebuild(structure, iter(given)), torch.is_grad_enabled()
         try:
-            with Repeats(self._recorder, watch).intercepting() if self._makes_calls else nullcontext(), watch.running():
+            with (
+                Repeats(self._recorder, watch).intercepting() if self._makes_calls else nullcontext(),
+                noting_checkpoints(self._recorder) if self._makes_calls and wanted.gathers else nullcontext(),
+                checkpointing(self._recorder, wanted.recomputed),
+                watch.running(),
+            ):
                 returned = function(*arguments[0], **arguments[1])
         finally:  # it may have failed for that very reason
             self._require_no_identities(watch)

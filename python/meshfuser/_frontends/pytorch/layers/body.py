@@ -13,7 +13,7 @@ from meshfuser._frontends.pytorch.aten import data_type
 from meshfuser._frontends.pytorch.backward import as_leaves, gradient_edges
 from meshfuser._frontends.pytorch.geometry import Geometry
 from meshfuser._frontends.pytorch.recorder import Recorder
-from meshfuser._frontends.pytorch.saving import is_free, worth_saving
+from meshfuser._frontends.pytorch.saving import is_free, never_saved, worth_saving
 from meshfuser._frontends.pytorch.state import observer
 from meshfuser._frontends.pytorch.values import Memory, Traced
 from meshfuser._ir.call import Call
@@ -144,9 +144,11 @@ class Body:
 
     def _saved(self, gradients: Gradients) -> list[Val]:
         tangent, ends = gradients.tangent, [*gradients.vals.values(), *gradients.checks]
+        unsaved = never_saved(self._recorder, ends, self._is_old, tangent.id)
 
         def is_forward_value(val: Val) -> bool:
-            return self._is_old(val) or val is tangent or (val.id < tangent.id and not is_free(val))
+            is_kept = val.id < tangent.id and not is_free(val) and val not in unsaved
+            return self._is_old(val) or val is tangent or is_kept
 
         starts, exprs = between(ends, is_forward_value)
         if any(expr.call.op.is_constraint or isinstance(expr.call.op, Drawing) for expr in exprs):

@@ -123,7 +123,13 @@ class Repeats:
             if x.users_attributes() if isinstance(x, Traced) else x.requires_grad:
                 return None
         places = {id(x): position for position, x in enumerate(tensors)}
-        return structure, [places[id(x)] for x in every], settings(), _torch.mode_counts()
+        return (
+            structure,
+            [places[id(x)] for x in every],
+            settings(),
+            _torch.mode_counts(),
+            self._recorder.is_in_checkpoint,
+        )
 
     def _call(self, module: nn.Module, arguments: Any, run: Run) -> Any:
         kind, tensors = type(module), list[Tensor]()

@@ -1,0 +1,167 @@
+"""Schedules the traffic between a program and a store that keeps its parameters in parts, on other ranks too.
+
+Data-parallel ranks run programs of their own, whose shapes and ops may differ. So those programs have no collectives
+between them. Each asks the store for the weights that it is about to read, and hands it the gradients that it has made:
+
+    before                    after
+    h1 = call(x, w1, b1)      w1, b1 = fetch();  prefetch(w2, b2)
+    h2 = call(h1, w2, b2)     h1 = call(x, w1, b1)
+                              w2, b2 = fetch();  prefetch(w3, b3)
+                              h2 = call(h1, w2, b2)
+
+A fetched value dies at its last use, so two buckets are in memory at a time. This is decided on the graph that
+tensor-parallel ranks share, since they must put the store's steps and their own collectives in one order.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from meshfuser._core import Expr, Fusion, Val
+from meshfuser._ir.op import Op
+from meshfuser._ops.views import View
+from meshfuser._sharding.overlap import Phase
+
+NEGLIGIBLE = 100  # a fetch joins the next if that is this many times as large, as a final norm's joins the head's
+
+
+class Store(Protocol):
+    """Knows parameters by number. Tensors are this rank's tensor-parallel shards."""
+
+    def prefetch(self, numbers: tuple[int, ...]) -> None: ...
+
+    def fetch(self, numbers: tuple[int, ...]) -> list[Tensor]: ...
+
+    def deliver(self, numbers: tuple[int, ...], gradients: Sequence[Tensor]) -> None:
+        """Takes gradients, which it must not write to."""
+
+
+current_store = ContextVar[Store]("current_store")
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Says that the input or output at `position` is the store's parameter `number`, or its gradient."""
+
+    position: int
+    number: int
+    bucket: int  # the parameters of one bucket travel together
+
+
+@dataclass(frozen=True)
+class Remotes:
+    fetched: tuple[Remote, ...] = ()  # among a program's inputs, which are then given as placeholders
+    delivered: tuple[Remote, ...] = ()  # among its outputs, which are then returned empty
+
+
+@dataclass(frozen=True)
+class StoreOp(Op):
+    numbers: tuple[int, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Prefetch(StoreOp):
+    def reference(self, *operands: Any) -> None:
+        current_store.get().prefetch(self.numbers)
+
+
+@dataclass(frozen=True)
+class Fetch(StoreOp):
+    def reference(self, *operands: Any) -> Tensor | list[Tensor]:
+        tensors = current_store.get().fetch(self.numbers)
+        return tensors if len(tensors) > 1 else tensors[0]
+
+
+@dataclass(frozen=True)
+class Deliver(StoreOp):
+    def reference(self, *operands: Any) -> None:
+        current_store.get().deliver(self.numbers, operands)
+
+
+@dataclass(frozen=True)
+class Errand:
+    """A step of the store's, with the values of the sharded graph that it is about."""
+
+    op: StoreOp
+    vals: list[Val]
+
+
+Scheduled = tuple[Expr, Phase] | None
+
+
+def _errand(kind: type[StoreOp], remotes: dict[Val, Remote]) -> Errand:
+    vals = sorted(remotes, key=lambda val: remotes[val].number)
+    return Errand(kind(tuple(remotes[val].number for val in vals)), vals)
+
+
+def _elements(vals: Iterable[Val]) -> int:
+    return sum(math.prod(val.shape) for val in vals)
+
+
+def _fetches(steps: Sequence[Scheduled], fetched: dict[Val, Remote]) -> dict[int, dict[Val, Remote]]:
+    """Gives, by the step that first needs them, the inputs that are read until another bucket's are."""
+    runs: list[tuple[int, dict[Val, Remote]]] = []
+    for at, step in enumerate(steps):
+        if step is None or step[1] is Phase.FINISH:
+            continue
+        read = {val: fetched[val] for val in step[0].inputs if val in fetched}
+        buckets = {remote.bucket for remote in read.values()}
+        if runs and buckets <= {remote.bucket for remote in runs[-1][1].values()}:
+            runs[-1][1].update(read)
+        elif read:
+            runs.append((at, read))
+    joined: list[tuple[int, dict[Val, Remote]]] = []
+    for at, read in runs:
+        if joined and _elements(joined[-1][1]) * NEGLIGIBLE <= _elements(read):
+            joined[-1][1].update(read)
+        else:
+            joined.append((at, read))
+    return dict(joined)
+
+
+def _with_early_views(steps: Sequence[Scheduled], gradients: Iterable[Val]) -> list[Scheduled]:
+    """Moves the views that lead to each gradient up to their source. A definition has them at its very end."""
+    places = {step[0]: (at, at) for at, step in enumerate(steps) if step}
+    for val in gradients:
+        views = []
+        while val.definition and isinstance(val.definition.call.op, View):
+            views.append(val.definition)
+            val = val.definition.inputs[0]
+        source = places[val.definition][0] if val.definition else -1
+        places.update({view: (source, places[view][1]) for view in views})
+    order = [places[step[0]] if step and step[1] is Phase.WHOLE else (at, at) for at, step in enumerate(steps)]
+    return [steps[at] for at in sorted(range(len(steps)), key=order.__getitem__)]
+
+
+def _deliveries(steps: Sequence[Scheduled], delivered: dict[Val, Remote]) -> dict[int, list[dict[Val, Remote]]]:
+    """Gives the buckets of gradients by the step that completes them."""
+    made = {val: at for at, step in enumerate(steps) if step for val in step[0].outputs}
+    buckets: dict[int, dict[Val, Remote]] = defaultdict(dict)
+    for val, remote in delivered.items():
+        buckets[remote.bucket][val] = remote
+    found = defaultdict(list)
+    for bucket in buckets.values():
+        found[max(map(made.__getitem__, bucket))].append(bucket)
+    return found
+
+
+def with_errands(sharded: Fusion, steps: Iterable[Scheduled], remotes: Remotes) -> Iterator[Scheduled | Errand]:
+    """Adds the store's steps to a graph's own."""
+    inputs, outputs = sharded.inputs, sharded.outputs
+    delivered = {outputs[remote.position]: remote for remote in remotes.delivered}
+    steps = _with_early_views(list(steps), delivered)
+    fetches = _fetches(steps, {inputs[remote.position]: remote for remote in remotes.fetched})
+    deliveries, coming = _deliveries(steps, delivered), list(fetches.values())
+    for at, step in enumerate(steps):
+        if at in fetches:
+            yield _errand(Fetch, coming.pop(0))
+            if coming:
+                yield _errand(Prefetch, coming[0])
+        yield step
+        for bucket in deliveries.get(at, ()):
+            yield _errand(Deliver, bucket)
