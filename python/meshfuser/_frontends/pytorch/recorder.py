@@ -18,6 +18,7 @@ from meshfuser._compiler.executable import Executable
 from meshfuser._core import Layout, Symbols, Val
 from meshfuser._frontends.pytorch import aliasing
 from meshfuser._frontends.pytorch.aten import DECOMPOSITIONS, RULES, Context, data_type, foreign
+from meshfuser._frontends.pytorch.aten.losses import LOSS_DECOMPOSITIONS
 from meshfuser._frontends.pytorch.builder import Builder
 from meshfuser._frontends.pytorch.constants import KnownNumber, computed
 from meshfuser._frontends.pytorch.geometry import Geometry, replaced
@@ -31,6 +32,7 @@ from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable, mes
 from meshfuser._ir.subgraphs import between, extract
 
 aten = torch.ops.aten
+DECOMPOSITIONS.update(LOSS_DECOMPOSITIONS)
 _COMPUTE_IN_TYPE_OF_OUT = "sum", "nansum", "prod", "mean", "cumsum", "cumprod"
 
 
@@ -94,6 +96,8 @@ class Recorder(_torch.TorchDispatchMode):
         self.checks: list[Val] = []  # of ops that are run only because they may raise
         self.draws: dict[Hashable, Sequence[Val]] = {}
         self.causal_masks: dict[Val, Tensor] = {}  # with the keys that each allows
+        self.row_sums: dict[Val, Tensor] = {}  # of the matrices that have one element in each row
+        self.left_sharded: set[Val] = set()  # results that stay as they lie, even if the others are gathered
         self._captured: dict[int, Traced] = {}
         self._lines: dict[int, str] = {}  # of the forward ops, by autograd's number
         self._within: list[OpOverload] = []  # an op, the part of its decomposition that is being recorded, and so on

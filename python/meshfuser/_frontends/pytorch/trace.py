@@ -222,7 +222,7 @@ class Trace:
 
         def is_dtensor(x: Traced, target: Any) -> bool:
             if wanted.gathers and not isinstance(target, Input):
-                return False
+                return x.mesh is not None and target is None and x.val in recorder.left_sharded
             may_wrap = wanted.wraps_plain and not (x.is_local or isinstance(target, Input) or target is _STORED)
             return x.mesh is not None or (may_wrap and bool(recorder.meshes))
 

@@ -45,6 +45,10 @@ class Owner(Protocol):
     """The recorder of a trace, as its stand-ins see it."""
 
     hashed: set[int]
+    row_sums: dict[Val, Tensor]
+    left_sharded: set[Val]
+
+    def read(self, x: Tensor) -> Val: ...
 
     def evaluate(self, x: "Traced") -> Tensor: ...
 

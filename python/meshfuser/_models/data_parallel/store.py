@@ -1,7 +1,7 @@
 """Holds the parameters of a data-parallel model for this rank's programs, and averages their gradients."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -70,7 +70,9 @@ class Store:
         self._changed: set[int] = set()  # the parameters whose gradients this backward has added to
         self._unsynced: set[int] = set()
         self._is_in_no_sync = self._was_in_no_sync = False
-        self.axis_names = {mesh_axis_name(i): axes.name(a) for i, a in enumerate(axes.others, -len(axes.others))}
+        self.axis_names: Mapping[str, str] = {
+            mesh_axis_name(i): axes.name(a) for i, a in enumerate(axes.others, -len(axes.others))
+        }
         STORES.add(self)
 
     # Parameters
