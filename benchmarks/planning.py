@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import meshfuser
 from meshfuser import DeviceMesh, FusionDefinition, ParallelType, ops
-from meshfuser._cli import commands
+from meshfuser._cli import explain
 from meshfuser._compiler import storage
 
 WIDE = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
@@ -43,7 +43,7 @@ def explaining() -> float:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         LlamaConfig(num_hidden_layers=80, **WIDE).save_pretrained(folder)
         start = time.perf_counter()
-        commands.explain(folder, (8,), "cuda", "bfloat16", 16, None, None)
+        explain.explain(folder, (8,), "cuda", "bfloat16", 16, None, None)
         return time.perf_counter() - start
 
 
@@ -52,7 +52,7 @@ def forward_plan(layers: int) -> float:
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **WIDE))
     start = time.perf_counter()
-    commands.plan_for(model, (8,), "cuda", 16, None)
+    explain.plan_for(model, (8,), "cuda", 16, None)
     return time.perf_counter() - start
 
 

@@ -152,7 +152,7 @@ def test_prompts_that_differ_between_ranks_are_refused(line):
 
 @pytest.mark.ranks(2, 4)
 def test_explain_predicts_the_bytes_that_are_sent(line, monkeypatch):
-    from meshfuser._cli.commands import plan_for
+    from meshfuser._cli.explain import plan_for
     from meshfuser._reports.plan import Plan
 
     measured, connect = [], World.transport

@@ -1,10 +1,8 @@
-"""`meshfuser generate` and `meshfuser explain`."""
+"""`meshfuser generate`, and what the commands about models share."""
 
 import codecs
-import collections
 import json
 import math
-import re
 import sys
 import time
 import warnings
@@ -19,22 +17,11 @@ import transformers
 from meshfuser._comm import failures
 from meshfuser._comm.consistency import is_known_to_all
 from meshfuser._comm.world import world
-from meshfuser._compiler.executable import Executable
-from meshfuser._compiler.inputs import CallOptions
-from meshfuser._compiler.pipeline import Lowered
-from meshfuser._core import DeviceMesh, Layout
 from meshfuser._frontends.pytorch.device_mesh import init_device_mesh
 from meshfuser._models.checkpoints.files import MODEL
 from meshfuser._models.checkpoints.loading import Checkpoint
 from meshfuser._models.checkpoints.sources import is_hub_name, local_path
 from meshfuser._models.parallelize import parallelize
-from meshfuser._models.planning import example_arguments, input_layouts, traced
-from meshfuser._reports.names import by_pattern, pattern
-from meshfuser._reports.plan import Plan
-from meshfuser._runtime.buffers import peak_bytes
-from meshfuser._runtime.linearize import linearize
-from meshfuser._search import estimate
-from meshfuser._search.costs import MACHINES
 
 _TOKENIZER_FILES = ("*token*", "*vocab*", "*.model", "tekken.json")
 _TOKENIZER_JSON = (
@@ -205,67 +192,3 @@ def generate(
     start, first, *rest = streamer.times
     rate = f", then {len(rest) / (rest[-1] - first):.1f} tokens/s" if rest else ""
     report(f"{1 + len(rest)} tokens: the first after {first - start:.2f} s{rate}")
-
-
-def plan_for(model: Any, shape: tuple[int, ...], device: str, tokens: int, memory_limit: float | None) -> Lowered:
-    """The first rank's, for a forward pass."""
-    arguments, mesh = example_arguments(model, None, tokens), DeviceMesh(list(range(math.prod(shape))), shape)
-    if arguments is None:
-        raise RuntimeError(f"cannot make up inputs for a model that takes {model.main_input_name}")
-    trace = traced(model, arguments, mesh)
-    layouts: list[Layout] = input_layouts(model, trace, mesh, device, {}, memory_limit)
-    shapes = tuple(tuple(x.val.shape) for x in trace.inputs)
-    shards = [
-        torch.empty(layout.local_shape(x.val.shape, 0), dtype=x.traced.dtype, device="meta")
-        for x, layout in zip(trace.inputs, layouts, strict=True)
-    ]
-    options = CallOptions(shapes, arrivals=tuple(enumerate(layouts)))
-    return Executable(trace.definition).plan(shards, options, torch.device(device), rank=0)
-
-
-def _bytes(count: float) -> str:
-    power = min(int(math.log10(max(count, 1))) // 3, 4)
-    return f"{count / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
-
-
-def explain(
-    name: str,
-    shape: tuple[int, ...],
-    device: str,
-    dtype: str | None,
-    tokens: int,
-    memory_limit: float | None,
-    html: Path | None,
-) -> None:
-    """Prints how a model would be sharded over a mesh of that shape."""
-    with failures.together(world().everyone):
-        model = empty_model(name, dtype)
-    plan, named = plan_for(model, shape, device, tokens, memory_limit), dict(model.named_parameters())
-    parameters = [val for val in plan.sharded.inputs if val.name in named]
-    held = sum(math.prod(val.layout.local_shape(val.shape, 0)) * named[val.name].itemsize for val in parameters)
-    total, (computing, communicating) = (
-        sum(x.nbytes for x in named.values()),
-        estimate.seconds(plan.sharded, MACHINES[device]),
-    )
-    title = f"{name} on {'x'.join(map(str, shape))} ranks"
-    summary = (
-        f"memory per rank: {_bytes(held)} of {_bytes(total)} of weights ({held / total:.1%}), "
-        f"and {_bytes(peak_bytes(linearize(plan.host, plan.generated, (), None)))} of activations\n"
-        f"estimated time of a forward pass of {tokens} tokens on {device}: {(computing + communicating) * 1e3:.3g} ms, "
-        f"of which {communicating * 1e3:.3g} ms are collectives"
-    )
-    layouts = by_pattern(parameters)
-    width = max(map(len, layouts))
-    alike = collections.Counter(
-        re.sub(r" of \S+:", " of", pattern(str(collective))) for collective in Plan(plan).collectives
-    )
-    print(title, "\nlayouts (n@x is an axis of n that mesh axis x shares out; x is the last):", sep="\n")
-    print("\n".join(f"  {key:{width}}  {val.type}" for key, val in layouts.items()))
-    print(
-        "\ncollectives:",
-        *([f"  {count:4} x {text}" for text, count in alike.items()] or ["  none"]),
-        f"\n{summary}",
-        sep="\n",
-    )
-    if html:
-        Plan(plan).write_html(html, title=title, summary=summary)

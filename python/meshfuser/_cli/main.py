@@ -63,9 +63,12 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("-n", dest="ranks", type=_positive, metavar="RANKS", help="start this many ranks")
     explain = commands.add_parser("explain", parents=[model], help="show how a model would be sharded, from its config")
     explain.add_argument("--mesh", type=_mesh_shape, required=True, help="its shape, such as 8 or 4x8")
-    explain.add_argument("--tokens", type=_positive, default=16, metavar="N", help="the length of the input")
-    explain.add_argument("--memory-limit", type=_size, metavar="SIZE", help="on the weights that a rank holds")
-    explain.add_argument("--html", type=Path, metavar="FILE", help="also draw the plan, as one page")
+    explain.add_argument("--tokens", type=_positive, metavar="N", help="the length of the input: 16, or 2048 to train")
+    explain.add_argument("--memory-limit", type=_size, metavar="SIZE", help="on a rank's weights, or its training step")
+    explain.add_argument("--batch", type=_positive, metavar="N", help="the sequences of a step on all ranks: 8")
+    kinds = explain.add_mutually_exclusive_group()
+    kinds.add_argument("--train", action="store_true", help="choose the roles of the mesh's axes for a training step")
+    kinds.add_argument("--html", type=Path, metavar="FILE", help="also draw the plan, as one page")
 
     commands.add_parser("doctor", help="say what this machine has, what will be used and what to install")
     return parser
@@ -77,19 +80,23 @@ def _model_command(options: argparse.Namespace) -> None:
     if options.command == "generate" and (options.ranks or 1) > 1:
         arguments = ["-m", "meshfuser", *sys.argv[1:], "-n", "1"]  # the last -n counts
         launch(options.ranks, arguments, aborts_on_exit=False)  # or MPI would add a line for each rank to ours
-    from meshfuser._cli import commands
+    from meshfuser._cli import commands, explain
 
     x = options
     with commands.failing_in_one_line():
         if x.command == "generate":
             commands.generate(x.model, x.prompt, x.max_new_tokens, x.device, x.dtype, x.temperature, x.chat)
+        elif x.train:
+            explain.explain_training(x.model, x.mesh, x.device, x.dtype, x.batch or 8, x.tokens, x.memory_limit)
         else:
-            commands.explain(x.model, x.mesh, x.device, x.dtype, x.tokens, x.memory_limit, x.html)
+            explain.explain(x.model, x.mesh, x.device, x.dtype, x.tokens or 16, x.memory_limit, x.html)
 
 
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
+    if options.command == "explain" and options.batch and not options.train:
+        parser.error("--batch goes with --train")
     if options.command == "doctor":
         print(report())
     elif options.command != "run":

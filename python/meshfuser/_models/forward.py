@@ -3,8 +3,9 @@
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from meshfuser._frontends.pytorch.calls import CompiledCall
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._frontends.pytorch.values import Untraceable
+from meshfuser._models.budget import Budget
 from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._models.data_parallel.store import Store
 from meshfuser._models.sharded import as_sharded, running_a_model
@@ -109,10 +111,19 @@ class CompiledModel(Compiled):
 class CompiledOrEager(CompiledModel):
     """One that falls back to eager mode for the kinds of call that cannot be traced."""
 
-    def __init__(self, function: Callable[..., Any], model: nn.Module, ranks: Ranks) -> None:
+    def __init__(self, function: Callable[..., Any], model: nn.Module, ranks: Ranks, budget: Budget | None) -> None:
         super().__init__(function, model, ranks)
+        self._budget = budget
         self._untraceable: dict[Hashable, str] = {}
         self.latest: CompiledCall | None = None  # of those that went through Python
+
+    def prepare(self, args: Sequence[Any], kwargs: dict[str, Any], kept: Collection[int] = ()) -> Any:
+        prepared = super().prepare(args, kwargs, kept)
+        while self._budget and not self._budget.admits(*prepared[:2]):
+            self._outputs = replace(self._outputs, recomputed=self._budget.recomputed)
+            self._forget()
+            prepared = super().prepare(args, kwargs, kept)
+        return prepared
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = self._model.training, torch.is_grad_enabled(), len(args), tuple(kwargs)
@@ -152,8 +163,12 @@ class Forward:
     # While a copy is being made its model is still empty, so the rest waits for the first call.
 
     @functools.cached_property
+    def _axes(self) -> Axes:
+        return Axes(dtensors.mesh_of(self.mesh), self.data_axes, world().rank)
+
+    @functools.cached_property
     def ranks(self) -> Ranks:
-        axes = Axes(dtensors.mesh_of(self.mesh), self.data_axes, world().rank)
+        axes = self._axes
         if axes.replica_count == 1:
             return Ranks(self.model, self.mesh, None)
         replica = _torch.mesh_without_groups(self.mesh.device_type, axes.replica.ranks, axes.replica.shape)
@@ -161,7 +176,11 @@ class Forward:
 
     @functools.cached_property
     def whole(self) -> CompiledOrEager:
-        return CompiledOrEager(self.function, self.model, self.ranks)
+        return self._compiled(self.function)
+
+    def _compiled(self, function: Callable[..., Any]) -> CompiledOrEager:
+        budget = None if self.memory_limit is None else Budget(self.model, self._axes, self.memory_limit)
+        return CompiledOrEager(function, self.model, self.ranks, budget)
 
     def note_parameters(self) -> None:
         """Takes the parameters as they are now to be the same on every rank."""

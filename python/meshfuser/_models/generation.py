@@ -22,13 +22,11 @@ from meshfuser._comm import failures
 from meshfuser._compiler import dtensors
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.layers.substitutes import substituting
-from meshfuser._frontends.pytorch.structures import tensors_in
-from meshfuser._frontends.pytorch.values import Traced
 from meshfuser._models import masks
 from meshfuser._models.cache import make_ordinary
 from meshfuser._models.forward import CompiledOrEager, Forward
 from meshfuser._models.layer_caches import UnkeptCache
-from meshfuser._models.logits import Logits
+from meshfuser._models.logits import Logits, leave_sharded
 from meshfuser._models.sharded import running_a_model
 from meshfuser._models.spec import shard_of
 from meshfuser._models.steps import CACHE_NAMES, Misfit, Steps, cache_name, is_stock
@@ -68,24 +66,13 @@ def _filled(x: Any) -> Any:
     return x.filled() if isinstance(x, DeferredCache) else x
 
 
-def _leave_sharded(logits: Any, output: ModelOutput) -> None:
-    """Marks a language model's logits, unless they are among its output in another place too."""
-    if isinstance(logits, Traced) and logits.ndim > 2 and sum(x.memory is logits.memory for x in _traced(output)) == 1:
-        logits.owner.left_sharded.add(logits.val)
-
-
-def _traced(output: ModelOutput) -> list[Traced]:
-    return [x for x in tensors_in(list(output.values())) if isinstance(x, Traced)]
-
-
 def _dropping_the_cache(forward: Callable[..., Any], /, **named: Any) -> Any:
     """Lets the model make its cache, since some compute otherwise without one, but leaves it out of the program."""
     with substituting(UnkeptCache()):
         output = forward(**masks.with_tensors(named))
     if dtensor_methods.active.methods and isinstance(output, ModelOutput) and (name := cache_name(list(output))):
         output[name] = _DROPPED
-    if dtensor_methods.active.methods and isinstance(output, ModelOutput) and list(output)[:2] == ["loss", "logits"]:
-        _leave_sharded(output["logits"], output)
+    leave_sharded(output)
     return output
 
 
@@ -95,7 +82,7 @@ class TransformersForward(Forward):
     @functools.cached_property
     def whole(self) -> CompiledOrEager:
         masks.allow_skipping()
-        return CompiledOrEager(functools.partial(_dropping_the_cache, self.function), self.model, self.ranks)
+        return self._compiled(functools.partial(_dropping_the_cache, self.function))
 
     @functools.cached_property
     def _logits(self) -> Logits:

@@ -16,12 +16,21 @@ from transformers.utils import ModelOutput
 from meshfuser._comm.lending import Loan, lender
 from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
+from meshfuser._frontends.pytorch.values import Traced
 from meshfuser._models.spec import Spec, shard_of
 from meshfuser._runtime.packing import Pieces
 from meshfuser._sharding.propagate import cuts
 
 _PENDING = "_meshfuser_logits"
 _REVEALING = {"logits", "items", "values", "to_tuple", "copy", "popitem", "__dict__", "__reduce__", "__reduce_ex__"}
+
+
+def leave_sharded(output: Any) -> None:
+    """Marks the logits that a language model gives beside its loss, if it is being traced."""
+    if isinstance(output, ModelOutput) and list(output)[:2] == ["loss", "logits"]:
+        logits = output["logits"]
+        if isinstance(logits, Traced) and logits.ndim > 2:
+            logits.owner.left_sharded.add(logits.val)
 
 
 class _Whole(torch.autograd.Function):

@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ from meshfuser._models.sharded import as_sharded
 from meshfuser._models.spec import MARK, Spec, alike_on_all_ranks, from_first_rank, spec_of
 from meshfuser._runtime.memory import allocator
 from meshfuser._search.choose import Pin
+from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.propagate import cuts
 
 
@@ -60,7 +62,10 @@ def _replica_layouts(
     except (Untraceable, NotImplementedError):  # its calls will run op by op, and say why
         return layouts_without_a_trace(model, axes.replica, pinned)
     limit = memory_limit and memory_limit * axes.replica_count
-    layouts = input_layouts(model, trace, axes.replica, mesh.device_type, pinned, limit)
+    machine = MACHINES[mesh.device_type]
+    if world().is_one_host:
+        machine = replace(machine, ranks_per_host=world().size)
+    layouts = input_layouts(model, trace, axes.replica, machine, pinned, limit)
     return fixed | {id(x.captured): layout for x, layout in zip(trace.inputs, layouts, strict=True)}
 
 

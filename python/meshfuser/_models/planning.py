@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from meshfuser._frontends.pytorch.structures import flatten
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._search.choose import Pin, Request, choose_layouts
-from meshfuser._search.costs import MACHINES
+from meshfuser._search.costs import Machine
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 EXAMPLE_TOKENS = 16
@@ -35,6 +36,12 @@ def takes(model: nn.Module, name: str) -> bool:
     return name in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
 
 
+def longest(model: Any, tokens: int) -> int:
+    """Gives as many of these tokens as a Hugging Face model has positions for."""
+    most = getattr(model.config, "max_position_embeddings", None) or 0  # -1 also means that there is no limit
+    return min(tokens, most) if most > 0 else tokens
+
+
 def example_arguments(model: Any, given: Any, tokens: int = EXAMPLE_TOKENS) -> Arguments | None:
     """For a Hugging Face model, by default one short sequence or one image."""
     keeps_a_cache = is_hugging_face(model) and (model.can_generate() or getattr(model.config, "use_cache", False))
@@ -46,8 +53,7 @@ def example_arguments(model: Any, given: Any, tokens: int = EXAMPLE_TOKENS) -> A
     if not is_hugging_face(model):
         return None
     config, name = model.config, model.main_input_name
-    most = getattr(config, "max_position_embeddings", None) or 0  # -1 also means that there is no limit
-    ids = torch.zeros(1, min(tokens, most) if most > 0 else tokens, dtype=torch.long)
+    ids = torch.zeros(1, longest(model, tokens), dtype=torch.long)
     inputs: dict[str, Any] = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
     if name == "pixel_values":
         size = getattr(config, "image_size", 224)
@@ -119,27 +125,41 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def traced(model: nn.Module, arguments: Arguments, mesh: DeviceMesh) -> Trace:
+def _without_gathering_logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    from meshfuser._models.logits import leave_sharded  # it imports transformers
+
+    output = model(*args, **kwargs)
+    leave_sharded(output)
+    return output
+
+
+def traced_as_it_is(model: nn.Module, arguments: Arguments, outputs: Outputs) -> Trace:
+    function: Any = model
     if is_hugging_face(model):
         from meshfuser._models import masks  # it imports transformers
 
         masks.allow_skipping()
+        function = partial(_without_gathering_logits, model) if "labels" in arguments[1] and outputs.store else model
     tensors: list[torch.Tensor] = []
     structure = flatten(arguments, tensors)
     names = {id(x): name for name, x in [*arguments[1].items(), *model.named_parameters(), *model.named_buffers()]}
-    outputs = Outputs(gathers=True, mesh=mesh)
+    try:
+        return Trace(function, structure, tensors, names, outputs, [model])
+    except CallsDoNotSuit:
+        return Trace(function, structure, tensors, names, outputs, [model], makes_calls=False)
+
+
+def traced(model: nn.Module, arguments: Arguments, mesh: DeviceMesh) -> Trace:
+    """Traces the forward of a model that has not been sharded, for the search."""
     with _evaluating(model):
-        try:
-            return Trace(model, structure, tensors, names, outputs)
-        except CallsDoNotSuit:
-            return Trace(model, structure, tensors, names, outputs, makes_calls=False)
+        return traced_as_it_is(model, arguments, Outputs(gathers=True, mesh=mesh))
 
 
 def input_layouts(
     model: nn.Module,
     trace: Trace,
     mesh: DeviceMesh,
-    device: str,
+    machine: Machine,
     pinned: Mapping[int, Pin],
     memory_limit: float | None,
 ) -> list[Layout]:
@@ -148,5 +168,5 @@ def input_layouts(
     ids = {position: id(x.captured) for position, x in enumerate(trace.inputs) if id(x.captured) in parameters}
     free = [position for position, key in ids.items() if key not in pinned]
     fixed = {position: pinned[key] for position, key in ids.items() if key in pinned}
-    request = Request(mesh, MACHINES[device], free, fixed, memory_limit)
+    request = Request(mesh, machine, free, fixed, memory_limit)
     return choose_layouts(trace.definition, [x.val.shape for x in trace.inputs], request)

@@ -1,7 +1,8 @@
 """The one pass over a program's memory: when each value dies, which share the arena, and the most that is held."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 from meshfuser._runtime.instructions import (
     Action,
@@ -73,25 +74,44 @@ def arena(cells: Sequence[Cell], has_native_sums: bool) -> tuple[list[int | None
     return offsets, end
 
 
+@dataclass
+class Block:
+    bytes: int
+    users: int = 0
+
+
+class Ledger:
+    """Counts the memory that listings with plain sizes hold, as one runs after another."""
+
+    def __init__(self, outside: Callable[[Action], int] = lambda action: 0) -> None:
+        """`outside` is shown each action, and gives the bytes that are then held apart from the listing."""
+        self._outside = outside
+        self._held = self.peak = 0
+
+    def release(self, blocks: Iterable[Block | None]) -> None:
+        for block in filter(None, blocks):
+            block.users -= 1
+            self._held -= 0 if block.users else block.bytes
+
+    def run(self, listing: Listing, inputs: Sequence[Block | None] = ()) -> list[Block | None]:
+        """Takes over the memory of some inputs, and gives that of the outputs."""
+        blocks: dict[int, Block | None] = dict(enumerate(inputs))
+        for number, operands, results, frees, _ in listing.instructions:
+            action = listing.actions[number]
+            if isinstance(action, Allocate | RunOp):
+                types = [action.type] if isinstance(action, Allocate) else action.results
+                blocks.update((slot, Block(x.bytes, 1)) for slot, x in zip(results, types, strict=True) if x)
+                self._held += sum(x.bytes for x in types if x)
+            elif isinstance(action, MakeView) and (base := blocks.get(operands[0])):
+                blocks[results[0]] = base
+                base.users += 1
+            self.peak = max(self.peak, self._held + self._outside(action))
+            self.release([blocks.pop(slot, None) for slot in frees])
+        return [blocks.pop(slot, None) for slot in listing.outputs]
+
+
 def peak_bytes(listing: Listing) -> int:
     """Gives the most that a listing with plain sizes holds at once, besides its inputs."""
-    sizes: dict[int, int] = {}  # by the slot that owns the memory
-    owners: dict[int, int] = {}  # by each slot that keeps some alive
-    users: dict[int, int] = defaultdict(int)
-    held = peak = 0
-    for number, operands, results, frees, _ in listing.instructions:
-        action = listing.actions[number]
-        if isinstance(action, Allocate | RunOp):
-            types = [action.type] if isinstance(action, Allocate) else action.results
-            for slot, kind in zip(results, types, strict=True):
-                sizes[slot], owners[slot], users[slot] = kind.bytes if kind else 0, slot, 1
-                held += sizes[slot]
-        elif isinstance(action, MakeView) and operands[0] in owners:
-            owners[results[0]] = owners[operands[0]]
-            users[owners[operands[0]]] += 1
-        peak = max(peak, held)
-        for owner in (owners[slot] for slot in frees if slot in owners):
-            users[owner] -= 1
-            if not users[owner]:
-                held -= sizes[owner]
-    return peak
+    ledger = Ledger()
+    ledger.run(listing)
+    return ledger.peak

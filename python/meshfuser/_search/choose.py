@@ -17,6 +17,9 @@ from meshfuser._sharding.propagate import cuts
 
 # With no limit given, it shards until a rank holds this much more than an equal share of the inputs.
 SLACK = 0.15
+# Weights are sharded across hosts as well as within them only if they would take more of a rank's memory than this.
+# In training, their gradients and Adam's moments take the rest.
+CROWDED = 0.25
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ class _Search:
 
     def _weighed(self, group: Group, axis: int) -> tuple[float, float]:
         """The time of its ops and collectives, over that of its ops without it; and the bytes it takes off a rank."""
-        machine, shape = self.request.machine, self.request.mesh.shape
+        machine, peers = self.request.machine, self.request.mesh.peers(self.first_rank, [axis])
         after = {val: self._share(val, axis, cut) for val, cut in group.cuts.items()}
         saved = sum(size(val) * (self.shares[val] - share) for val, share in after.items() if val in self.stored)
         if saved <= 0:
@@ -116,7 +119,7 @@ class _Search:
         gathered = [val for val in after if val in group.gathered or val in self.outputs]
         for kind, vals in [("all_reduce", group.reduced), ("all_gather", gathered)]:
             for val in vals:
-                seconds += machine.collective(kind, size(val) * self.shares[val], shape[axis], math.prod(shape[axis:]))
+                seconds += machine.collective(kind, size(val) * self.shares[val], peers)
         return seconds / max(before, saved / machine.memory), saved
 
     def _ranked(self, axis: int, whole: Collection[Val]) -> list[tuple[tuple[bool, float], list[Group]]]:
@@ -178,7 +181,7 @@ def choose_layouts(
     """That of each input, if outputs are wanted whole. The choice depends on nothing that differs between ranks."""
     sample = sampled(definition, request.pinned)
     fusion = bind(sample.definition, shapes, scalars or {}, {}).fusion
-    shape, limit = request.mesh.shape, request.memory_limit
+    shape, limit, machine = request.mesh.shape, request.memory_limit, request.machine
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     # A group may cut unevenly, as it does three heads. If that breaks the limit, the outer axes only store in parts.
     for count in reversed(range(len(axes) + 1)):
@@ -187,9 +190,10 @@ def choose_layouts(
         for axis in axes:
             # The outer axes can still divide what this one leaves.
             room = math.inf if limit is None else limit * math.prod(shape[:axis])
-            search.shard_along(
-                axis, min(room, total * (1 + SLACK) / math.prod(shape[axis:])), room, axis in axes[:count]
-            )
+            goal = min(room, total * (1 + SLACK) / math.prod(shape[axis:]))
+            is_far = axis != axes[0] and machine.spans_hosts(request.mesh.peers(search.first_rank, [axis]))
+            is_spared = is_far and search.held() <= (CROWDED * machine.capacity if limit is None else room)
+            search.shard_along(axis, goal, room, axis in axes[:count] and not is_spared)
         if limit is None or search.held() <= limit:
             inputs = fusion.inputs
             fixed = {position: pin.layout for position, pin in request.pinned.items() if not pin.open}

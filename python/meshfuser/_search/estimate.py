@@ -19,10 +19,10 @@ def seconds(sharded: Fusion, machine: Machine) -> tuple[float, float]:
     for expr in written_out(sharded):
         if sends(expr):
             step, (before,), (after,) = expr.call.op, expr.inputs, expr.outputs
-            shape = before.layout.mesh.shape
-            ranks = math.prod(shape[axis] for axis in step.axes) if step.axes else 2
+            mesh = before.layout.mesh
+            group = mesh.peers(mesh.ranks[0], step.axes) if step.axes else [mesh.ranks[0], after.layout.mesh.ranks[-1]]
             moved = size(before) * max(_share(before), _share(after))
-            communicating += machine.collective(step.kind, moved, ranks, math.prod(shape[min(step.axes, default=0) :]))
+            communicating += machine.collective(step.kind, moved, group)
         elif not isinstance(expr.call.op, Reshard):
             computing += machine.compute(expr, _share)
     return computing, communicating

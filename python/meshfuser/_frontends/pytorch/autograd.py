@@ -57,7 +57,7 @@ class Differentiated(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         results, others = call.forward(*arguments)
         ctx.call, ctx.thread, anchor = call, ForwardThread(), torch.empty(0, device="cpu")
-        ctx.save_for_backward(*call.to_save(inputs, others), anchor)
+        ctx.save_for_backward(*call.trace.to_save(inputs, others), anchor)
         ctx.written = {position: inputs[position] for position in call.trace.backward.written}
         ctx.inner = {position: weakref.ref(results[position]) for position in call.trace.inner}
         ctx.set_materialize_grads(False)

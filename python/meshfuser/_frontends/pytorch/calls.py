@@ -188,8 +188,8 @@ class CompiledCall:
         self._layouts, self._results, self._views = compiled.sized.at(values)
         self._structure = at_sizes(trace.structure, values)
         self._writes = [replace(write, value=at_sizes(write.value, values)) for write in trace.writes]
-        symbol_values = tuple(sizes) if trace.symbols else ()
-        self._options = replace(compiled.options, arrivals=_arrivals(self._layouts), symbol_values=symbol_values)
+        self.sizes = tuple(sizes) if trace.symbols else ()  # the inputs of the trace's symbols
+        self._options = replace(compiled.options, arrivals=_arrivals(self._layouts), symbol_values=self.sizes)
         self._backwards: dict[Hashable, tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]] = {}
         self._written = trace.copied_back + trace.overwritten
         self._is_differentiable = any(result.requires_grad for result in trace.results)
@@ -288,16 +288,12 @@ class CompiledCall:
             outputs = self._runnable.run(shards, rules, may_start_again=may_start_again)
         return _wrapped(self._wrappers, self._views, outputs), outputs[len(self._wrappers) :]
 
-    def to_save(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-        positions, remaining = self.trace.saved_inputs, iter(outputs)
-        return [inputs[positions[val]] if val in positions else next(remaining) for val in self.trace.backward.saved]
-
     def _compile_backward(
         self, present: Present, shards: list[Tensor], layouts: list[Layout | None], is_explicit: bool
     ) -> tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]:
         """Takes the `layouts` of the inputs that come after the saved values."""
         assert self._runnable is not None
-        trace, sizes = self.trace, self._options.symbol_values
+        trace, sizes = self.trace, self.sizes
         executable, template = self.compiled.backward(present)
         results = template.data
         if trace.symbols:  # recording this backward may have added conditions
@@ -310,8 +306,8 @@ class CompiledCall:
         kept: list[Any] = [x.layout for x in self._runnable.returned()[len(trace.results) :]]
         if self.compiled.has_local_work:  # those that pass for replicated may be each rank's own
             kept = [None if is_replicated(layout) else layout for layout in kept]
-        arrivals = _arrivals([*self.to_save(self._layouts, kept), *layouts])
-        saved = self.to_save(trace.inputs, [None] * len(kept))
+        arrivals = _arrivals([*trace.to_save(self._layouts, kept), *layouts])
+        saved = trace.to_save(trace.inputs, [None] * len(kept))
         remotes = remotes_of(saved, [trace.inputs[key] if key >= 0 else None for key in results])
         options = CallOptions(
             device=self._device, arrivals=arrivals, is_explicit=is_explicit, symbol_values=sizes, remotes=remotes

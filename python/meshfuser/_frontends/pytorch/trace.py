@@ -140,6 +140,11 @@ class Trace:
         """Tells whether the numbers that it took from constant tensors are the same at other sizes."""
         return all(number.holds_at(sizes) for number in self._recorder.known_numbers)
 
+    def to_save(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """Picks what the backward takes from the inputs, and from the outputs that come after the results."""
+        positions, remaining = self.saved_inputs, iter(outputs)
+        return [inputs[positions[val]] if val in positions else next(remaining) for val in self.backward.saved]
+
     def is_current(self, tensors: Sequence[Tensor]) -> bool:
         """Tells whether the Python state that it read, and the attributes of the arguments, are as they were."""
         if self.guards.first_broken() is not None:
@@ -222,7 +227,8 @@ class Trace:
 
         def is_dtensor(x: Traced, target: Any) -> bool:
             if wanted.gathers and not isinstance(target, Input):
-                return x.mesh is not None and target is None and x.val in recorder.left_sharded
+                is_marked = x.mesh is not None and x.val in recorder.left_sharded
+                return is_marked and sum(recorder.traced(y).memory is x.memory for y in [*outputs, *stored]) == 1
             may_wrap = wanted.wraps_plain and not (x.is_local or isinstance(target, Input) or target is _STORED)
             return x.mesh is not None or (may_wrap and bool(recorder.meshes))
 

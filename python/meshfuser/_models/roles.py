@@ -1,0 +1,109 @@
+"""Chooses a role for each axis of a mesh, by planning a training step under every assignment. It needs no ranks."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshfuser._compiler.dtensors import OwnSpec
+from meshfuser._core import DeviceMesh, Layout
+from meshfuser._frontends.pytorch.stores import Entry
+from meshfuser._frontends.pytorch.trace import Outputs
+from meshfuser._models.data_parallel.axes import Axes
+from meshfuser._models.data_parallel.members import bucket_of, layers
+from meshfuser._models.forecast import Forecast, forecast
+from meshfuser._models.planning import Arguments, example_arguments, input_layouts, traced, traced_as_it_is
+from meshfuser._search.costs import MACHINES
+from meshfuser._sharding.propagate import cuts
+
+
+class Role(Enum):
+    SHARDED = "data parallel, sharded"
+    REPLICATED = "data parallel, replicated"
+    TENSOR = "tensor parallel"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    roles: tuple[Role, ...]
+    rows: int  # of one replica's batch
+    recomputes: bool
+    layouts: dict[str, Layout]
+    forecast: Forecast
+
+
+class _Outline:
+    """Stands for the store of a model that has not been sharded, and tells a trace how its parameters would lie."""
+
+    def __init__(self, model: nn.Module, axes: Axes, stored: Mapping[int, Layout]) -> None:
+        mesh = SimpleNamespace(mesh=torch.tensor(axes.replica.ranks).view(axes.replica.shape))
+        paths, buckets = layers(model), dict[str, int]()
+        self._entries = {}
+        for number, (name, x) in enumerate(model.named_parameters()):
+            working = axes.working(stored[id(x)])
+            spec = OwnSpec(mesh, working) if cuts(working) and len(axes.replica.ranks) > 1 else None
+            bucket = buckets.setdefault(bucket_of(name, paths), len(buckets))
+            self._entries[id(x)] = Entry(number, bucket, spec, bool(axes.cut_and_replicated(stored[id(x)])[0]))
+
+    def entry(self, x: Tensor) -> Entry | None:
+        return self._entries.get(id(x))
+
+
+def _example(model: Any, rows: int, tokens: int) -> Arguments:
+    arguments = example_arguments(model, None, tokens)
+    if arguments is None:
+        raise RuntimeError(f"cannot make up inputs for a model that takes {model.main_input_name}")
+    named = {name: x.repeat_interleave(rows, 0) if isinstance(x, Tensor) else x for name, x in arguments[1].items()}
+    if "input_ids" in named and type(model).__name__.endswith(("LM", "LMHeadModel", "ConditionalGeneration")):
+        named["labels"] = named["input_ids"].clone()
+    return (), named
+
+
+def _assignments(shape: Sequence[int]) -> Iterator[tuple[Role, ...]]:
+    return itertools.product(*(list(Role) if extent > 1 else [Role.TENSOR] for extent in shape))
+
+
+def candidates(
+    model: nn.Module, mesh: DeviceMesh, device: str, batch: int, tokens: int, memory_limit: float | None
+) -> list[Candidate]:
+    """Lists the assignments, the best first: the fastest of those that fit, with no recomputing if that is enough."""
+    machine, named = MACHINES[device], dict(model.named_parameters())
+    limit = machine.capacity if memory_limit is None else memory_limit
+
+    @cache
+    def working_layouts(axes: Axes) -> dict[int, Layout]:
+        if len(axes.replica.ranks) == 1:
+            return {}
+        trace = traced(model, example_arguments(model, None) or _example(model, 1, tokens), axes.replica)
+        layouts = input_layouts(model, trace, axes.replica, machine, {}, None)
+        return {id(x.captured): layout for x, layout in zip(trace.inputs, layouts, strict=True)}
+
+    def planned(roles: tuple[Role, ...], recomputes: bool) -> Candidate:
+        axes = Axes(mesh, tuple(axis for axis, role in enumerate(roles) if role is not Role.TENSOR), 0)
+        pins = dict.fromkeys(axis for axis, role in enumerate(roles) if role is Role.REPLICATED)
+        working, rows = working_layouts(axes), -(-batch // axes.replica_count)
+        stored = {id(x): axes.stored(x.shape, working.get(id(x), Layout()), pins) for x in named.values()}
+        store: Any = _Outline(model, axes, stored)
+        recomputed = frozenset(map(id, layers(model).values() if recomputes else ()))
+        with torch.enable_grad():
+            outputs = Outputs(gathers=True, store=store, recomputed=recomputed)
+            trace = traced_as_it_is(model, _example(model, rows, tokens), outputs)
+        parameters = [(x, stored[id(x)]) for x in named.values()]
+        found = forecast(trace, (), parameters, axes, torch.device(device), machine)
+        return Candidate(roles, rows, recomputes, {name: stored[id(x)] for name, x in named.items()}, found)
+
+    def fitted(roles: tuple[Role, ...]) -> Candidate:
+        plain = planned(roles, recomputes=False)
+        may_fit = plain.forecast.weights + plain.forecast.moments < limit
+        return planned(roles, recomputes=True) if may_fit and plain.forecast.peak > limit else plain
+
+    def merit(x: Candidate) -> tuple[float, float, int]:
+        return max(x.forecast.peak, limit), float(f"{x.forecast.seconds:.2g}"), x.forecast.peak
+
+    return sorted(map(fitted, _assignments(mesh.shape)), key=merit)
