@@ -17,7 +17,7 @@ from torch.optim.optimizer import _foreach_supported_types
 import meshfuser
 from meshfuser._comm.world import world
 from meshfuser._models import checkpoints
-from meshfuser._models.checkpoints import files
+from meshfuser._models.checkpoints import files, saving
 from meshfuser._models.spec import spec_of
 from support.dtensors import torch_mesh
 from support.models import batch, fine_tune, tiny, transformers, values
@@ -312,7 +312,7 @@ def test_only_the_files_of_an_earlier_save_are_removed(line, folder, monkeypatch
     others = {"model-00001-of-00004.safetensors", "model-best-00001-of-00002.safetensors", "model.fp16.safetensors"}
     on_first_rank(lambda: [(folder / name).write_text("mine") for name in others])
     for limit, count in [(1, 5), (110, 3), (1, 5), (1000, 1)]:
-        monkeypatch.setattr(checkpoints, "FILE_BYTES", limit)
+        monkeypatch.setattr(saving, "FILE_BYTES", limit)
         meshfuser.save(mlp(line), folder)
         assert len(set(os.listdir(folder)) - others) == count
         assert all((folder / name).read_text() == "mine" for name in others)
@@ -333,7 +333,7 @@ def test_each_sub_mesh_saves_on_its_own(line, folder):
 
 @pytest.mark.parametrize("limit", [1000, 100])
 def test_replicas_save_to_one_folder_and_resume_with_no_barrier(folder, monkeypatch, limit):
-    monkeypatch.setattr(checkpoints, "FILE_BYTES", limit)
+    monkeypatch.setattr(saving, "FILE_BYTES", limit)
     optimizer = torch.optim.Adam((model := mlp()).parameters())
     for _ in range(3):
         step(model, optimizer)
@@ -380,7 +380,7 @@ def test_training_saving_and_resuming_in_another_layout(llama, line, folder, mon
     def adam(model):
         return torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-4)
 
-    monkeypatch.setattr(checkpoints, "FILE_BYTES", 9000)
+    monkeypatch.setattr(saving, "FILE_BYTES", 9000)
     model, plain = llama
     theirs, ours, inputs = adam(plain), adam(model), batch(plain)
     assert fine_tune(model, ours, inputs, 2) == pytest.approx(fine_tune(plain, theirs, inputs, 2), rel=1e-4)
@@ -496,7 +496,7 @@ def test_a_kill_at_any_point_leaves_the_old_pair_or_the_new(tmp_path, monkeypatc
     def save(limit):
         step(model, optimizer)
         expected[model[0].bias[0].item()] = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
-        monkeypatch.setattr(checkpoints, "FILE_BYTES", limit)
+        monkeypatch.setattr(saving, "FILE_BYTES", limit)
         meshfuser.save(model, folder, optimizer)
 
     def resume(path):

@@ -1,8 +1,9 @@
 """Saves and loads ordinary safetensors files, which fit any rank count and of which a rank reads only its part."""
 
 import inspect
-import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,17 @@ from torch import nn
 
 from meshfuser._base import _torch
 from meshfuser._comm import failures
-from meshfuser._comm.transport import gather_text
-from meshfuser._comm.watch import Waiting
 from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
 from meshfuser._models import hugging_face
-from meshfuser._models.checkpoints import sources, staging
+from meshfuser._models.checkpoints import gathering, meeting, sources, staging
 from meshfuser._models.checkpoints.files import MODEL, OPTIMIZER, FileNames
 from meshfuser._models.checkpoints.loading import Checkpoint
 from meshfuser._models.checkpoints.optimizers import StoredOptimizer
-from meshfuser._models.checkpoints.saving import Saving
+from meshfuser._models.checkpoints.saving import Saving, holds_whole_adapter, holds_whole_model
 from meshfuser._models.checkpoints.sources import PathLike
 from meshfuser._models.spec import model_mesh
 
-FILE_BYTES = 2 << 30  # the writing rank holds one file's tensors at a time
 _OPTIONS = {"is_main_process", "state_dict", "token"}  # a token matters only to an upload
 _MODEL_OPTIONS = {"max_shard_size", "variant", "save_original_format", "save_peft_format"}
 _PEFT_OPTIONS = {"selected_adapters", "save_embedding_layers"}
@@ -82,11 +80,17 @@ def load(model: nn.Module, source: PathLike, optimizer: torch.optim.Optimizer | 
 def save(model: nn.Module, folder: PathLike, optimizer: torch.optim.Optimizer | None = None) -> None:
     """Writes a model and its optimizer as unsharded tensors. transformers' `from_pretrained` reads its models back.
 
-    Every rank of the model's mesh must call it, and the first one writes.
+    Every rank of the model's mesh must call it, unless nothing is sharded.
     """
     model = _unwrapped(model, optimizer)
-    ranks = _ranks(model)
-    Saving(Path(folder), ranks, ranks[0]).model(model, MODEL, FILE_BYTES, optimizer)
+
+    def write(ranks: list[int]) -> None:
+        Saving(Path(folder), ranks, ranks[0]).model(model, MODEL, optimizer=optimizer)
+
+    is_whole = False
+    with suppress(Exception):  # the save will raise it, on every rank
+        is_whole = holds_whole_model(model, optimizer, None)
+    meeting.attend(_ranks(model), str(folder), is_whole, True, write)
 
 
 def _given_options(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,44 +109,48 @@ def _given_options(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any])
     return options
 
 
-def _file_bytes(size: int | str | None) -> int:
+def _file_bytes(size: int | str | None) -> int | None:
+    if size is None:
+        return None
     try:
-        limit = FILE_BYTES if size is None else hugging_face.size_in_bytes(size)
-        if limit > 0:
+        if (limit := hugging_face.size_in_bytes(size)) > 0:
             return limit
     except (ValueError, TypeError):
         pass
     raise RuntimeError(f'max_shard_size must be a number of bytes or a size such as "500MB", but is {size!r}')
 
 
-def _first_volunteer(ranks: list[int], is_willing: bool) -> int | None:
-    """Finds the first of `ranks` that is willing to write."""
-    if not (group := world().group(ranks)):
-        return world().rank if is_willing else None
-    transport = world().transport(group)
-    with Waiting("a save", group):
-        answers = gather_text(transport, len(group), "yes" if is_willing else "no")
-    return group[answers.index("yes")] if "yes" in answers else None
-
-
-def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Stands in for a sharded model's `save_pretrained` method. Every rank of its mesh must call it."""
-    ranks = _ranks(model)
+def _save_pretrained(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], ranks: list[int]) -> None:
     with failures.together(ranks) as agreed:
         options = _given_options(model, args, kwargs)
         folder = Path(options.pop("save_directory"))
         limit = _file_bytes(options.get("max_shard_size"))
         agreed.append("calls save_pretrained")
-    writer = _first_volunteer(ranks, options.get("is_main_process", True))
-    if writer is None:
+    is_willing = gathering.from_all(ranks, bool(options.get("is_main_process", True)))
+    if not any(is_willing):
         return
-    saving = Saving(folder, ranks, writer)
+    saving = Saving(folder, ranks, ranks[is_willing.index(True)])
     state_dict = options.get("state_dict")
     if hugging_face.is_peft_model(model):
         saving.peft_model(model, options)
     elif hugging_face.has_adapters(model):
         prefix = "base_model.model." if options.get("save_peft_format", True) else ""
-        saving.adapter(model, sys.maxsize, state_dict, prefix)
+        saving.adapter(model, state_dict, prefix)
     else:
         names = FileNames(MODEL.stem, options.get("variant"))
         saving.model(model, names, limit, state_dict=state_dict, converts=options.get("save_original_format", True))
+
+
+def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Stands in for a sharded model's `save_pretrained`. All its ranks must call, unless nothing is sharded."""
+    options: dict[str, Any] = {}
+    is_whole = False
+    with suppress(Exception):  # the save will raise it, on every rank
+        options = _given_options(model, args, kwargs)
+        if hugging_face.has_adapters(model):
+            is_whole = holds_whole_adapter(model, options)
+        else:
+            is_whole = holds_whole_model(model, None, options.get("state_dict"))
+    folder = str(options.get("save_directory", "its folder"))
+    writes = options.get("is_main_process", True)
+    meeting.attend(_ranks(model), folder, is_whole, writes, partial(_save_pretrained, model, args, kwargs))

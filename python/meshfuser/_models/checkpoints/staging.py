@@ -10,13 +10,9 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import safetensors.torch
-import torch
-from torch import Tensor
 
 from meshfuser._models.checkpoints import files
 from meshfuser._models.checkpoints.files import MODEL, OPTIMIZER, FileNames, FileSet
@@ -55,7 +51,7 @@ def optimizer_for(weights: FileSet) -> FileSet:
     )
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -66,7 +62,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _listed_shards(index: Path) -> set[str]:
+def listed_shards(index: Path) -> set[str]:
     try:
         return set(files.read_index(index).values())
     except RuntimeError:
@@ -83,7 +79,7 @@ def _switch(names: FileNames, staging: Path) -> None:
         other.unlink(missing_ok=True)
     os.replace(entry, folder / entry.name)
     other.unlink(missing_ok=True)
-    _sync(folder)
+    sync(folder)
 
 
 def _clear(staging: Path) -> None:
@@ -98,7 +94,7 @@ def _clear(staging: Path) -> None:
             entry = MODEL.entry(folder)
             if entry and OPTIMIZER.entry(staging) and _staged_optimizer(staging, FileSet(entry).digest):
                 _switch(OPTIMIZER, staging)
-        in_use = {shard for index in folder.glob("*.index*.json") for shard in _listed_shards(index)}
+        in_use = {shard for index in folder.glob("*.index*.json") for shard in listed_shards(index)}
         for shard in shards - in_use:
             (folder / Path(shard).name).unlink(missing_ok=True)
     shutil.rmtree(staging)
@@ -124,94 +120,25 @@ def _locked(folder: Path) -> Iterator[None]:
                 return
 
 
-class SetWriter:
-    """Writes tensors into a hidden folder, in files of at most `limit` bytes. It holds one file's tensors at a time."""
-
-    def __init__(self, staging: Path, names: FileNames, limit: int, metadata: Mapping[str, str]) -> None:
-        self._staging = staging
-        self._names = names
-        self._limit = limit
-        self._metadata = {"format": "pt", files.FORMAT_KEY: str(files.FORMAT), **metadata}
-        self._pending: dict[str, Tensor] = {}
-        self._pending_bytes = 0
-        self._total_bytes = 0
-        self._file_numbers: dict[str, int] = {}
-        self._written: list[dict[str, str]] = []  # each file's metadata
-
-    def add(self, name: str, x: Tensor) -> None:
-        if name in self._file_numbers:
-            raise RuntimeError(f"two tensors would be stored as {name}. Pass save_original_format=False")
-        if self._pending and self._pending_bytes + x.nbytes > self._limit:
-            self._flush()
-        # safetensors refuses tensors that share memory, and a view would keep all of its base alive.
-        self._pending[name] = x.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        self._pending_bytes += x.nbytes
-        self._total_bytes += x.nbytes
-        self._file_numbers[name] = len(self._written)
-
-    def _numbered(self, number: int) -> Path:
-        return self._staging / f".{self._names.stem}-{number}"
-
-    def _flush(self) -> None:
-        metadata = self._metadata | {files.DIGEST_KEY: files.digest_of(self._pending)}
-        safetensors.torch.save_file(self._pending, self._numbered(len(self._written)), metadata)
-        self._written.append(metadata)
-        self._pending = {}
-        self._pending_bytes = 0
-
-    def _can_take(self, names: list[str]) -> bool:
-        """Tells whether the shards can have these names without overwriting a file that has other contents."""
-        if len(names) != len(self._written):
-            return False
-        for name, metadata in zip(names, self._written, strict=True):
-            path = self._staging.parent / name
-            try:
-                if path.exists() and files.read_metadata(path) != metadata:
-                    return False
-            except RuntimeError:
-                return False
-        return True
-
-    def _shard_names(self) -> list[str]:
-        """Keeps the folder's names if nothing has changed, since a replica that saved the same may be reading them."""
-        current = sorted(filter(self._names.is_shard, _listed_shards(self._staging.parent / self._names.index)))
-        for names in (current, self._names.shards(len(self._written))):
-            if self._can_take(names):
-                return names
-        return self._names.shards(len(self._written), f"-{uuid.uuid4().hex[:8]}")
-
-    def finish(self) -> str:
-        """Gives the files their names and an index, and returns their digest."""
-        self._flush()
-        names = [self._names.single] if len(self._written) == 1 else self._shard_names()
-        for number, name in enumerate(names):
-            self._numbered(number).rename(self._staging / name)
-        if len(names) > 1:
-            shards = {tensor: names[number] for tensor, number in self._file_numbers.items()}
-            index = {"metadata": {"total_size": self._total_bytes}, "weight_map": shards}
-            (self._staging / self._names.index).write_text(json.dumps(index, indent=2) + "\n")
-        return files.sum_of_digests(metadata[files.DIGEST_KEY] for metadata in self._written)
-
-
 def _publish(staging: Path, sets: list[FileNames]) -> None:
     folder = staging.parent
     shards = {
         shard
         for names in sets
-        for shard in _listed_shards(folder / names.index) | _listed_shards(staging / names.index)
+        for shard in listed_shards(folder / names.index) | listed_shards(staging / names.index)
         if names.is_shard(shard)
     }
     (staging / _JOURNAL).write_text(json.dumps(sorted(shards)))
     entries = {staging / name for names in sets for name in (names.single, names.index)}
     paths = [path for path in sorted(staging.rglob("*")) if path.is_file()]
     for path in [*paths, staging]:
-        _sync(path)
+        sync(path)
     for path in paths:
         if path not in entries and path.name != _JOURNAL:
             target = folder / path.relative_to(staging)
             target.parent.mkdir(parents=True, exist_ok=True)
             os.replace(path, target)
-    _sync(folder)
+    sync(folder)
     for names in sets:
         _switch(names, staging)
 
