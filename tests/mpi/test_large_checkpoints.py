@@ -26,10 +26,10 @@ from meshfuser._core import Replicate as Whole
 from meshfuser._models.checkpoints import files, gathering, saving
 from meshfuser._models.sharded import as_sharded
 from meshfuser._models.spec import Spec
-from support.dtensors import placed
+from support.dtensors import placed, torch_mesh
 from support.models import batch, fine_tune, tiny, values
 
-pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3), pytest.mark.usefixtures("without_compiler")]
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2), pytest.mark.usefixtures("without_compiler")]
 SHAPES = {
     "heads": (18, 3),
     "qkv": (2, 54),
@@ -104,6 +104,7 @@ def save_and_load(request, written):
     return (dcp_save, dcp_load) if request.param == "dcp" else (meshfuser.save, meshfuser.load)
 
 
+@pytest.mark.ranks(2, 3)
 def test_every_layout_resumes_in_any_other(line, folder, save_and_load):
     save, load = save_and_load
     model, optimizer = on_a_line(line)
@@ -154,6 +155,7 @@ def test_each_rank_writes_files_and_receives_only_their_tensors(line, folder, wr
     torch.testing.assert_close(found, dict(expected), rtol=0, atol=0)
 
 
+@pytest.mark.ranks(2, 3)
 def test_ranks_that_cannot_see_the_folder_only_send(line, folder, tmp_path, written, monkeypatch):
     monkeypatch.chdir(tmp_path if world().rank == 1 else folder)
     model, optimizer = on_a_line(line)
@@ -200,6 +202,32 @@ def test_a_model_with_fused_heads_goes_on_training(line, folder, written, way):
         (dcp_save if way == "dcp" else meshfuser.save)(model, folder, old)
     (meshfuser.load if way == "safetensors" else dcp_load)(resumed, folder, new)
     assert fine_tune(resumed, new, inputs, 2) == pytest.approx(fine_tune(plain, theirs, inputs, 4)[4:], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2, 3, 4)
+def test_data_parallel_training_resumes_with_tensor_parallelism(line, folder, save_and_load):
+    def adam(model):
+        return torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-4)
+
+    save, load = save_and_load
+    mesh = torch_mesh((2, 2) if line.size() == 4 else (line.size(), 1), line.device_type)
+    plain = tiny("GPT2LMHeadModel", num_hidden_layers=1, num_attention_heads=3)
+    model = meshfuser.parallelize(copy.deepcopy(plain), mesh, data_parallel="dp")
+    resumed = meshfuser.parallelize(copy.deepcopy(plain), line)
+    old, new, inputs = adam(model), adam(resumed), batch(plain)
+    fine_tune(model, old, inputs, 1)
+    if world().rank == 0 and save is meshfuser.save:
+        with pytest.raises(RuntimeError, match="every rank must call"):
+            save(model, folder, old)
+    fine_tune(model, old, inputs, 1)
+    save(model, folder, old)
+    load(resumed, folder, new)
+    expected = fine_tune(plain, adam(plain), inputs, 5)
+    assert fine_tune(resumed, new, inputs, 1) == pytest.approx(expected[4:6], rel=1e-4)
+    save(resumed, folder / "later", new)
+    load(model, folder / "later", old)
+    assert fine_tune(model, old, inputs, 2) == pytest.approx(expected[6:], rel=1e-4)
 
 
 @pytest.mark.slow
