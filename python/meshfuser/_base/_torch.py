@@ -1,5 +1,6 @@
 """The private names of torch that meshfuser uses. DTensor's are imported late, since that is slow."""
 
+import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -175,6 +176,31 @@ def allow_foreach(kind: type[Tensor]) -> None:
 
     of_optimizers.append(kind)
     of_utilities.append(kind)
+
+
+def take_full_state_by_copy(kind: type[Tensor]) -> None:
+    """Makes `set_state_dict` copy whole tensors into those of a class. It would slice them by their placements."""
+    utilities: Any = importlib.import_module("torch.distributed._state_dict_utils")
+    after_broadcast, with_no_broadcast = utilities._distribute_tensors, utilities._distribute_state_dict
+
+    def distribute_tensors(state: dict[str, Any], keys: list[str], *args: Any, **kwargs: Any) -> None:
+        for key in keys:
+            if isinstance(pair := state.get(key), tuple) and type(pair[0]) is kind:
+                if (shape := pair[0].shape) != pair[1].shape:
+                    raise RuntimeError(f"{key} has the shape {list(shape)}, but is given {list(pair[1].shape)}")
+                state[key] = pair[0].detach().copy_(pair[1])
+        after_broadcast(state, keys, *args, **kwargs)
+
+    def distribute_state_dict(full: dict[str, Any], state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        rest = dict(full)
+        for key, x in state.items():
+            if type(x) is kind and key in full and full[key].shape == x.shape:
+                state[key] = torch.empty_like(x).copy_(rest.pop(key).to(x.device))
+        with_no_broadcast(rest, state, *args, **kwargs)
+
+    utilities._distribute_tensors = distribute_tensors
+    for module in filter(None, [utilities, sys.modules.get("torch.distributed.checkpoint.state_dict")]):
+        vars(module)["_distribute_state_dict"] = distribute_state_dict
 
 
 def schema(op: OpOverload) -> Any:

@@ -184,6 +184,7 @@ def parallelize(
         )
     ranks = dtensors.mesh_of(mesh).ranks
     with failures.together(ranks) as agreed:
+        checkpoints.meeting.prepare(ranks)
         if any(map(dtensors.is_dtensor, model.parameters())) or MARK in vars(model):
             raise RuntimeError("this model is sharded already. Pass an unsharded one, or use meshfuser.compile")
         is_empty = any(x.is_meta for x in model.parameters())

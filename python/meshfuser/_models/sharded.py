@@ -19,6 +19,7 @@ from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.trace import Outputs
 from meshfuser._frontends.pytorch.values import OwnDTensor, Untraceable, assign_data, refuse_values
 from meshfuser._models import by_shard
+from meshfuser._models.checkpoints import boxes
 from meshfuser._models.data_parallel import eager
 from meshfuser._models.data_parallel.store import STORES
 from meshfuser._models.spec import Spec, from_first_rank, shard_of, spec_of
@@ -156,6 +157,9 @@ class Sharded(OwnDTensor):
         is_data_parallel = STORES and any(map(eager.is_data_parallel, tensors_in([args, kwargs])))
         if packet is aten.new_empty_strided and list(args[1]) == list(args[0].shape):
             op, args = aten.empty_like.default, args[:1]  # autograd's copy of a gradient that a hook has kept
+        elif packet is aten.new_empty and "device" in kwargs and list(args[1]) == list(args[0].shape):
+            spec = _torch.dtensor_spec(args[0])  # torch.distributed.checkpoint.async_save makes its copy this way
+            return spec.wrap(op(shard_of(args[0]), spec.local_shape, **kwargs))
         elif packet in _FACTORIES:
             return op(shard_of(args[0]), *args[1:], **kwargs)
         if is_data_parallel and _is_within_a_call() and (result := _run_apart(op, args, kwargs)) is not NotImplemented:
@@ -254,8 +258,12 @@ class Sharded(OwnDTensor):
     def _refuse_saving(self, *args: Any) -> NoReturn:
         raise RuntimeError("a rank holds only part of this tensor. Save it with meshfuser.save, or from .full_tensor()")
 
-    # Pickling, and torch.distributed.checkpoint, which would go by the placements.
-    __reduce_ex__ = __create_write_items__ = __create_chunk_list__ = _refuse_saving
+    __reduce_ex__ = _refuse_saving
+
+    # Without these, torch.distributed.checkpoint would go by the placements.
+    __create_write_items__ = boxes.write_items
+    __create_chunk_list__ = boxes.chunks
+    __get_tensor_shard__ = boxes.box_at
 
     def __repr__(self) -> str:  # type: ignore[override]
         spec = _torch.dtensor_spec(self)
@@ -274,6 +282,7 @@ def _set_plain_data(parameter: Tensor, value: Any) -> None:
 nn.Parameter.data = property(_torch.TensorBase.data.__get__, _set_plain_data)  # type: ignore[assignment]
 Spec.tensor_class = Sharded
 _torch.allow_foreach(Sharded)
+_torch.take_full_state_by_copy(Sharded)
 
 
 def as_sharded(x: Tensor, spec: Spec) -> Tensor:

@@ -28,6 +28,9 @@ class Spec(dtensors.OwnSpec):
     is_data_parallel: bool = field(default=False, compare=False)  # its ranks have batches of their own
     tensor_class: ClassVar[type[Tensor]]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
     @cached_property
     def placements(self) -> tuple[Any, ...]:
         """Gives the layout as DTensor placements.
