@@ -143,6 +143,11 @@ class Mpi:
     def reduce_scatter(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:
         if source.nbytes > PIECE_BYTES or _is_narrow(source):
             return reduce_scatter_by_exchange(self, source, result, counts)
+        if self.size == 2 and source.nbytes >= Mailbox.letter_bytes:  # MPI's own would copy the terms twice more
+            mine, theirs = (source.split(list(counts))[rank] for rank in (self.rank, 1 - self.rank))
+            sent, received = ([(1 - self.rank, piece) for _, piece in _pieces(x, [len(x)])] for x in (theirs, result))
+            wait = self._trade(sent, received)
+            return lambda: (wait(), result.add_(mine))
         return self._collective("Reduce_scatter", later, _message(source), _message(result), counts)
 
     def all_gather(self, source: Tensor, result: Tensor, counts: Counts, *, later: bool = False) -> Wait:

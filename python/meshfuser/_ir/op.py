@@ -114,6 +114,10 @@ class Op:
         """`reference`, for an op that has to be told the device because no operand is a tensor."""
         return self.reference
 
+    def into(self) -> Callable[..., Any] | None:
+        """Gives a function that takes the operands and writes the one, dense result to `out=`, if there is one."""
+        return None
+
     def is_capturable(self, dtype: DataType) -> bool:
         """Tells whether its function, for results of this type, only launches work that a CUDA graph can hold."""
         return False

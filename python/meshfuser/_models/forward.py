@@ -26,7 +26,8 @@ from meshfuser._models.budget import Budget
 from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._models.data_parallel.store import Store
 from meshfuser._models.sharded import as_sharded, running_a_model
-from meshfuser._models.spec import alike_on_all_ranks, from_first_rank, spec_of
+from meshfuser._models.spec import alike_on_all_ranks, from_first_rank, shard_of, spec_of
+from meshfuser._runtime.memory import MAPPED_BYTES, keep_freed_memory
 
 
 def _summary(argument: Any) -> str:
@@ -182,6 +183,10 @@ class Forward:
         budget = None if self.memory_limit is None else Budget(self.model, self._axes, self.memory_limit)
         return CompiledOrEager(function, self.model, self.ranks, budget)
 
+    @functools.cached_property
+    def _bytes_on_cpu(self) -> int:
+        return sum(shard_of(x).nbytes for x in self.model.parameters() if x.is_cpu)
+
     def note_parameters(self) -> None:
         """Takes the parameters as they are now to be the same on every rank."""
         for name, x in self._outermost.named_parameters():
@@ -216,6 +221,8 @@ class Forward:
                 store.refresh(self._outermost)
             else:
                 self.adopt(self._outermost)
+        if has_gradients and self._bytes_on_cpu > MAPPED_BYTES:
+            keep_freed_memory(self._bytes_on_cpu)
         self._depth += 1
         try:
             with store.in_forward() if store else nullcontext():

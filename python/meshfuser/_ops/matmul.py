@@ -68,6 +68,9 @@ class Matmul(Contraction):
     def precedence(self, count: int) -> Sequence[int]:
         return 1, 0
 
+    def into(self) -> Callable[..., Any]:
+        return torch.matmul
+
     def reference(self, *operands: Any) -> Any:
         a, b = operands
         return torch.matmul(
