@@ -15,16 +15,19 @@ from meshfuser._frontends.pytorch import attention
 from meshfuser._frontends.pytorch.recorder import Recorder
 from meshfuser._frontends.pytorch.state import observer
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
-from meshfuser._frontends.pytorch.values import Traced, assign_data, current
+from meshfuser._frontends.pytorch.values import Traced, TracedDTensor, assign_data, current
 from meshfuser._ops.checks import Require
 
 _TORCHS_ATTENTION = F.scaled_dot_product_attention
+_torch.allow_foreach(Traced)  # as for the gradients that they stand for
+_torch.allow_foreach(TracedDTensor)
 
 
 class Composites(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self._gradients: dict[int, Traced] = {}  # by the id of the tensor whose `grad` each stands for
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
@@ -52,9 +55,21 @@ class Composites(TorchFunctionMode):
                 observer.note_values(x)  # it takes their numbers with no op
         elif attribute in ("grad", "_version"):
             observer.note_attribute(args[0], attribute)
+            if (name, attribute) == ("__get__", "grad") and (gradient := self._gradient(args[0])) is not None:
+                return gradient
         if name in ("linalg_matrix_rank", "svd") and kwargs.get("out") is not None:
             return _copied_out(function, args, **kwargs)
         return function(*args, **kwargs)
+
+    def _gradient(self, x: Tensor) -> Traced | None:
+        """Gives a stand-in for whichever gradient a tensor has at each call, since every backward makes a new one."""
+        recorder = self._recorder
+        is_forward = _torch.running_autograd_node() is recorder.outer_node
+        if isinstance(x, Traced) or not is_forward or not observer.may_replace_gradient(x):
+            return None
+        if id(x) not in self._gradients:
+            self._gradients[id(x)] = recorder.gradient_of(x)
+        return self._gradients[id(x)]
 
     def _attention(self, *args: Any, **kwargs: Any) -> Tensor:
         if getattr(current, "recorder", None) is not self._recorder:  # a call in another thread

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuser._base import _torch
 from meshfuser._base.callers import callers_line
 from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.state.usage import is_infrastructure, is_ours, usage_of
@@ -98,6 +99,8 @@ class Observer:
         if code.co_filename in _ONE_TIME_FILES:
             self._skipped = frame
             return self._in_skipped_code
+        if code is _torch.HOOKED_STEP:  # its hooks include ours, and each call runs the others anew
+            return None
         key = id(code), id(frame.f_globals)
         if key not in self._is_reflective:
             self._is_reflective[key] = self._add_code(code, frame.f_globals)
@@ -168,6 +171,16 @@ def note_attribute(x: Tensor, name: str) -> None:
     """Tells the observer, if there is one, that a tensor's `grad` or `_version` is about to be used."""
     for observer in () if isinstance(x, Traced) else _looking():
         observer.walk.add_tensor_attribute(x, name)
+
+
+def may_replace_gradient(x: Tensor) -> bool:
+    """Tells whether a trace may take a tensor's gradient from its `grad` at each call, and notes that it will."""
+    walks = [observer.walk for observer in _looking()]
+    if not walks:
+        return False
+    if cause := walks[-1].gradients_hidden_by:
+        raise Untraceable(f"{callers_line()} reads a gradient after {cause}. Read it before the optimizer's step")
+    return walks[-1].replace_gradient(x)
 
 
 def note_values(x: Tensor, array: Any = None) -> None:

@@ -107,7 +107,9 @@ class Walk:
         self._own_namespace: dict[int, Namespace] = {}
         self._reflected_names: set[str] = set()
         self._has_run: dict[int, CodeType] = {}
-        self._tensor_attributes: set[tuple[int, str]] = set()
+        self._tensor_attributes: dict[tuple[int, str], Slot] = {}
+        self.gradients: set[Slot] = set()  # the slots that may hold another tensor at each call
+        self.gradients_hidden_by: str | None = None  # a call that will change them, but has not been made yet
         self.used: set[str] = set()  # every name in the code that has run
         self._unfollowed: dict[str, list[Namespace]] = defaultdict(list)  # by a name in them that no code has used yet
         # What to do once a pair of names is used, or once the code with an id runs.
@@ -161,8 +163,18 @@ class Walk:
 
     def add_tensor_attribute(self, x: Tensor, name: str) -> None:
         if (id(x), name) not in self._tensor_attributes:
-            self._tensor_attributes.add((id(x), name))
-            self.slots[holders.attribute(x, name)] = getattr(x, name)
+            slot = self._tensor_attributes[id(x), name] = holders.attribute(x, name)
+            self.slots[slot] = getattr(x, name)
+
+    def replace_gradient(self, x: Tensor) -> bool:
+        """Lets a tensor's `grad` change between calls, unless the code has set it or knows it by another way too."""
+        slot = self._tensor_attributes[id(x), "grad"]
+        gradient = slot.get()
+        if gradient is None or gradient is not self.slots[slot]:
+            return False
+        if gradient.layout is torch.strided and not gradient.requires_grad and not self.has_met(gradient):
+            self.gradients.add(slot)
+        return slot in self.gradients
 
     def reflect_on(self, objects: Iterable[Any], names: Iterable[str] = ()) -> None:
         """Makes all attributes count, of these objects and of any that is met under one of these names."""

@@ -2,8 +2,9 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,8 @@ from meshfuser._frontends.pytorch.state.writes import Change, Write
 from meshfuser._frontends.pytorch.structures import Structure, constants, flatten
 from meshfuser._frontends.pytorch.values import TRACED, Traced, Untraceable
 
-_describe = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_PATCHED_CLASSES = nn.Module, torch.optim.Optimizer  # the tracer replaces some of their methods while the function runs
+_describe = operator.attrgetter("shape", "dtype", "device", "requires_grad", "layout")
 
 
 def _outline(x: Any, pinned: Collection[int]) -> Any:
@@ -58,6 +60,10 @@ def _matters(names: Collection[str] | None, written: Collection[Any], key: Any) 
     return key not in written and (names is None or key in names or str(key).startswith("__"))
 
 
+def _outline_of(slot: Slot, pinned: Collection[int]) -> Any:
+    return _outline(slot.get(), pinned)
+
+
 def _add(slot: Slot, amount: int) -> None:
     slot.put(slot.get() + amount)
 
@@ -74,6 +80,9 @@ class Watch:
         self._forward: dict[Any, Change] = {}
         self._forward_names: set[str] = set()
         self._forward_code = 0  # how many watched functions ran in the forward
+        self._sequence: list[tuple[Any, Change]] = []  # the deferred calls, and the changes that came before each
+        self._in_sequence: dict[Any, Change] = {}  # all the changes up to the latest of those calls
+        self.eventual_guards = Guards()  # empty until `guards` is called
 
     def running(self) -> AbstractContextManager[None]:
         """Goes around the user's code."""
@@ -168,6 +177,29 @@ class Watch:
                 found[slot] = Change(slot, before, after)
         return found
 
+    def _extend_sequence(self, changes: dict[Any, Change]) -> None:
+        """Takes all the changes so far, and appends what is new in them."""
+        for key, change in (changes | self._in_sequence).items():
+            if key in self._in_sequence:
+                after = changes[key].after if key in changes else change.before
+                change = replace(change, before=change.after, after=after)
+            if not is_same(change.after, change.before):
+                self._sequence.append((key, change))
+        self._in_sequence = changes
+
+    def defer(self, name: str, function: Callable[..., None], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Adds a call to the writes, after those that have been made so far."""
+        patched = {x.table for key, x in self._walk.namespaces.items() if key in map(id, _PATCHED_CLASSES)}
+        with observer.paused():
+            changes = self._changes().items()
+        self._extend_sequence({key: x for key, x in changes if not (isinstance(key, tuple) and key[0] in patched)})
+        slot = Slot(name, lambda: None, lambda given: function(*given[0], **given[1]))
+        self._sequence.append((slot, Change(slot, None, (args, dict(kwargs)))))
+
+    def hide_gradients(self, cause: str) -> None:
+        """Makes it an error to read a tensor's `grad`, which a deferred call will change."""
+        self._walk.gradients_hidden_by = cause
+
     def _is_new_holder(self, x: Any) -> bool:
         """Tells whether the function made an object, and put stand-ins into a dict that is all of its state."""
         is_plain = type(x).__new__ is object.__new__ and not any(vars(b).get("__slots__") for b in type(x).__mro__)
@@ -201,7 +233,8 @@ class Watch:
         """Gives what the function has written, and appends the stand-ins within those values to `tensors`."""
         self._forward, self._forward_names = self._changes(), set(self._walk.usage.loaded)
         self._forward_code, writes = self._walk.watched_functions, []
-        for change in self._forward.values():
+        self._extend_sequence(self._forward)
+        for key, change in self._sequence:
             slot, before, value = change.slot, change.before, change.after
             put, amount = slot.put, None
             is_accumulated = change.is_blind and slot.name not in self._walk.usage.stored
@@ -211,8 +244,8 @@ class Watch:
             elif is_accumulated and isinstance(before, int | float) and type(value) is type(before):
                 put, value = partial(_add, slot), round(value - before)
                 amount = value
-            elif slot.name in self._walk.usage.accumulated:
-                change.is_blind = False
+            elif slot.name in self._walk.usage.accumulated and key in self._forward:
+                self._forward[key].is_blind = False
             first = len(tensors)
             structure = self._flatten(value, tensors, f"the function gives `{slot.name}` tensors", keeps_old=True)
             if any(isinstance(x, nn.Parameter) and id(x) not in map(id, arguments) for x in tensors[first:]):
@@ -249,11 +282,11 @@ class Watch:
         if change.slot in self._walk.generators:
             guards.add(name, lambda: _frozen(get()))
         elif not change.is_blind:
-            guards.add(name, lambda: _outline(get(), pinned))
+            guards.add(name, partial(_outline_of, change.slot, pinned))
 
     def guards(self, captured: Collection[Tensor]) -> Guards:
         """Gives the conditions for another use of the trace. The function's changes must have been undone."""
-        walk, guards, written = self._walk, Guards(), self._forward
+        walk, guards, written = self._walk, self.eventual_guards, self._forward
         captured_ids = set(map(id, captured))
         pinned = frozenset({*self._pinned, *captured_ids, *walk.listed})
         for change in written.values():
@@ -274,7 +307,7 @@ class Watch:
                     guards.add_item(table.items, name)
         for slot in walk.slots:
             if slot not in written:
-                guards.add(slot.name, slot.get)
+                guards.add(slot.name, partial(_outline_of, slot, pinned) if slot in walk.gradients else slot.get)
         for x, name in walk.tensors.values():
             if id(x) not in captured_ids and not x.is_nested and not nn.parameter.is_lazy(x):
                 guards.add(name, partial(_describe, x))
