@@ -55,6 +55,29 @@ def test_a_parameter_may_get_its_first_gradient_late(name):
     assert_steps_match(OPTIMIZERS[name], *lists, backward, clips=True)
 
 
+@pytest.mark.parametrize("name", ["SGD", "foreach AdamW"])
+def test_parameters_that_do_not_suit_the_fused_kernels_go_along(name):
+    dtypes = torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.float32
+    lists = [[nn.Parameter(x.detach().to(to)) for x, to in zip(parameters(), dtypes, strict=True)] for _ in range(2)]
+
+    def backward(number):
+        give_gradients(*lists, seed=number)
+        for each in lists if name == "SGD" else ():
+            each[-1].grad = torch.ones(2).to_sparse()
+
+    assert_steps_match(OPTIMIZERS[name], *lists, backward, clips=False)
+
+
+def test_step_counts_of_another_type():
+    """The counts are then copied for the kernel, as they are for a GPU."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        lists = parameters(), parameters()
+        assert_steps_match(torch.optim.Adam, *lists, lambda number: give_gradients(*lists, seed=number), clips=False)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_a_step_allocates_nothing_like_a_parameter_and_keeps_no_gradient():
     weight = nn.Parameter(torch.randn(64, 64))
     optimizer = torch.optim.AdamW([weight], foreach=True)
@@ -105,7 +128,7 @@ def test_writes_keep_their_places_around_a_step():
             model[0].grad = model[0].grad * 2
             order.append(1)
             first.step(), second.step()
-            order.append(2)
+            order.append(len(first.param_groups) + 1)  # so the scheduler is traced
             scheduler.step()
             model.zero_grad(set_to_none=False)
             model[1].grad = None
@@ -117,6 +140,22 @@ def test_writes_keep_their_places_around_a_step():
         return [*model, torch.tensor(order)]
 
     assert_matches(run(meshfuser.compile), run(lambda step: step))
+
+
+def test_a_scheduler_may_step_inside_the_function(traces):
+    def run(wrap):
+        weights, schedulers = parameters(), torch.optim.lr_scheduler
+        optimizer = torch.optim.AdamW(weights, 0.1)
+        phases = [schedulers.LinearLR(optimizer), schedulers.ExponentialLR(optimizer, 0.5)]
+        scheduler = schedulers.SequentialLR(optimizer, phases, [2])
+        step = wrap(lambda: (clipped_step(weights, optimizer), scheduler.step()))
+        for number in range(5):
+            give_gradients(weights, seed=number)
+            step()
+        return [*weights, torch.tensor(scheduler.get_last_lr())]
+
+    assert_matches(run(meshfuser.compile), run(lambda step: step))
+    assert len(traces) == 1
 
 
 def test_an_update_by_hand_is_traced_once(traces):

@@ -1,12 +1,14 @@
 """A compiled optimizer's step on sharded parameters is traced once, and matches one process."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import meshfuser
-from support.dtensors import placed
+from support.dtensors import placed, torch_mesh
 from support.models import batch, tiny
 from support.optimizers import OPTIMIZERS, assert_steps_match, counting_traces
 
@@ -61,4 +63,21 @@ def test_layouts_that_no_placement_can_say(line):
 
     with counting_traces() as traces:
         assert_steps_match(make, *(list(x.parameters()) for x in models), backward, clips=True)
+    assert len(traces) == 2  # the forward and the step
+
+
+def test_a_data_parallel_model(multidevice_test, device):
+    mesh = torch_mesh((-1, 1), device.device)
+    count, mine = mesh.size(), mesh.get_local_rank("dp")
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 5)).to(mesh.device_type)
+    model = meshfuser.parallelize(copy.deepcopy(plain), mesh, {"2.bias": [Replicate()] * 2}, data_parallel="dp")
+
+    def backward(number):
+        batches = torch.randn(count, 3, 4).to(mesh.device_type)
+        model(batches[mine]).square().sum().backward()
+        (plain(batches).square().sum() / count).backward()
+
+    with counting_traces() as traces:
+        assert_steps_match(torch.optim.AdamW, list(model.parameters()), list(plain.parameters()), backward, clips=True)
     assert len(traces) == 2  # the forward and the step

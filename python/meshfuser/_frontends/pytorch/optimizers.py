@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from meshfuser._base import _torch
 from meshfuser._base.callers import callers_line
@@ -32,23 +33,29 @@ class _Deferred(BaseException):
     """Leaves an optimizer's step before its hooks have run."""
 
 
-def _take_step(step: Callable[..., Any], guards: Guards, has_grad: bool, /, *args: Any, **kwargs: Any) -> None:
-    """Runs a real step. It raises if the function, which saw nothing of the step, would have gone on otherwise."""
+def _take_step(step: Callable[..., Any], has_grad: bool, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.set_grad_enabled(has_grad), fused_updates():
+        return Optimizer.profile_hook_step(step)(*args, **kwargs)
+
+
+def _run_unseen(step: Callable[..., Any], guards: Guards, /, *args: Any, **kwargs: Any) -> None:
+    """Runs a real step. It raises if the function, which saw nothing of the step, might have gone on otherwise."""
     if broken := guards.first_broken():  # by the function's own earlier writes
         guards = guards.renewed()
         broken = guards.first_broken()
-    with torch.set_grad_enabled(has_grad), fused_updates():
-        result = Optimizer.profile_hook_step(step)(*args, **kwargs)
-    kind = type(args[0]).__name__
+    result, kind = step(*args, **kwargs), type(args[0]).__name__
     if (name := guards.first_broken()) != broken:
         raise RuntimeError(f"a compiled function reads `{name}`, which its {kind}'s step changes. {_AFTERWARDS}")
-    _torch.tell_schedulers_of_step(args[0])  # one that was made after the step was compiled would not know
     if result is not None:
         raise RuntimeError(f"{kind}.step returns a value, which a compiled function cannot get. Call it outside")
 
 
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
+
+
 class Steps:
-    """Defers the optimizer steps of one trace, and each `zero_grad` that follows one."""
+    """Defers the optimizer steps of one trace, and each `zero_grad` and scheduler's step that follows one."""
 
     def __init__(self, recorder: Recorder, watch: Watch) -> None:
         self._recorder, self._watch = recorder, watch
@@ -91,21 +98,40 @@ class Steps:
         if self._first_line is None:
             self._first_line = callers_line()
             self._read_before, self._recorder.memories_read = self._recorder.memories_read, set()
-            for owner in (Optimizer, nn.Module):
-                self._patches.enter_context(mock.patch.object(owner, "zero_grad", self._deferred(owner.zero_grad)))
+            self._divert(Optimizer, "zero_grad", self._on_zero_grad)
+            self._divert(nn.Module, "zero_grad", self._on_zero_grad)
+            for kind in (x for x in _with_subclasses(LRScheduler) if "step" in vars(x)):
+                self._divert(kind, "step", self._on_schedulers_step)
+        # A scheduler that was made after `optimizer.step` was compiled would not hear of it.
+        self._watch.defer("a step", _torch.tell_schedulers_of_step, [optimizer], {})
         step = _torch.step_behind_hooks(sys._getframe(1))
-        take = partial(_take_step, step, self._watch.eventual_guards, torch.is_grad_enabled())
-        self._watch.defer("an optimizer's step", take, args, kwargs)
+        self._defer(partial(_take_step, step, torch.is_grad_enabled()), args, kwargs)
         raise _Deferred
 
-    def _deferred(self, zero_grad: Callable[..., None]) -> Callable[..., None]:
-        def defer(*args: Any, **kwargs: Any) -> None:
-            if not self._is_tracing():
-                return zero_grad(*args, **kwargs)
-            self._watch.hide_gradients(f"the zero_grad at {callers_line()}")
-            return self._watch.defer("zero_grad", zero_grad, args, kwargs)
+    def _defer(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._watch.defer("a step", partial(_run_unseen, step, self._watch.eventual_guards), args, kwargs)
 
-        return defer
+    def _divert(self, kind: type, name: str, handler: Callable[..., None]) -> None:
+        """Hands this thread's calls of a method, on objects from outside the function, to `handler`."""
+        method = vars(kind)[name]
+
+        def diverted(*args: Any, **kwargs: Any) -> Any:
+            if self._is_tracing() and self._watch.has_met(args[0]):
+                return handler(method, args, kwargs)
+            return method(*args, **kwargs)
+
+        self._watch.expect_patches(kind)
+        self._patches.enter_context(mock.patch.object(kind, name, diverted))
+
+    def _on_zero_grad(self, zero_grad: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._watch.hide_gradients(f"the zero_grad at {callers_line()}")
+        self._watch.defer("zero_grad", zero_grad, args, kwargs)
+
+    def _on_schedulers_step(self, step: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._watch.has_used("param_groups"):  # each new rate is traced anyway, and so the function may see it
+            step(*args, **kwargs)
+        else:
+            self._defer(step, args, kwargs)
 
     def _refuse_later_reads(self) -> None:
         """The program runs before the step, so what followed the step may not use a tensor from outside."""

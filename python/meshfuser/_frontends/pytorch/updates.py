@@ -69,10 +69,8 @@ def _advanced_apart(steps: list[Tensor], parameters: Sequence[Tensor]) -> list[T
     """Gives step counts as the kernels need them. If those are copies, the optimizer's own are advanced here."""
     if all(x.device == y.device and x.dtype is torch.float32 for x, y in zip(steps, parameters, strict=True)):
         return steps
-    stacked = torch.stack(steps).float()
-    copies = {
-        device: stacked.to(device, non_blocking=stacked.is_cpu, copy=True) for device in {x.device for x in parameters}
-    }
+    counts = [x.item() for x in steps]
+    copies = {to: torch.tensor(counts, dtype=torch.float32, device=to) for to in {x.device for x in parameters}}
     for x in steps:
         x.add_(1)
     return [copies[x.device][position] for position, x in enumerate(parameters)]
@@ -83,7 +81,7 @@ def _update(original: Callable[..., None], count: int, *lists: list[Any], **opti
     if len(lists) < count or not lists[0] or not _is_plain(options):
         original(*lists, **options)
         return
-    settings = {name: x for name, x in options.items() if name not in ("fused", "foreach")}
+    settings = {name: x for name, x in options.items() if name not in ("fused", "foreach", "has_sparse_grad")}
     is_left = _fuse(partial(original, **settings), lists[:count], lists[count] if lists[count:] else None)
     if any(is_left):
         rest = [list(itertools.compress(x, is_left)) for x in lists]

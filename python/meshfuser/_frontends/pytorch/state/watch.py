@@ -21,7 +21,6 @@ from meshfuser._frontends.pytorch.state.writes import Change, Write
 from meshfuser._frontends.pytorch.structures import Structure, constants, flatten
 from meshfuser._frontends.pytorch.values import TRACED, Traced, Untraceable
 
-_PATCHED_CLASSES = nn.Module, torch.optim.Optimizer  # the tracer replaces some of their methods while the function runs
 _describe = operator.attrgetter("shape", "dtype", "device", "requires_grad", "layout")
 
 
@@ -82,6 +81,7 @@ class Watch:
         self._forward_code = 0  # how many watched functions ran in the forward
         self._sequence: list[tuple[Any, Change]] = []  # the deferred calls, and the changes that came before each
         self._in_sequence: dict[Any, Change] = {}  # all the changes up to the latest of those calls
+        self._patched: set[Table] = set()  # of the classes whose methods the tracer replaces meanwhile
         self.eventual_guards = Guards()  # empty until `guards` is called
 
     def running(self) -> AbstractContextManager[None]:
@@ -102,6 +102,9 @@ class Watch:
 
     def has_run(self, function: Any) -> bool:
         return self._walk.has_run(function.__code__)
+
+    def has_used(self, name: str) -> bool:
+        return name in self._walk.used
 
     # What a layer that may repeat has done
 
@@ -189,12 +192,19 @@ class Watch:
 
     def defer(self, name: str, function: Callable[..., None], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Adds a call to the writes, after those that have been made so far."""
-        patched = {x.table for key, x in self._walk.namespaces.items() if key in map(id, _PATCHED_CLASSES)}
         with observer.paused():
-            changes = self._changes().items()
-        self._extend_sequence({key: x for key, x in changes if not (isinstance(key, tuple) and key[0] in patched)})
+            changes = self._changes()
+        patches = {key for key in changes if isinstance(key, tuple) and key[0] in self._patched}
+        self._extend_sequence({key: change for key, change in changes.items() if key not in patches})
         slot = Slot(name, lambda: None, lambda given: function(*given[0], **given[1]))
         self._sequence.append((slot, Change(slot, None, (args, dict(kwargs)))))
+
+    def expect_patches(self, kind: type) -> None:
+        """Notes a class's methods before the tracer replaces some, which is then no write of the function's."""
+        with observer.paused():
+            self._walk.start_at([(kind, kind.__name__)])
+        if namespace := self._walk.namespaces.get(id(kind)):
+            self._patched.add(namespace.table)
 
     def hide_gradients(self, cause: str) -> None:
         """Makes it an error to read a tensor's `grad`, which a deferred call will change."""
