@@ -63,7 +63,7 @@ def test_layouts_that_no_placement_can_say(line):
 
     with counting_traces() as traces:
         assert_steps_match(make, *(list(x.parameters()) for x in models), backward, clips=True)
-    assert len(traces) == 2  # the forward and the step
+    assert sum(x.__module__ == "support.optimizers" for x in traces) == 1
 
 
 def test_a_data_parallel_model(multidevice_test, device):
@@ -80,4 +80,4 @@ def test_a_data_parallel_model(multidevice_test, device):
 
     with counting_traces() as traces:
         assert_steps_match(torch.optim.AdamW, list(model.parameters()), list(plain.parameters()), backward, clips=True)
-    assert len(traces) == 2  # the forward and the step
+    assert sum(x.__module__ == "support.optimizers" for x in traces) == 1

@@ -27,13 +27,13 @@ OPTIMIZERS = {
 
 @contextmanager
 def counting_traces():
-    """Yields a list that gets an item for each trace of a function, but not for those of single ops."""
+    """Yields a list of the functions that are traced, apart from single ops."""
     meshfuser.compile(torch.neg).plan(torch.ones(1))  # the first trace imports what sets an environment variable
     made, trace = [], compiled.Trace
 
     def counted(function, *args, **kwargs):
         if not function.__module__.startswith(("meshfuser", "torch._ops")):
-            made.append(None)
+            made.append(function)
         return trace(function, *args, **kwargs)
 
     with mock.patch.object(compiled, "Trace", counted):
