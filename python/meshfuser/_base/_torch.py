@@ -203,6 +203,29 @@ def take_full_state_by_copy(kind: type[Tensor]) -> None:
         vars(module)["_distribute_state_dict"] = distribute_state_dict
 
 
+HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(len).__code__  # it runs every optimizer's hooks and its step
+
+
+def step_behind_hooks(frame: Any) -> Callable[..., Any]:
+    """Takes a frame of `HOOKED_STEP`."""
+    return frame.f_locals["func"]
+
+
+def tell_schedulers_of_step(optimizer: Any) -> None:
+    optimizer._opt_called = True
+
+
+@contextmanager
+def first_step_hook(hook: Callable[..., None]) -> Iterator[None]:
+    """Has a hook run before all others in the step of any optimizer."""
+    from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    with register_optimizer_step_pre_hook(hook) as handle:
+        hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+        yield
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 

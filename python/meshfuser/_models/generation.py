@@ -177,7 +177,7 @@ class TransformersForward(Forward):
         """Gives a function that repeats the latest call for its cache, if that is sure to come out the same."""
         model, device, call = self.model, self.mesh.device_type, self.whole.latest
         assert call is not None
-        tensors = [*call.captured, *(x for x in named.values() if isinstance(x, Tensor))]
+        tensors = [*call.compiled.captured, *(x for x in named.values() if isinstance(x, Tensor))]
 
         def versions() -> list[tuple[int, int]]:
             return [(x.data_ptr(), _torch.version(x)) for x in map(shard_of, tensors)]

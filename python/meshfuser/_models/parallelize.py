@@ -18,7 +18,7 @@ from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
 from meshfuser._core import Layout
 from meshfuser._frontends.pytorch.values import Untraceable
-from meshfuser._models import checkpoints, hugging_face
+from meshfuser._models import checkpoints, hugging_face, wrappers
 from meshfuser._models.data_parallel.axes import Axes, named_axes
 from meshfuser._models.forward import Forward
 from meshfuser._models.planning import (
@@ -211,4 +211,5 @@ def parallelize(
         with failures.together(ranks):
             checkpoint.fill(model)
     _replace_methods(model, mesh, axes.data, memory_limit)
+    wrappers.allow_wrapping(model)
     return model

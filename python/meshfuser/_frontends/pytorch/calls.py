@@ -134,9 +134,11 @@ class CompiledTrace:
         gpus = [x.device for x in real if x.device.type != "cpu"]  # inputs on the CPU are then moved
         devices = gpus + [x.device for x in real if x.ndim] + [x.device for x in trace.results]
         self.device = next(iter(devices), torch.device("cpu"))
-        self.captured = [
+        self._captured = [
             x.captured.to(self.device) if x.is_literal else x.captured for x in trace.inputs if x.captured is not None
         ]
+        owners = enumerate(x.gradient_of for x in trace.inputs if x.captured is not None)
+        self.gradient_owners = {position: x for position, x in owners if x is not None}
         _, self._captured_key = unwrapped(self.captured)
         arguments = len(trace.inputs) - len(self.captured) if is_model else None
         self.options = CallOptions(
@@ -147,11 +149,18 @@ class CompiledTrace:
         self.is_in_doubt = False  # it serves only the call that it was made for
         self._backwards: dict[Present, tuple[Executable, Template[dict[int, Result]]]] = {}
 
+    @property
+    def captured(self) -> list[Any]:
+        """Lists the inputs that are no arguments, with the gradients that tensors have now."""
+        if not (owners := self.gradient_owners):
+            return self._captured
+        return [owners[position].grad if position in owners else x for position, x in enumerate(self._captured)]
+
     def shards_if_valid(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         """Gives the shards of the captured tensors, unless something that the trace read has changed."""
         if self.is_in_doubt or not self.trace.is_current(tensors):
             return None
-        if not self.captured:
+        if not self._captured:
             return []
         shards, key = unwrapped(self.captured)
         return shards if key == self._captured_key else None
@@ -183,7 +192,7 @@ class CompiledCall:
     """A trace at the sizes of one kind of arguments."""
 
     def __init__(self, compiled: CompiledTrace, sizes: Sequence[int], values: Values) -> None:
-        self.compiled, self.trace, self.captured = compiled, compiled.trace, compiled.captured
+        self.compiled, self.trace = compiled, compiled.trace
         trace, self._device = self.trace, compiled.device
         self._layouts, self._results, self._views = compiled.sized.at(values)
         self._structure = at_sizes(trace.structure, values)
@@ -195,7 +204,8 @@ class CompiledCall:
         self._is_differentiable = any(result.requires_grad for result in trace.results)
         has_effects = self._written or self._is_differentiable or trace.writes or trace.attributes
         gives_only_results = bool(trace.returned) and max(trace.returned) < len(trace.results)
-        self._can_be_bound = gives_only_results and not has_effects and not compiled.options.remotes.fetched
+        takes_more = compiled.options.remotes.fetched or compiled.gradient_owners  # than a bound program would hold
+        self._can_be_bound = gives_only_results and not has_effects and not takes_more
         self._runnable: Runnable | None = None
         self._bound: Callable[..., Any] | None = None
         self.group: Sequence[int] | None = None  # its ranks, once it is compiled
@@ -219,7 +229,7 @@ class CompiledCall:
         """A caller that `may_start_again` must do so on PlannedApart."""
         if self._runnable is None:
             self.compile(shards)
-        trace, inputs = self.trace, [*tensors, *self.captured]
+        trace, inputs = self.trace, [*tensors, *self.compiled.captured]
         if _torch.forward_ad_level() >= 0 and any(unpack_dual(x).tangent is not None for x in inputs):
             raise RuntimeError("a compiled function has no forward-mode derivative. Call the function itself")
         if self._written:
@@ -248,7 +258,7 @@ class CompiledCall:
             return None
         if self._bound is None and _torch.forward_ad_level() < 0 and not any(get() for get in _modes()):
             assert self._runnable is not None
-            captured = tuple(self.captured)
+            captured = tuple(self.compiled.captured)
             program = BoundProgram(_signer, args, captured, *self._runnable.native_parts(), self._finisher())
             conditions = self.trace.guards.conditions(*_SETTINGS, *_modes(), self._runnable.is_forked())
             self._bound = partial(program.call, conditions, captured)
@@ -286,6 +296,8 @@ class CompiledCall:
         assert self._runnable is not None
         with serving(store) if (store := self.compiled.store) else nullcontext():
             outputs = self._runnable.run(shards, rules, may_start_again=may_start_again)
+        for position in self.trace.made if self._is_differentiable else ():
+            outputs[position] = outputs[position].detach()  # autograd refuses writes to a view, even of our own buffer
         return _wrapped(self._wrappers, self._views, outputs), outputs[len(self._wrappers) :]
 
     def _compile_backward(

@@ -28,6 +28,7 @@ from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.arguments import form_and_sizes, symbolic_geometries
 from meshfuser._frontends.pytorch.calls import CompiledCall, CompiledTrace, unwrapped, with_known_placements
 from meshfuser._frontends.pytorch.layers.body import CallsDoNotSuit
+from meshfuser._frontends.pytorch.pipelines import allow_sharded_stages
 from meshfuser._frontends.pytorch.recording import ONE_AT_A_TIME, settings
 from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.state.writes import Write
@@ -348,6 +349,7 @@ def compile(function: Any = None, *, out_placements: Sequence[Any] | None = None
         return functools.partial(compile, out_placements=out_placements)
     if not callable(function):
         raise TypeError(f"compile takes a function or a module, but got a {type(function).__name__}")
+    allow_sharded_stages()
     if isinstance(function, torch.nn.Module):
         return _compiled_module(function, out_placements)
     return _CompiledFunction(function, out_placements)

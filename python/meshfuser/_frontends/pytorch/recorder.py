@@ -45,6 +45,7 @@ class Input:
     captured: Tensor | None = None  # the real one, unless it is an argument
     is_literal: bool = False  # `torch.tensor` made it within the function
     entry: Entry | None = None  # of a data-parallel parameter
+    gradient_of: Tensor | None = None  # each call takes the `grad` of this, and `captured` only has its shape
 
     @property
     def is_fetched(self) -> bool:
@@ -150,6 +151,12 @@ class Recorder(_torch.TorchDispatchMode):
             name = self._names.get(id(x), f"constant{len(self._captured)}")
             self._captured[id(x)] = self.stand_in(x, name, captured=x, is_literal=is_literal)
         return self._captured[id(x)]
+
+    def gradient_of(self, x: Tensor) -> Traced:
+        """Makes an input like a tensor's gradient, and keeps no reference to that."""
+        with _torch.without_modes(), observer.paused():
+            name, like = self._names.get(id(x), f"tensor{len(self.inputs)}"), torch.empty(x.shape, device="meta")
+            return self.stand_in(x.grad, f"{name}.grad", captured=like, gradient_of=x)
 
     def attribute(self, x: Traced, name: str) -> Any:
         """Gives an attribute that the user has set on an argument."""

@@ -16,6 +16,7 @@ from meshfuser._frontends.pytorch.backward import Backward
 from meshfuser._frontends.pytorch.geometry import Geometry
 from meshfuser._frontends.pytorch.layers.checkpoints import checkpointing, noting_checkpoints
 from meshfuser._frontends.pytorch.layers.repeats import Repeats
+from meshfuser._frontends.pytorch.optimizers import Steps
 from meshfuser._frontends.pytorch.recorder import Input, Recorder
 from meshfuser._frontends.pytorch.recording import recording
 from meshfuser._frontends.pytorch.results import Handover, Result, views_of_results
@@ -111,7 +112,7 @@ class Trace:
                 outputs, stored = self._call(function, structure, given, watch, wanted)
                 for x in [*outputs, *stored]:
                     recorder.traced(x)
-                given += [x.captured for x in recorder.inputs[len(given) :]]
+                given += [x.captured if x.gradient_of is None else x.traced for x in recorder.inputs[len(given) :]]
                 chosen, places = self._choose_results(outputs, stored, given, wanted)
             checks, differentiable = recorder.checks, tuple(x.requires_grad for x in self.results)
             stored_vals = set(map(recorder.read, stored))
@@ -186,6 +187,7 @@ class Trace:
                 Repeats(self._recorder, watch).intercepting() if self._makes_calls else nullcontext(),
                 noting_checkpoints(self._recorder) if self._makes_calls and wanted.gathers else nullcontext(),
                 checkpointing(self._recorder, wanted.recomputed),
+                Steps(self._recorder, watch).deferring(),
                 watch.running(),
             ):
                 returned = function(*arguments[0], **arguments[1])
@@ -237,7 +239,8 @@ class Trace:
         ]
         of_inputs = {x.traced.memory for x in recorder.inputs}
         plain = {i: recorder.traced(x) for i, (x, _) in enumerate(chosen) if not self.results[i].is_dtensor}
-        self.views = views_of_results({i: x for i, x in plain.items() if x.memory not in of_inputs and not x.is_local})
+        made = {i: x for i, x in plain.items() if x.memory not in of_inputs and not x.is_local}
+        self.views, self.made = views_of_results(made), list(made)
         return chosen, places
 
     def _placing(self, position: int, x: Traced, target: Any) -> dict[str, Any]:
