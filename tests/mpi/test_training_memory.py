@@ -10,7 +10,7 @@ import torch
 import meshfuser
 from meshfuser._comm.lending import lender
 from meshfuser._comm.world import world
-from support.models import batch, tiny, values
+from support.models import batch, held_share, tiny, values
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3)]
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
@@ -37,6 +37,7 @@ def test_logits_are_gathered_only_for_a_caller_that_reads_them(line, multidevice
     expected.loss.backward()
     outputs = [run(model) for _ in range(3)]
     outputs[0]["loss"].backward()
+    assert len(model.forward.whole._traces.values()) == 2  # that of the plan had no mask
     assert isinstance(outputs[0], type(expected)) and outputs[0][0] is outputs[0].loss
     torch.testing.assert_close(gradients(model), gradients(plain), **CLOSE)
 
@@ -104,3 +105,16 @@ def test_a_recomputed_layer_keeps_its_dropout_masks(line):
         model.gradient_checkpointing_enable()
     assert found[1][0] < found[0][0] / 2
     torch.testing.assert_close(found[1][1], found[0][1], **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:a training step is expected")
+@pytest.mark.parametrize("family", ["LlamaForCausalLM", pytest.param("GPT2LMHeadModel", marks=pytest.mark.slow)])
+def test_a_memory_limit_shards_the_sequence_and_recomputes_layers(line, family):
+    free, plain = pair(line, family, num_hidden_layers=4)
+    weights = sum(x.nbytes for x in plain.parameters()) * held_share(free)
+    model, _ = pair(line, family, {"memory_limit": 1.5 * weights}, num_hidden_layers=4)
+    run(plain).loss.backward()
+    assert saved_bytes(model) < 2 * (5 * 14 * 24 * 4 + 14 * 53 * 4)
+    torch.testing.assert_close(gradients(model), gradients(plain), **CLOSE)
+    plan = model.plan(**{name: x.to(model.device) for name, x in batch(model).items()})
+    assert [x.kind for x in plan.collectives].count("reduce_scatter") == 2 * 4

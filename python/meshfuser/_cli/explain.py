@@ -105,10 +105,15 @@ def _call_for(roles: tuple[Role, ...], names: list[str], memory_limit: float | N
     return f"meshfuser.parallelize({', '.join(arguments)})"
 
 
+def _savings(candidate: Candidate) -> str:
+    recomputing = f"; {candidate.recomputed} layers recomputed" if candidate.recomputed else ""
+    return "; sequence parallel" * candidate.shards_sequences + recomputing
+
+
 def _summary(candidate: Candidate, names: list[str]) -> str:
     roles = "; ".join(f"{name} {role.value}" for name, role in zip(names, candidate.roles, strict=True))
     figures = f"{_bytes(candidate.forecast.peak):>8} {candidate.forecast.seconds * 1e3:9.4g} ms"
-    return f"{figures}  {roles}{'; recomputed' * candidate.recomputes}"
+    return f"{figures}  {roles}{_savings(candidate)}"
 
 
 def explain_training(
@@ -133,9 +138,9 @@ def explain_training(
     for axis, role in enumerate(best.roles):
         where = "across hosts" if machine.spans_hosts(mesh.peers(0, [axis])) else "within a host"
         print(f"  {names[axis]} ({shape[axis]} ranks, {where}): {role.value}")
-    print(f"  Each replica passes a batch of {best.rows}{', and recomputes its layers' * best.recomputes}.")
+    print(f"  Each replica passes a batch of {best.rows}{_savings(best)}.")
     print(f"\nmesh = meshfuser.init_device_mesh({shape}, device={device!r}, mesh_dim_names={tuple(names)})")
-    print(f"model = {_call_for(best.roles, names, limit if best.recomputes else memory_limit)}")
+    print(f"model = {_call_for(best.roles, names, limit if best.recomputed else memory_limit)}")
 
     layouts = {pattern(key): best.layouts[key].describe(x.shape) for key, x in model.named_parameters()}
     print("\nlayouts (n@x is an axis of n that mesh axis x shares out; x is the last):")

@@ -33,6 +33,7 @@ class CallOptions:
     wrapper: CallWrapper | None = None  # is put around each library call
     model_arguments: int | None = None  # as in Arguments
     are_apart: bool = True  # likewise
+    shards_sequences: bool = False
     remotes: Remotes = Remotes()  # noqa: RUF009 (it is frozen)
 
 
@@ -163,6 +164,7 @@ def check_kinds(
         scalars=scalars,
         ranks=definition.ranks(arrivals.values()),
         remotes=options.remotes,
+        shards_sequences=options.shards_sequences,
         rank=rank,
         device=device,
         strides=list(map(strides, range(len(inputs)))),

@@ -38,6 +38,7 @@ class Arguments:
     scalars: Mapping[int, Number]  # by position, those that decide a shape
     ranks: Collection[int]  # all that take part
     remotes: Remotes
+    shards_sequences: bool
     rank: int
     device: torch.device
     strides: Sequence[Strides]
@@ -74,8 +75,8 @@ class Lowered:
 def lower(definition: Definition, arguments: Arguments) -> Lowered:
     """Generates source, but compiles and runs nothing."""
     device = backend(arguments.device)
-    bound = propagate(bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals, arguments.is_explicit))
-    sharded, annotated = decompose(bound, arguments.for_dtensors)
+    bound = bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals, arguments.is_explicit)
+    sharded, annotated = decompose(propagate(bound, arguments.shards_sequences), arguments.for_dtensors)
     local = localize(sharded, arguments.rank, arguments.strides, len(arguments.ranks) > 1, arguments.remotes)
     target = device.target
     kernel_dtypes = device.kernel_dtypes if arguments.fuses else ()

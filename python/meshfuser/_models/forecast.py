@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from meshfuser._frontends.pytorch.calls import remotes_of
 from meshfuser._frontends.pytorch.trace import Trace
 from meshfuser._ir.definition import Definition
 from meshfuser._ir.subgraphs import resized
-from meshfuser._lowering.fetching import Deliver, Fetch, Prefetch, Remotes, StoreOp
+from meshfuser._lowering.fetching import Deliver, Fetch, Prefetch, StoreOp
 from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._runtime.buffers import Ledger
 from meshfuser._runtime.instructions import Action, Listing
@@ -52,7 +52,7 @@ def _bytes(x: Tensor, layout: Layout) -> int:
 
 
 def _lowered(
-    definition: Definition, layouts: Sequence[Layout | None], remotes: Remotes, device: torch.device, rank: int
+    definition: Definition, layouts: Sequence[Layout | None], options: CallOptions, device: torch.device, rank: int
 ) -> Lowered:
     vals, placed = definition.fusion.inputs, [layout or Layout() for layout in layouts]
     shards = [
@@ -60,7 +60,7 @@ def _lowered(
         for val, layout in zip(vals, placed, strict=True)
     ]
     arrivals = tuple((position, layout) for position, layout in enumerate(placed) if layout.mesh)
-    options = CallOptions(tuple(tuple(val.shape) for val in vals), arrivals=arrivals, remotes=remotes)
+    options = replace(options, global_shapes=tuple(tuple(val.shape) for val in vals), arrivals=arrivals)
     return Executable(definition).plan(shards, options, device, rank)
 
 
@@ -111,6 +111,7 @@ def forecast(
     axes: Axes,
     device: torch.device,
     machine: Machine,
+    shards_sequences: bool,
 ) -> Forecast:
     """Takes a trace with the `sizes` of its symbols, and each parameter with its layout on the whole mesh.
 
@@ -121,8 +122,8 @@ def forecast(
         return resized(definition, sizes) if definition.symbols else definition
 
     rank, inputs, count = axes.replica.ranks[0], trace.inputs, len(trace.results)
-    definition = sized(trace.definition)
-    forward = _lowered(definition, [x.layout for x in inputs], remotes_of(inputs), device, rank)
+    options = CallOptions(remotes=remotes_of(inputs), shards_sequences=shards_sequences)
+    forward = _lowered(sized(trace.definition), [x.layout for x in inputs], options, device, rank)
     returned = forward.returned()
     candidates = [position for position, result in enumerate(trace.results) if result.requires_grad]
     loss = min(candidates, key=lambda position: math.prod(returned[position].shape))
@@ -131,10 +132,12 @@ def forecast(
     layouts = trace.to_save([x.layout for x in inputs], [val.layout for val in returned[count:]])
     layouts += [inputs[position].layout for position in trace.backward.written] + [None]
     remotes = remotes_of(saved, [inputs[key] if key >= 0 else None for key in results])
-    backward = _lowered(sized(definition), layouts, remotes, device, rank)
+    backward = _lowered(sized(definition), layouts, replace(options, remotes=remotes), device, rank)
 
-    by_id = {id(x): (x, layout) for x, layout in stored}
-    traffic = _StoreTraffic({x.entry.number: by_id[id(x.captured)] for x in inputs if x.entry}, axes, machine)
+    layout_of = {id(x): layout for x, layout in stored}
+    known = {x.entry.number: x.captured for x in inputs if x.entry and x.captured is not None}
+    parameters = {number: (x, layout_of.get(id(x), Layout(axes.mesh))) for number, x in known.items()}
+    traffic = _StoreTraffic(parameters, axes, machine)
     ledger = Ledger(traffic.held_after)
     outputs = ledger.run(_listing(forward))
     kept = trace.to_save([None] * len(inputs), outputs[count:])

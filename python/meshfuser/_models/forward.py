@@ -2,10 +2,10 @@
 
 import copy
 import functools
+import math
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -112,7 +112,7 @@ class CompiledModel(Compiled):
 class CompiledOrEager(CompiledModel):
     """One that falls back to eager mode for the kinds of call that cannot be traced."""
 
-    def __init__(self, function: Callable[..., Any], model: nn.Module, ranks: Ranks, budget: Budget | None) -> None:
+    def __init__(self, function: Callable[..., Any], model: nn.Module, ranks: Ranks, budget: Budget) -> None:
         super().__init__(function, model, ranks)
         self._budget = budget
         self._untraceable: dict[Hashable, str] = {}
@@ -120,8 +120,8 @@ class CompiledOrEager(CompiledModel):
 
     def prepare(self, args: Sequence[Any], kwargs: dict[str, Any], kept: Collection[int] = ()) -> Any:
         prepared = super().prepare(args, kwargs, kept)
-        while self._budget and not self._budget.admits(*prepared[:2]):
-            self._outputs = replace(self._outputs, recomputed=self._budget.recomputed)
+        while revised := self._budget.revised(self._outputs, *prepared[:2]):
+            self._outputs = revised
             self._forget()
             prepared = super().prepare(args, kwargs, kept)
         return prepared
@@ -152,7 +152,7 @@ class Forward:
         function: Callable[..., Any],
         mesh: DeviceMesh,
         data_axes: tuple[int, ...] = (),
-        memory_limit: float | None = None,
+        memory_limit: float = math.inf,
     ) -> None:
         self.model, self.function, self.mesh = model, function, mesh
         self.data_axes, self.memory_limit = data_axes, memory_limit
@@ -180,7 +180,7 @@ class Forward:
         return self._compiled(self.function)
 
     def _compiled(self, function: Callable[..., Any]) -> CompiledOrEager:
-        budget = None if self.memory_limit is None else Budget(self.model, self._axes, self.memory_limit)
+        budget = Budget(self.model, self._axes, self.memory_limit)
         return CompiledOrEager(function, self.model, self.ranks, budget)
 
     @functools.cached_property

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from meshfuser._base import _torch
 from meshfuser._comm.lending import Loan, lender
 from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
@@ -52,43 +53,51 @@ def _whole(sharded: Any, gather: Callable[[], Tensor]) -> Tensor:
     return whole
 
 
-def _reveal(output: Any) -> None:
+def _reveal(output: Any) -> Any:
     """Gives an output its logits, and with them its own class."""
     state = object.__getattribute__(output, "__dict__")
-    if _PENDING in state:
-        logits = state[_PENDING]()
-        del state[_PENDING]
-        object.__setattr__(output, "__class__", type(output).__bases__[0])
+    logits = state[_PENDING]() if _PENDING in state else None  # a new instance of the class has its own
+    state.pop(_PENDING, None)
+    object.__setattr__(output, "__class__", type(output).__bases__[1])
+    if logits is not None:
         output["logits"] = logits
+    return output
+
+
+class _Unread:
+    """Turns into the class of outputs that it is mixed into, as soon as anything could see the logits."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        """Keeps transformers from noting the class in a global, which every trace of a model has read."""
+        _torch.PYTREE_NODES[cls] = _torch.PYTREE_NODES[cls.__bases__[1]]
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(_reveal(self), name) if name in _REVEALING else object.__getattribute__(self, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.loss if isinstance(key, int | str) and key in (0, "loss") else _reveal(self)[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.loss if key == "loss" else _reveal(self).get(key, default)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        _reveal(self)[key] = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(_reveal(self), name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return _reveal(self) == other
+
+    def __repr__(self) -> str:
+        return repr(_reveal(self))
 
 
 @cache
-def _unread(kind: type[ModelOutput]) -> type:
-    """Makes a class of outputs that turn into a `kind` when anything could see their logits."""
-
-    def get_attribute(self: Any, name: str) -> Any:
-        if name in _REVEALING:
-            _reveal(self)
-        return object.__getattribute__(self, name)
-
-    def revealing(method: str, harmless: tuple[Any, ...] = ()) -> Callable[..., Any]:
-        def call(self: Any, *args: Any) -> Any:
-            if not (args and isinstance(args[0], str) and args[0] in harmless):
-                _reveal(self)
-            return getattr(kind, method)(self, *args)
-
-        return call
-
-    def get_item(self: Any, key: Any) -> Any:
-        if isinstance(key, int | str) and key in (0, "loss"):
-            return dict.__getitem__(self, "loss")
-        _reveal(self)
-        return kind.__getitem__(self, key)
-
-    methods = {name: revealing(name, ("loss",)) for name in ("get", "__setitem__", "__setattr__")}
-    methods |= {name: revealing(name) for name in ("__eq__", "__ne__", "__repr__", "__or__", "__ror__")}
-    methods |= {"__getattribute__": get_attribute, "__getitem__": get_item}
-    return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})
+def _unread(kind: type) -> type:
+    return type(kind.__name__, (_Unread, kind), {"__module__": kind.__module__})
 
 
 class Logits:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +33,7 @@ from meshfuser._models.planning import (
     traced,
 )
 from meshfuser._models.sharded import as_sharded
-from meshfuser._models.spec import MARK, Spec, alike_on_all_ranks, from_first_rank, spec_of
+from meshfuser._models.spec import MARK, Spec, alike_on_all_ranks, from_first_rank, largest_of_all_ranks, spec_of
 from meshfuser._runtime.memory import allocator
 from meshfuser._search.choose import Pin
 from meshfuser._search.costs import MACHINES
@@ -144,7 +145,7 @@ def _make_buffers(model: Any, mesh: DeviceMesh) -> None:
             hugging_face.initialize(model, module)  # the parameters are still on the meta device, so this costs nothing
 
 
-def _replace_methods(model: Any, mesh: DeviceMesh, data_axes: tuple[int, ...], memory_limit: float | None) -> None:
+def _replace_methods(model: Any, mesh: DeviceMesh, data_axes: tuple[int, ...], memory_limit: float) -> None:
     """They become attributes of the instance, whose class stays what it was."""
     methods: dict[str, Any] = {}
     if is_hugging_face(model):
@@ -162,6 +163,14 @@ def _replace_methods(model: Any, mesh: DeviceMesh, data_axes: tuple[int, ...], m
         methods["no_sync"] = methods["forward"].no_sync
     vars(model).update(methods | {MARK: methods["forward"]})
     methods["forward"].note_parameters()
+
+
+def _least(memory_limit: float | None, mesh: DeviceMesh) -> float:
+    """Gives the lowest of the ranks' limits, since those of a replica must save memory in the same way."""
+    limit = math.inf if memory_limit is None else float(memory_limit)
+    if not world().group(dtensors.mesh_of(mesh).ranks):
+        return limit
+    return -largest_of_all_ranks(torch.tensor(-limit, dtype=torch.float64, device="cpu"), mesh).item()
 
 
 def parallelize(
@@ -198,7 +207,7 @@ def parallelize(
         axes = Axes(dtensors.mesh_of(mesh), named_axes(mesh, data_parallel), world().rank)
         layouts = _layouts(model, mesh, axes, plan, example_inputs, memory_limit)
         agreed += ["parallelizes a model", checkpoint.summary if checkpoint else "loads no weights"]
-        agreed.append(f"has the data-parallel axes {list(axes.data)} and the memory limit {memory_limit}")
+        agreed.append(f"has the data-parallel axes {list(axes.data)}")
         agreed += [
             f"has {name} as {x.dtype} {layouts.get(id(x), Layout()).describe(x.shape)}{', with no values' * x.is_meta}"
             for name, x in [*model.named_parameters(), *model.named_buffers()]
@@ -210,6 +219,6 @@ def parallelize(
     if checkpoint:
         with failures.together(ranks):
             checkpoint.fill(model)
-    _replace_methods(model, mesh, axes.data, memory_limit)
+    _replace_methods(model, mesh, axes.data, _least(memory_limit, mesh))
     wrappers.allow_wrapping(model)
     return model

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,7 @@ from meshfuser._compiler.dtensors import OwnSpec
 from meshfuser._core import DeviceMesh, Layout
 from meshfuser._frontends.pytorch.stores import Entry
 from meshfuser._frontends.pytorch.trace import Outputs
+from meshfuser._models.budget import revised
 from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._models.data_parallel.members import bucket_of, layers
 from meshfuser._models.forecast import Forecast, forecast
@@ -33,7 +34,8 @@ class Role(Enum):
 class Candidate:
     roles: tuple[Role, ...]
     rows: int  # of one replica's batch
-    recomputes: bool
+    shards_sequences: bool
+    recomputed: int  # layers
     layouts: dict[str, Layout]
     forecast: Forecast
 
@@ -72,7 +74,7 @@ def _assignments(shape: Sequence[int]) -> Iterator[tuple[Role, ...]]:
 def candidates(
     model: nn.Module, mesh: DeviceMesh, device: str, batch: int, tokens: int, memory_limit: float | None
 ) -> list[Candidate]:
-    """Lists the assignments, the best first: the fastest of those that fit, with no recomputing if that is enough."""
+    """Lists the assignments, the best first: the fastest of those that fit into memory."""
     machine, named = MACHINES[device], dict(model.named_parameters())
     limit = machine.capacity if memory_limit is None else memory_limit
 
@@ -84,26 +86,24 @@ def candidates(
         layouts = input_layouts(model, trace, axes.replica, machine, {}, None)
         return {id(x.captured): layout for x, layout in zip(trace.inputs, layouts, strict=True)}
 
-    def planned(roles: tuple[Role, ...], recomputes: bool) -> Candidate:
+    def planned(roles: tuple[Role, ...]) -> Candidate:
         axes = Axes(mesh, tuple(axis for axis, role in enumerate(roles) if role is not Role.TENSOR), 0)
         pins = dict.fromkeys(axis for axis, role in enumerate(roles) if role is Role.REPLICATED)
         working, rows = working_layouts(axes), -(-batch // axes.replica_count)
         stored = {id(x): axes.stored(x.shape, working.get(id(x), Layout()), pins) for x in named.values()}
         store: Any = _Outline(model, axes, stored)
-        recomputed = frozenset(map(id, layers(model).values() if recomputes else ()))
-        with torch.enable_grad():
-            outputs = Outputs(gathers=True, store=store, recomputed=recomputed)
-            trace = traced_as_it_is(model, _example(model, rows, tokens), outputs)
-        parameters = [(x, stored[id(x)]) for x in named.values()]
-        found = forecast(trace, (), parameters, axes, torch.device(device), machine)
-        return Candidate(roles, rows, recomputes, {name: stored[id(x)] for name, x in named.items()}, found)
-
-    def fitted(roles: tuple[Role, ...]) -> Candidate:
-        plain = planned(roles, recomputes=False)
-        may_fit = plain.forecast.weights + plain.forecast.moments < limit
-        return planned(roles, recomputes=True) if may_fit and plain.forecast.peak > limit else plain
+        outputs, parameters = Outputs(gathers=True, store=store), [(x, stored[id(x)]) for x in named.values()]
+        while True:
+            with torch.enable_grad():
+                trace = traced_as_it_is(model, _example(model, rows, tokens), outputs)
+            predict = cache(partial(forecast, trace, (), parameters, axes, torch.device(device), machine))
+            found = predict(outputs.shards_sequences)
+            if found.weights + found.moments > limit or not (better := revised(outputs, predict, limit, model, axes)):
+                layouts = {name: stored[id(x)] for name, x in named.items()}
+                return Candidate(roles, rows, outputs.shards_sequences, len(outputs.recomputed), layouts, found)
+            outputs = better
 
     def merit(x: Candidate) -> tuple[float, float, int]:
         return max(x.forecast.peak, limit), float(f"{x.forecast.seconds:.2g}"), x.forecast.peak
 
-    return sorted(map(fitted, _assignments(mesh.shape)), key=merit)
+    return sorted(map(planned, _assignments(mesh.shape)), key=merit)

@@ -35,6 +35,7 @@ class Bound:
     is_from_torch: bool = False
     is_explicit: bool = False  # nothing moves until an op needs it to
     bodies: dict[Expr, "Bound"] = field(default_factory=dict)  # of its calls, for the layouts that those are given
+    shards_sequences: bool = False  # activations that would be replicated after a matmul's sum are cut instead
     keeps_partials: bool = False  # a result may have to be Partial, so reductions stay pending at any cost
 
 

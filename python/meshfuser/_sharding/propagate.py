@@ -12,6 +12,7 @@ from meshfuser._core import Cut, DeviceMesh, Expr, Layout, Replicate, Val
 from meshfuser._ir.call import Call
 from meshfuser._ir.op import Division, Placement
 from meshfuser._ops.matmul import Contraction
+from meshfuser._ops.views import Reshape
 from meshfuser._sharding.bind import Bound, bind
 
 Divisions = dict[int, Division]  # by mesh axis
@@ -133,7 +134,8 @@ class _Bodies:
                 return body
         shapes = [val.shape for val in op.body.fusion.inputs]
         arrivals = {position: layout for position, layout in enumerate(layouts) if layout.mesh}
-        self._known[op].append((layouts, propagate(bind(op.body, shapes, {}, arrivals, is_body=True))))
+        body = propagate(bind(op.body, shapes, {}, arrivals, is_body=True), self._bound.shards_sequences)
+        self._known[op].append((layouts, body))
         return self._known[op][-1][1]
 
     def forward(self, expr: Expr) -> None:
@@ -145,6 +147,19 @@ class _Bodies:
         for val, inner, alias in zip(expr.outputs, body.fusion.outputs, body.fusion.aliases, strict=True):
             val.layout = (alias or inner).layout
             self._bound.fixed.add(val)
+
+
+def _shard_sequence(bound: Bound, reshape: Expr) -> None:
+    """Cuts the tokens of a row-parallel linear's `[batch, tokens, width]`, which is sequence parallelism.
+
+    Its all-reduce becomes a reduce-scatter. The residual stream and the norms then stay cut until a weight's cut wins.
+    """
+    (flat,), (val,) = reshape.inputs[:1], reshape.outputs
+    if val.ndim == 3 and flat.definition and isinstance(flat.definition.call.op, Contraction):
+        for axis in list(bound.reductions.get(flat.definition, ()))[:1]:
+            block = -(-val.shape[1] // flat.layout.mesh.shape[axis])
+            if val.shape[1] > 1:
+                _offer(bound, val, flat, {axis: Cut(1, [], block, "sequence parallelism")})
 
 
 def _forward(bound: Bound, policy: AsAnnotated, bodies: _Bodies, exprs: Iterable[Expr]) -> None:
@@ -163,6 +178,8 @@ def _forward(bound: Bound, policy: AsAnnotated, bodies: _Bodies, exprs: Iterable
             for position, result in results:
                 offered = {axis: division.results[position] for axis, division in options.items()}
                 _offer(bound, result, reference, offered)
+        if bound.shards_sequences and isinstance(expr.call.op, Reshape) and results:
+            _shard_sequence(bound, expr)
 
 
 def _backward(bound: Bound, policy: AsAnnotated, exprs: Iterable[Expr]) -> None:
@@ -186,7 +203,8 @@ def _backward(bound: Bound, policy: AsAnnotated, exprs: Iterable[Expr]) -> None:
                 _offer(bound, operand, results[position], policy.passed_back(operand, wanted))
 
 
-def propagate(bound: Bound) -> Bound:
+def propagate(bound: Bound, shards_sequences: bool = False) -> Bound:
+    bound.shards_sequences = shards_sequences
     exprs, policy, bodies = bound.fusion.live_exprs(), _policy(bound), _Bodies(bound)
     _forward(bound, policy, bodies, exprs)
     _backward(bound, policy, reversed(exprs))

@@ -142,7 +142,11 @@ class CompiledTrace:
         _, self._captured_key = unwrapped(self.captured)
         arguments = len(trace.inputs) - len(self.captured) if is_model else None
         self.options = CallOptions(
-            device=self.device, is_explicit=is_explicit, model_arguments=arguments, remotes=remotes_of(trace.inputs)
+            device=self.device,
+            is_explicit=is_explicit,
+            model_arguments=arguments,
+            remotes=remotes_of(trace.inputs),
+            shards_sequences=trace.shards_sequences,
         )
         self.forward = Executable(trace.definition)
         self.sized = Template(([x.layout for x in trace.inputs], trace.results, trace.views))
@@ -321,8 +325,8 @@ class CompiledCall:
         arrivals = _arrivals([*trace.to_save(self._layouts, kept), *layouts])
         saved = trace.to_save(trace.inputs, [None] * len(kept))
         remotes = remotes_of(saved, [trace.inputs[key] if key >= 0 else None for key in results])
-        options = CallOptions(
-            device=self._device, arrivals=arrivals, is_explicit=is_explicit, symbol_values=sizes, remotes=remotes
+        options = replace(
+            self._options, arrivals=arrivals, is_explicit=is_explicit, model_arguments=None, remotes=remotes
         )
         runnable = executable.compile(_with_placeholders(shards, saved), options)
         wrappers = _wrappers(trace, runnable, self._device, list(results.values()))

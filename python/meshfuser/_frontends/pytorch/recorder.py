@@ -18,7 +18,6 @@ from meshfuser._compiler.executable import Executable
 from meshfuser._core import Layout, Symbols, Val
 from meshfuser._frontends.pytorch import aliasing
 from meshfuser._frontends.pytorch.aten import DECOMPOSITIONS, RULES, Context, data_type, foreign
-from meshfuser._frontends.pytorch.aten.losses import LOSS_DECOMPOSITIONS
 from meshfuser._frontends.pytorch.builder import Builder
 from meshfuser._frontends.pytorch.constants import KnownNumber, computed
 from meshfuser._frontends.pytorch.geometry import Geometry, replaced
@@ -32,7 +31,6 @@ from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable, mes
 from meshfuser._ir.subgraphs import between, extract
 
 aten = torch.ops.aten
-DECOMPOSITIONS.update(LOSS_DECOMPOSITIONS)
 _COMPUTE_IN_TYPE_OF_OUT = "sum", "nansum", "prod", "mean", "cumsum", "cumprod"
 
 

@@ -46,6 +46,7 @@ class Outputs:
     mesh: DeviceMesh | None = None  # that which they are whole on, if no input has one
     store: ParameterStore | None = None  # it has the function's parameters, and takes their gradients
     recomputed: frozenset[int] = frozenset()  # the ids of the modules whose activations are not saved
+    shards_sequences: bool = False
 
 
 def _is_free(placements: Any) -> bool:
@@ -98,6 +99,7 @@ class Trace:
     ) -> None:
         """With `symbols` come the arguments' `geometries` in terms of those. It `makes_calls` of layers that repeat."""
         self._recorder = recorder = Recorder(names, symbols, wanted.store)
+        self.shards_sequences = wanted.shards_sequences
         self.symbols, self._geometries = symbols, geometries
         self._makes_calls = makes_calls and watched is not None
         if wanted.mesh:

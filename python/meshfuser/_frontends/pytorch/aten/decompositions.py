@@ -11,6 +11,7 @@ from meshfuser._base import _torch
 from meshfuser._base.dtypes import DATA_TYPE, converted
 from meshfuser._frontends.pytorch.aten.batching import solves_for_vectors
 from meshfuser._frontends.pytorch.aten.lists import LIST_DECOMPOSITIONS
+from meshfuser._frontends.pytorch.aten.losses import LOSS_DECOMPOSITIONS
 from meshfuser._frontends.pytorch.structures import mapped
 
 aten = torch.ops.aten
@@ -39,7 +40,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 }
 # These two views only set a flag, which no kernel would see.
 DECOMPOSITIONS |= {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
-DECOMPOSITIONS |= LIST_DECOMPOSITIONS
+DECOMPOSITIONS |= LIST_DECOMPOSITIONS | LOSS_DECOMPOSITIONS
 
 
 def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> list[Tensor]:

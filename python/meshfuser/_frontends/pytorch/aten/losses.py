@@ -1,5 +1,6 @@
 """Writes the backward of cross entropy as pointwise ops, so that no rank works on more than its own classes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def _log_softmax_backward(gradient: Tensor, output: Tensor, dim: int, dtype: tor
     return gradient - output.exp() * sums
 
 
-LOSS_DECOMPOSITIONS = {
+LOSS_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.nll_loss_backward.default: _nll_backward,
     aten._log_softmax_backward_data.default: _log_softmax_backward,
 }
