@@ -72,6 +72,7 @@ def test_killed_under_mpirun_and_resumed_on_another_mesh_under_torchrun(finetune
     done = run(*MESHFUSER, "run", "-n", 4, script(tmp_path, killed), *common, check=False)
     assert done.returncode and sorted(os.listdir(output)) == ["checkpoint-2", "checkpoint-4"], done.stderr
 
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 1, "--rdzv-backend", "c10d"]
+    torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     run(*torchrun, "--nproc-per-node", 2, ROOT / "examples/finetune.py", *common, "--mesh", "2x1", "--resume")
     assert len(losses(output)) == 12 and losses(output) == pytest.approx(losses(tmp_path / "alone"), rel=1e-4)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import io
 import os
 from unittest import mock
 
@@ -61,7 +60,7 @@ def arguments(folder, device, kind=transformers.TrainingArguments, **options):
 @contextlib.contextmanager
 def alone():
     """Lets a Trainer that is made and run within take this rank for the only one."""
-    with mock.patch.dict(os.environ), contextlib.redirect_stdout(io.StringIO()):
+    with mock.patch.dict(os.environ), mock.patch("torch.distributed.is_initialized", return_value=False):
         for name in LAUNCHERS:
             os.environ.pop(name, None)
         yield

@@ -11,8 +11,8 @@ from meshfuser._models.imports import when_imported
 from meshfuser._models.sharded import running_a_model
 from meshfuser._models.spec import MARK, model_mesh, spec_of
 
-# Gives a module the methods of a sharded model, on the mesh of the `Forward` that comes second.
-ReplaceMethods = Callable[[nn.Module, Any], None]
+# Gives a module the methods of a sharded model. It also takes a mesh, its data-parallel axes and a memory limit.
+ReplaceMethods = Callable[[nn.Module, Any, tuple[int, ...], float | None], None]
 
 
 def _note_lost_tie(model: Any) -> None:
@@ -29,7 +29,7 @@ def _unload(tuner: Any, forward: Any, replace_methods: ReplaceMethods, /, *args:
     model = type(tuner)._unload_and_optionally_merge(tuner, *args, **kwargs)
     _note_lost_tie(model)
     if MARK not in vars(model):
-        replace_methods(model, forward)
+        replace_methods(model, forward.mesh, forward.data_axes, forward.memory_limit)
     return model
 
 

@@ -28,17 +28,19 @@ def _emptied(batch: Any) -> dict[str, Any]:
 class ShardedTrainer(SavingTrainer):
     """Stands between a user's subclass and Trainer, so the user's methods still come first."""
 
+    current_flos: float
+    gather_function: Callable[..., Any]
     _device: torch.device
     _weights: deque[float]  # for the losses of the batches that have been fetched
     _is_filler = False  # the latest batch only filled a round
 
     @property
     def args(self) -> Any:
-        return vars(self)["args"]
+        return self.__dict__["args"]
 
     @args.setter
     def args(self, args: Any) -> None:
-        vars(self)["args"] = arguments.on_mesh(args, self._replicas, self._device)
+        self.__dict__["args"] = arguments.on_mesh(args, self._replicas, self._device)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -118,6 +120,8 @@ class ShardedTrainer(SavingTrainer):
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Gives each batch the loss that it has in one process, whatever the other replicas have beside it."""
         self._replicas.share_random_state()
+        if self.gather_function == self.accelerator.gather:  # Seq2SeqTrainer's choice, which would keep fillers
+            self.gather_function = self.accelerator.gather_for_metrics
         averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
         try:
             output = super().evaluation_loop(dataloader, *args, **kwargs)
@@ -169,7 +173,7 @@ def convert(trainer: Any, model: nn.Module, args: Any) -> Any:
         )
     forward = _forward_of(model)
     replicas = Replicas(forward.mesh, forward.data_axes)
-    device = next(x for x in forward.model.parameters()).device
+    device = next(forward.model.parameters()).device
     with failures.together(replicas.ranks) as agreed:
         args = TrainingArguments("tmp_trainer") if args is None else args
         arguments.check(args, replicas)

@@ -13,6 +13,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from meshfuser._base import _torch
 from meshfuser._comm import failures
+from meshfuser._comm.world import world
 from meshfuser._models import checkpoints, hugging_face
 from meshfuser._models.sharded import as_sharded
 from meshfuser._models.spec import MARK, spec_of
@@ -67,20 +68,20 @@ class SavingTrainer(Trainer):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         folder = self.args.output_dir if output_dir is None else output_dir
         model = self._plain_model()
-        if hugging_face.has_adapters(model) or hugging_face.is_pretrained_model(model):
-            if not self._saves_weights_later:
-                checkpoints.save_pretrained(model, folder, state_dict=state_dict)
-        elif state_dict is not None:
-            raise RuntimeError(f"a sharded {type(model).__name__} is saved whole. Leave out state_dict=")
-        elif not self._saves_weights_later:
+        if self.args.should_save:
+            os.makedirs(folder, exist_ok=True)
+            processor = self.processing_class
+            if processor is not None or (processor := getattr(self.data_collator, "tokenizer", None)) is not None:
+                processor.save_pretrained(folder)
+            torch.save(self.args, Path(folder, TRAINING_ARGS_NAME))
+        if self._saves_weights_later and state_dict is None:
+            world().barrier()  # every rank is about to look for the folder
+        elif hugging_face.has_adapters(model) or hugging_face.is_pretrained_model(model):
+            checkpoints.save_pretrained(model, folder, state_dict=state_dict)
+        elif state_dict is None:
             checkpoints.save(model, folder)
-        with failures.together(self._replicas.ranks):
-            if self.args.should_save:
-                os.makedirs(folder, exist_ok=True)
-                processor = self.processing_class
-                if processor is not None or (processor := getattr(self.data_collator, "tokenizer", None)) is not None:
-                    processor.save_pretrained(folder)
-                torch.save(self.args, Path(folder, TRAINING_ARGS_NAME))
+        else:
+            raise RuntimeError(f"a sharded {type(model).__name__} is saved whole. Leave out state_dict=")
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         # A save with the optimizer writes the weights too.
