@@ -216,6 +216,7 @@ def test_the_best_model_is_kept_and_loaded(trained, folder, tmp_path, replicas, 
     assert_same_training(ours, theirs)
     assert ours.state.best_global_step == theirs.state.best_global_step < 3
     assert sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path))
+    world().barrier()
     ours.save_model(folder / "final")
     assert_same_parameters(type(theirs.model).from_pretrained(folder / "final"), ours.model, 0)
     assert type(torch.load(folder / "final/training_args.bin", weights_only=False)) is transformers.TrainingArguments

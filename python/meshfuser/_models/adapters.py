@@ -39,15 +39,10 @@ def follow_unloading(model: Any, forward: Any, replace_methods: ReplaceMethods) 
         vars(tuner)["_unload_and_optionally_merge"] = functools.partial(_unload, tuner, forward, replace_methods)
 
 
-def _extend_tuners(module: Any) -> None:
-    inject = module.BaseTuner.inject_adapter
-
-    @functools.wraps(inject)
-    def inject_whole(*args: Any, **kwargs: Any) -> Any:
-        with running_a_model():  # on a mesh axis named "tp", PEFT would size an adapter for a DTensor's shard
-            return inject(*args, **kwargs)
-
-    module.BaseTuner.inject_adapter = inject_whole
+def _hide_shards(owner: Any, name: str) -> None:
+    """Makes a function of PEFT's take sharded parameters for whole tensors, which they act as, and not for DTensors."""
+    if function := getattr(owner, name, None):
+        setattr(owner, name, running_a_model()(function))
 
 
 def _extend_models(replace_methods: ReplaceMethods, module: Any) -> None:
@@ -67,5 +62,7 @@ def _extend_models(replace_methods: ReplaceMethods, module: Any) -> None:
 
 @functools.cache
 def install(replace_methods: ReplaceMethods) -> None:
-    when_imported("peft.tuners.tuners_utils", _extend_tuners)
+    # The first would size an adapter for a shard, on a mesh axis named "tp". The second would cut by placements.
+    when_imported("peft.tuners.tuners_utils", lambda module: _hide_shards(module.BaseTuner, "inject_adapter"))
+    when_imported("peft.utils.save_and_load", lambda module: _hide_shards(module, "_reshard_dtensor_values_for_load"))
     when_imported("peft.peft_model", functools.partial(_extend_models, replace_methods))

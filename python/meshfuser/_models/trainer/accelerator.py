@@ -71,6 +71,11 @@ class ShardedAccelerator(Accelerator):
             lambda x: torch.cat(self.replicas.tensors(torch.atleast_1d(x))), tensor, error_on_other_type=True
         )
 
+    def gather_without_fillers(self, tensor: Any) -> Any:
+        sizes = self.batch_sizes()
+        end = 0 if sizes and not sizes[self.process_index] else None
+        return self.gather(recursively_apply(lambda x: torch.atleast_1d(x)[:end], tensor))
+
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Gathers a value for each sample, and leaves out those that only filled the last round."""
         sizes = self.batch_sizes() if self.gradient_state.end_of_dataloader else None

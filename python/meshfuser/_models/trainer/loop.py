@@ -121,7 +121,7 @@ class ShardedTrainer(SavingTrainer):
         """Gives each batch the loss that it has in one process, whatever the other replicas have beside it."""
         self._replicas.share_random_state()
         if self.gather_function == self.accelerator.gather:  # Seq2SeqTrainer's choice, which would keep fillers
-            self.gather_function = self.accelerator.gather_for_metrics
+            self.gather_function = self.accelerator.gather_without_fillers
         averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
         try:
             output = super().evaluation_loop(dataloader, *args, **kwargs)
