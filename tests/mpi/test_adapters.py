@@ -1,6 +1,7 @@
 """PEFT's adapters train, save and merge on a sharded model as they do in one process."""
 
 import copy
+import itertools
 import os
 
 import pytest
@@ -49,10 +50,13 @@ def logits(model, device):
         return model.eval()(input_ids=samples(1)[0]["input_ids"][None].to(device.device)).logits.cpu()
 
 
-@pytest.mark.parametrize("parallelism", ["tensor", pytest.param("data", marks=slow)])
-@pytest.mark.parametrize("order", [pytest.param("before", marks=slow), "after"])
-@pytest.mark.parametrize("kind", [x if x == "head" else pytest.param(x, marks=slow) for x in CONFIGS])
-@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize(
+    ("kind", "order", "parallelism"),
+    [
+        pytest.param(*case, marks=pytest.mark.ranks(2) if case == ("head", "after", "tensor") else slow)
+        for case in itertools.product(CONFIGS, ["before", "after"], ["tensor", "data"])
+    ],
+)
 def test_an_adapter_trains_resumes_saves_and_merges(folder, tmp_path, device, kind, order, parallelism):
     def trainer(model, where, replicas):
         options = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}

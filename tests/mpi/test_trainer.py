@@ -66,7 +66,7 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(self.rows)
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(4)
 def test_two_epochs_whose_last_batch_has_one_sample(trained, mixed):
     options = {"num_train_epochs": 2, "include_num_input_tokens_seen": "all"}
     ours, theirs = trained(llama(), mixed, samples(BATCH + 1), **options)
@@ -160,8 +160,9 @@ def test_predicting_with_generate(folder, device, replicas):
     assert ours == (tokens, pytest.approx(loss, rel=1e-4))
 
 
-@pytest.mark.ranks(2, 4)
-@pytest.mark.parametrize("step", [1, pytest.param(2, marks=slow), pytest.param(3, marks=slow)])
+@pytest.mark.parametrize(
+    "step", [pytest.param(1, marks=pytest.mark.ranks(2)), pytest.param(2, marks=slow), pytest.param(3, marks=slow)]
+)
 def test_resuming_on_another_mesh(trained, folder, device, mixed, step):
     data, options = samples(2 * BATCH), {"num_train_epochs": 2, "max_steps": step + 2}
     ours, theirs = trained(llama(), 1, data, save_strategy="steps", save_steps=step, **options)

@@ -8,7 +8,7 @@ from torch import nn
 
 from meshfuser._models import checkpoints, hugging_face
 from meshfuser._models.imports import when_imported
-from meshfuser._models.sharded import running_a_model
+from meshfuser._models.sharded import hiding_shards
 from meshfuser._models.spec import MARK, model_mesh, spec_of
 
 # Gives a module the methods of a sharded model. It also takes a mesh, its data-parallel axes and a memory limit.
@@ -42,7 +42,7 @@ def follow_unloading(model: Any, forward: Any, replace_methods: ReplaceMethods) 
 def _hide_shards(owner: Any, name: str) -> None:
     """Makes a function of PEFT's take sharded parameters for whole tensors, which they act as, and not for DTensors."""
     if function := getattr(owner, name, None):
-        setattr(owner, name, running_a_model()(function))
+        setattr(owner, name, hiding_shards()(function))
 
 
 def _extend_models(replace_methods: ReplaceMethods, module: Any) -> None:

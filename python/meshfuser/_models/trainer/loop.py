@@ -12,7 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 from meshfuser._comm import failures
 from meshfuser._comm.world import world
-from meshfuser._models.sharded import running_a_model
+from meshfuser._models.sharded import hiding_shards
 from meshfuser._models.spec import MARK
 from meshfuser._models.trainer import arguments
 from meshfuser._models.trainer.accelerator import ShardedAccelerator
@@ -60,7 +60,7 @@ class ShardedTrainer(SavingTrainer):
         """Does nothing, since the model is on its mesh."""
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        with running_a_model():  # Trainer would give DTensors groups of their own, which then depend on the mesh
+        with hiding_shards():  # Trainer would give DTensors groups of their own, which then depend on the mesh
             return super().create_optimizer(*args, **kwargs)
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
