@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, default_data_collator
 
 import meshfuser
 
@@ -80,7 +80,7 @@ def train(model, tokenizer, samples, options):
         save_total_limit=2,
         dataloader_pin_memory=options.device == "cuda",
     )
-    trainer = Trainer(model, arguments, train_dataset=samples, processing_class=tokenizer)
+    trainer = Trainer(model, arguments, default_data_collator, samples, processing_class=tokenizer)
     trainer.train(resume_from_checkpoint=options.resume)
     trainer.save_model()
     trainer.save_state()

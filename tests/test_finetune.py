@@ -76,3 +76,26 @@ def test_killed_under_mpirun_and_resumed_on_another_mesh_under_torchrun(finetune
     torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     run(*torchrun, "--nproc-per-node", 2, ROOT / "examples/finetune.py", *common, "--mesh", "2x1", "--resume")
     assert len(losses(output)) == 12 and losses(output) == pytest.approx(losses(tmp_path / "alone"), rel=1e-4)
+
+
+@needs_mpirun
+@pytest.mark.slow
+def test_trainer_is_imported_only_by_those_who_use_it(finetune, tmp_path):
+    """The script also leaves out use_cpu, so that on a CPU accelerate takes each rank for the only one."""
+    text = f"""
+        import sys, torch, transformers, meshfuser
+
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        mesh = meshfuser.init_device_mesh((-1,), device=device, mesh_dim_names=["dp"])
+        config = transformers.LlamaConfig(
+            vocab_size=32, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+        )
+        model = meshfuser.parallelize(transformers.LlamaForCausalLM(config), mesh, data_parallel="dp")
+        assert "transformers.trainer" not in sys.modules and "peft" not in sys.modules
+
+        args = transformers.TrainingArguments({str(tmp_path / "out")!r}, per_device_train_batch_size=2)
+        data = [dict(input_ids=row, labels=row) for row in torch.arange(32).view(8, 4)]
+        assert transformers.Trainer(model, args, train_dataset=data).train().global_step == 3 * 2
+    """
+    run(*MESHFUSER, "run", "-n", 2, script(tmp_path, text))
+    assert os.listdir(tmp_path / "out") == ["checkpoint-6"]

@@ -1,5 +1,6 @@
 """transformers' Trainer gives on a sharded model what it gives in one process on the same batches."""
 
+import functools
 import os
 
 import numpy
@@ -83,6 +84,8 @@ def test_two_epochs_whose_last_batch_has_one_sample(trained, mixed):
         {"optim": "sgd", "max_grad_norm": 0},
         {"label_smoothing_factor": 0.1},
         {"dataloader_drop_last": True},
+        {"train_sampling_strategy": "sequential"},
+        {"optim": "adafactor"},
         {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
     ],
     ids=lambda options: next(iter(options)),
@@ -144,6 +147,39 @@ def test_evaluating_and_predicting(folder, device, mixed, count, wrap):
         theirs = results(llama())
     for got, expected in zip(ours, theirs, strict=True):
         numpy.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4, strict=True)
+
+
+@slow
+def test_padded_batches_and_metrics_by_batch(trained, replicas):
+    def collate(rows):
+        pad = functools.partial(torch.nn.utils.rnn.pad_sequence, [x["input_ids"] for x in rows], batch_first=True)
+        return {"input_ids": pad(), "attention_mask": (pad() > 0).long(), "labels": pad(padding_value=-100)}
+
+    def count_labels(prediction, compute_result):
+        seen.append(int((prediction.label_ids != -100).sum()))
+        if compute_result:
+            totals.append(sum(seen))
+            seen.clear()
+        return {}
+
+    seen, totals = [], []
+    data = [{"input_ids": x["input_ids"][: 2 + i % 5]} for i, x in enumerate(samples(BATCH + 5))]
+    extras = {"data_collator": collate, "compute_metrics": count_labels, "eval_dataset": data}
+    options = {"num_train_epochs": 1, "eval_strategy": "steps", "batch_eval_metrics": True}
+    assert_same_training(*trained(llama(), replicas, data, extras=extras, **options))
+    assert totals == [sum(len(x["input_ids"]) for x in data)] * 4
+
+
+@slow
+def test_a_failure_of_one_ranks_dataset_raises_on_all(folder, device, replicas):
+    def collate(rows):
+        if world().rank == world().size - 1:
+            raise RuntimeError("a damaged sample")
+        return transformers.default_data_collator(rows)
+
+    trainer = transformers.Trainer(sharded(llama(), replicas, device), arguments(folder, device), collate, samples(99))
+    with pytest.raises(RuntimeError, match="a damaged sample"):
+        trainer.train()
 
 
 @slow
