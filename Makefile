@@ -142,6 +142,7 @@ bench: build
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/meshfuser run -n 2 benchmarks/shapes.py
 	$(BIN)/python benchmarks/starting.py
+	$(BIN)/python benchmarks/training.py
 
 lint: build
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ import torch
 import meshfuser
 from meshfuser._comm.lending import lender
 from meshfuser._comm.world import world
-from support.models import batch, held_share, tiny, values
+from support.models import batch, tiny, values
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3)]
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
@@ -67,7 +67,7 @@ def test_logits_that_are_read_late_have_their_values_and_gradients(line, read):
     torch.testing.assert_close(got, expected, **CLOSE)
 
 
-def saved_bytes(model):
+def saved_bytes(model, **inputs):
     """Runs a step, and counts what it saves besides parameters."""
     sizes, parameters = [], set(map(id, model.parameters()))
 
@@ -76,7 +76,7 @@ def saved_bytes(model):
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
-        loss = run(model).loss
+        loss = (model(**inputs) if inputs else run(model)).loss
     model.zero_grad()
     loss.backward()
     return sum(sizes)
@@ -110,11 +110,10 @@ def test_a_recomputed_layer_keeps_its_dropout_masks(line):
 @pytest.mark.filterwarnings("ignore:a training step is expected")
 @pytest.mark.parametrize("family", ["LlamaForCausalLM", pytest.param("GPT2LMHeadModel", marks=pytest.mark.slow)])
 def test_a_memory_limit_shards_the_sequence_and_recomputes_layers(line, family):
-    free, plain = pair(line, family, num_hidden_layers=4)
-    weights = sum(x.nbytes for x in plain.parameters()) * held_share(free)
-    model, _ = pair(line, family, {"memory_limit": 1.5 * weights}, num_hidden_layers=4)
-    run(plain).loss.backward()
-    assert saved_bytes(model) < 2 * (5 * 14 * 24 * 4 + 14 * 53 * 4)
+    model, plain = pair(line, family, {"memory_limit": 60_000}, num_hidden_layers=4)
+    ids = torch.randint(3, 53, (3, 41), generator=torch.Generator().manual_seed(0))
+    plain(ids, labels=ids).loss.backward()
+    ids = ids.to(model.device)
+    assert saved_bytes(model, input_ids=ids, labels=ids) < ids.numel() * (6 * 24 + 53) * 4
     torch.testing.assert_close(gradients(model), gradients(plain), **CLOSE)
-    plan = model.plan(**{name: x.to(model.device) for name, x in batch(model).items()})
-    assert [x.kind for x in plan.collectives].count("reduce_scatter") == 2 * 4
+    assert [x.kind for x in model.plan(ids, labels=ids).collectives].count("reduce_scatter") == 2 * 4

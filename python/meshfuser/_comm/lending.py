@@ -84,7 +84,7 @@ class Lender:
         return [f"shard {number} of {rank} from {start}" for start in range(0, size, PIECE_BYTES)]
 
     def _speak(self) -> None:
-        kept = [] if self._is_leaving.is_set() else [ref.key for ref in self._loans.valuerefs() if ref()]  # type: ignore[attr-defined]
+        kept = [] if self._is_leaving.is_set() else [ref.key for ref in self._loans.valuerefs() if ref()]
         if (text := json.dumps([self._count, kept, self._asked])) != self._said:
             self._store.set(f"state of {self._rank}", text)
             self._said = text

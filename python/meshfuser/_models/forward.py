@@ -202,7 +202,7 @@ class Forward:
 
     def _share_new_parameters(self, model: nn.Module) -> None:
         """Gives the plain parameters that have been added, such as an adapter's, the first rank's values."""
-        named = model.named_parameters() if self._known else ()
+        named = model.named_parameters()
         new = [x for name, x in named if type(x) is nn.Parameter and self._known.isdisjoint((name, id(x)))]
         if new:
             world().confirm(dtensors.mesh_of(self.mesh).ranks, *(f"has added a parameter {x.shape}" for x in new))
@@ -254,4 +254,6 @@ class Forward:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Forward":
         model, function = copy.deepcopy((self.model, self.function), memo)
-        return memo.setdefault(id(self), type(self)(model, function, self.mesh, self.data_axes, self.memory_limit))
+        twin = memo.setdefault(id(self), type(self)(model, function, self.mesh, self.data_axes, self.memory_limit))
+        twin._outermost = memo.get(id(self._outermost), model)
+        return twin

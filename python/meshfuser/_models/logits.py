@@ -139,4 +139,4 @@ class Logits:
         else:
             loan = lender(self._group).lend(shard)
             vars(output)[_PENDING] = lambda: _whole(sharded, lambda: self._collected(loan, spec, shard, has_gradients))
-            object.__setattr__(output, "__class__", _unread(type(output)))
+            object.__setattr__(output, "__class__", _unread(output.__class__))

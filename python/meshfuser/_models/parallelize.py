@@ -19,7 +19,7 @@ from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
 from meshfuser._core import Layout
 from meshfuser._frontends.pytorch.values import Untraceable
-from meshfuser._models import checkpoints, hugging_face, wrappers
+from meshfuser._models import adapters, checkpoints, hugging_face, trainer, wrappers
 from meshfuser._models.data_parallel.axes import Axes, named_axes
 from meshfuser._models.forward import Forward
 from meshfuser._models.planning import (
@@ -163,6 +163,9 @@ def _replace_methods(model: Any, mesh: DeviceMesh, data_axes: tuple[int, ...], m
         methods["no_sync"] = methods["forward"].no_sync
     vars(model).update(methods | {MARK: methods["forward"]})
     methods["forward"].note_parameters()
+    trainer.install()
+    adapters.install(_replace_methods)
+    adapters.follow_unloading(model, methods["forward"], _replace_methods)
 
 
 def _least(memory_limit: float | None, mesh: DeviceMesh) -> float:

@@ -32,6 +32,7 @@ _FACTORIES = {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten
 
 class _ModelCode(threading.local):
     depth = 0
+    hiding = 0
 
 
 _model_code = _ModelCode()
@@ -49,6 +50,20 @@ def running_a_model() -> Iterator[None]:
         yield
     finally:
         _model_code.depth -= 1
+
+
+@contextmanager
+def hiding_shards() -> Iterator[None]:
+    """Makes a parameter no DTensor to `isinstance`, for a library's code that would otherwise go by its placements."""
+    _model_code.hiding += 1
+    try:
+        yield
+    finally:
+        _model_code.hiding -= 1
+
+
+def _reported_class(x: Tensor) -> type:
+    return Sharded if _model_code.depth or _model_code.hiding else _ShardedDTensor
 
 
 @lru_cache(256)
@@ -144,7 +159,7 @@ class Sharded(OwnDTensor):
     __torch_function__ = _torch.no_torch_function
 
     if _torch.DISPATCHES_TO_DTENSOR_SUBCLASSES:
-        __class__ = property(lambda x: Sharded if _model_code.depth else _ShardedDTensor, lambda x, kind: None)
+        __class__ = property(_reported_class, lambda x, kind: None)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
