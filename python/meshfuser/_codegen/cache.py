@@ -17,6 +17,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from meshfuser._codegen.kernel import Function
+from meshfuser._codegen.sharing import ranks_on_host, take_turns
 
 DEFAULT_MEGABYTES = 256
 _OURS = re.compile(r"[0-9a-f]{32}\.(kernel|plan|partial)")  # the folder may hold other files, which are never touched
@@ -134,16 +135,16 @@ def write_plan(key: str, content: bytes) -> None:
         _store(folder, [key], content, "plan")
 
 
+def _length(functions: Sequence[Function]) -> int:
+    return sum(len(function.definition) for function in functions)
+
+
 def _batches(functions: Sequence[Function], jobs: int) -> list[list[Function]]:
     """Shares functions out among compilers that run side by side, where each has enough to do."""
-
-    def length(some: Sequence[Function]) -> int:
-        return sum(len(function.definition) for function in some)
-
-    count = max(1, min(jobs, len(functions), length(functions) // _WORTH_A_COMPILER))
+    count = max(1, min(jobs, len(functions), _length(functions) // _WORTH_A_COMPILER))
     batches: list[list[Function]] = [[] for _ in range(count)]
     for function in sorted(functions, key=lambda function: -len(function.definition)):
-        min(batches, key=length).append(function)
+        min(batches, key=_length).append(function)
     return batches
 
 
@@ -165,18 +166,30 @@ def binaries(
     prefix, folder = hashlib.sha256(toolchain.encode()).hexdigest(), _usable_folder()
     keys = {function.name: hashlib.sha256((prefix + function.name).encode()).hexdigest()[:32] for function in functions}
     found: dict[str, bytes] = {}
-    for key in keys.values():
-        if folder and key not in found and (entry := _read(folder, key)):
-            found |= dict.fromkeys(*entry)
-    if missing := {keys[function.name]: function for function in functions if keys[function.name] not in found}:
-        first, *others = batches = _batches(list(missing.values()), jobs)
+
+    def lacking(some: Sequence[Function]) -> list[Function]:
+        for key in (keys[function.name] for function in some):
+            if folder and key not in found and (entry := _read(folder, key)):
+                found.update(dict.fromkeys(*entry))
+        return list({keys[x.name]: x for x in some if keys[x.name] not in found}.values())
+
+    def make(some: Sequence[Function]) -> None:
+        if not (missing := lacking(some)):
+            return
+        first, *others = batches = _batches(missing, jobs)
         # An unnamed pool would shift the names of the user's later ones, by which ranks pair their threads.
         with ThreadPoolExecutor(jobs, thread_name_prefix="meshfuser compiler") as pool:
             elsewhere = [_started(pool, partial(build, batch)) for batch in others]
             built = [build(first), *(finish() for finish in elsewhere)]
         for batch, binary in zip(batches, built, strict=True):
             batch_keys = [keys[function.name] for function in batch]
-            found |= dict.fromkeys(batch_keys, binary)
+            found.update(dict.fromkeys(batch_keys, binary))
             if folder:
                 _store(folder, batch_keys, binary)
+
+    missing = lacking(functions)
+    if folder and (count := min(ranks_on_host(), _length(missing) // _WORTH_A_COMPILER)) > 1:
+        shares = [[x for x in missing if int(keys[x.name], 16) % count == number] for number in range(count)]
+        take_turns(folder, [partial(make, share) for share in shares])
+    make(missing)
     return {name: found[key] for name, key in keys.items()}

@@ -115,7 +115,7 @@ class Op:
         return self.reference
 
     def into(self) -> Callable[..., Any] | None:
-        """Gives a function that takes the operands and writes the one, dense result to `out=`, if there is one."""
+        """Gives a function that takes the operands and `out=`, a dense tensor that it may return as the result."""
         return None
 
     def is_capturable(self, dtype: DataType) -> bool:

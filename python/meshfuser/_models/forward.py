@@ -27,7 +27,8 @@ from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._models.data_parallel.store import Store
 from meshfuser._models.sharded import as_sharded, running_a_model
 from meshfuser._models.spec import alike_on_all_ranks, from_first_rank, shard_of, spec_of
-from meshfuser._runtime.memory import MAPPED_BYTES, keep_freed_memory
+from meshfuser._runtime.heap import HEAP
+from meshfuser._runtime.memory import MAPPED_BYTES
 
 
 def _summary(argument: Any) -> str:
@@ -222,7 +223,7 @@ class Forward:
             else:
                 self.adopt(self._outermost)
         if has_gradients and self._bytes_on_cpu > MAPPED_BYTES:
-            keep_freed_memory(self._bytes_on_cpu)
+            HEAP.open()
         self._depth += 1
         try:
             with store.in_forward() if store else nullcontext():

@@ -105,7 +105,7 @@ def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, 
         if cuts(layout) and mesh.size() > 1:
             spec = Spec(mesh, layout, tuple(old.shape), is_data_parallel=axes.replica_count > 1)
         shape = spec.local_shape if spec else old.shape
-        local = allocator(shape, dense_strides(shape), old.dtype, torch.device(mesh.device_type))()
+        local = allocator(shape, dense_strides(shape), old.dtype, torch.device(mesh.device_type), lasts=True)()
         if not old.is_meta:  # which gets only memory
             whole = old.detach() if id(old) in alike else from_first_rank(old.detach(), mesh)
             local.copy_(spec.selected(whole) if spec else whole)

@@ -111,6 +111,14 @@ class Linear(Contraction):
     def precedence(self, count: int) -> Sequence[int]:
         return (1, 2, 0) if count == 3 else (1, 0)
 
+    def into(self) -> Callable[..., Any] | None:
+        def multiply(x: torch.Tensor, weight: torch.Tensor, *bias: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+            if bias and x.ndim == weight.ndim == 2:
+                return torch.addmm(bias[0], x, weight.t(), out=out)
+            return self.reference(x, weight, *bias)
+
+        return None if self.is_chunk else multiply
+
     def addend(self, count: int) -> int | None:
         return 2 if count == 3 else None
 

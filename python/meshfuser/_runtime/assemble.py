@@ -24,7 +24,7 @@ from meshfuser._runtime.backend import backend
 from meshfuser._runtime.buffers import arena
 from meshfuser._runtime.collectives import exchange, summer
 from meshfuser._runtime.instructions import Action, Listing, TensorType
-from meshfuser._runtime.memory import MAPPED_BYTES, allocator, release_holes
+from meshfuser._runtime.memory import allocator, is_worth_allocating, release_holes
 from meshfuser._runtime.seeds import Seeds
 from meshfuser._sharding.overlap import Phase
 
@@ -61,9 +61,9 @@ def _conformer(kind: TensorType | None, device: torch.device, copies: bool) -> C
     return conform
 
 
-def _is_worth_pooling(kind: TensorType) -> bool:
-    """Tells whether a library's own result would be faulted in anew at each call, and a dense one will do."""
-    return kind.bytes >= MAPPED_BYTES and kind.strides == dense_strides(kind.shape)
+def _takes_our_memory(kind: TensorType) -> bool:
+    """Tells whether a library's result is dense, and large enough for us to allocate it."""
+    return is_worth_allocating(kind.bytes) and kind.strides == dense_strides(kind.shape)
 
 
 def _library_call(action: ins.RunOp, device: torch.device, check: ConsistencyCheck | None) -> NativeAction:
@@ -73,7 +73,7 @@ def _library_call(action: ins.RunOp, device: torch.device, check: ConsistencyChe
     if isinstance(op, Seed):
         return Seeds(op, device)
     function = exchange(op, device) if isinstance(op, Exchange) else op.on(device)
-    if device.type == "cpu" and (into := op.into()) and (kind := action.results[0]) and _is_worth_pooling(kind):
+    if device.type == "cpu" and (into := op.into()) and (kind := action.results[0]) and _takes_our_memory(kind):
         allocate = _allocator(kind, device)
 
         def function(*operands: Any) -> Any:

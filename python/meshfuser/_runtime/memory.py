@@ -3,25 +3,23 @@
 import ctypes
 import itertools
 import mmap
-import os
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from meshfuser._base import _torch
+from meshfuser._runtime.heap import HEAP
 from meshfuser._runtime.pool import MAX_BYTES, POOL
 
 POOLED_BYTES = 1 << 20  # the C library keeps smaller blocks for reuse itself
 # From here on, fresh memory is asked for in huge pages, as NumPy does. Faulting it in 4 KiB at a time takes longer
 # than most kernels do.
 HUGE_BYTES = 4 << 20
-MAPPED_BYTES = 32 << 20  # glibc maps blocks of this size afresh, whatever it is told
-STEP_SECONDS = 30  # a training step on a CPU may take as long
+MAPPED_BYTES = 32 << 20  # glibc faults in a block of this size anew each time
+HEAPED_BYTES = 128 << 10  # in training. Beside the work on a smaller tensor, the heap's Python would take long
 PROGRAMS_PER_RELEASE = 32
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_heap_keeps = POOLED_BYTES
 _programs = itertools.count(1)
 _libc = ctypes.CDLL(None)
 _madvise = _libc.madvise
@@ -34,20 +32,6 @@ def release_holes() -> None:
         _libc.malloc_trim(0)
 
 
-@cache
-def keep_freed_memory(model_bytes: int) -> None:
-    """Makes the pool keep the memory of dropped tensors for longer, and glibc too unless the user has tuned that.
-
-    A training step frees all its activations and gradients. Faulting them in again would take a tenth of the next.
-    """
-    global _heap_keeps
-    POOL.extra_bytes, POOL.extra_seconds = max(POOL.extra_bytes, model_bytes), STEP_SECONDS
-    is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.getenv("GLIBC_TUNABLES", "")
-    if not is_tuned and hasattr(_libc, "gnu_get_libc_version") and _libc.mallopt(_M_MMAP_THRESHOLD, MAPPED_BYTES):
-        _libc.mallopt(_M_TRIM_THRESHOLD, -1)
-        _heap_keeps = MAPPED_BYTES
-
-
 def _fresh_storage(size: int) -> UntypedStorage:
     storage = _torch.empty_strided_on_cpu((size,), (1,), torch.uint8).untyped_storage()
     if size >= HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -56,20 +40,30 @@ def _fresh_storage(size: int) -> UntypedStorage:
     return storage
 
 
+def is_worth_allocating(size: int) -> bool:
+    """Tells whether a library on the CPU had better write a result of this size into memory of ours."""
+    return size >= (HEAPED_BYTES if HEAP.is_open else MAPPED_BYTES)
+
+
 def allocator(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, lasts: bool = False
 ) -> Callable[[], Tensor]:
-    """Gives a function that makes such tensors. Large ones come from the pool, once it is called a second time."""
+    """Gives a function that makes such tensors. Unless one `lasts`, as a parameter does, its memory is for reuse.
+
+    Once a model trains, that comes from the heap. Otherwise large ones come from the pool, from the second call on.
+    """
     shape, strides = tuple(shape), tuple(strides)
     if device.type != "cpu":
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     size = (1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))) * dtype.itemsize
-    if size < POOLED_BYTES or 0 in shape:
+    is_heaped = HEAP.is_open and not lasts
+    if size < (HEAPED_BYTES if is_heaped else POOLED_BYTES) or 0 in shape:
         return partial(_torch.empty_strided_on_cpu, shape, strides, dtype)
     fresh, calls = partial(_fresh_storage, size), itertools.count()
 
     def allocate() -> Tensor:
-        is_pooled = next(calls) > 0 and _heap_keeps <= size <= MAX_BYTES + POOL.extra_bytes
-        return _torch.tensor_on(POOL.take(size, fresh) if is_pooled else fresh(), shape, strides, dtype)
+        if not is_heaped or (storage := HEAP.take(size)) is None:
+            storage = POOL.take(size, fresh) if next(calls) > 0 and size <= MAX_BYTES else fresh()
+        return _torch.tensor_on(storage, shape, strides, dtype)
 
     return allocate

@@ -43,7 +43,6 @@ _UNUSED = _Block(UntypedStorage(0, device="cpu"), 0).references()
 
 class Pool:
     def __init__(self) -> None:
-        self.extra_bytes = self.extra_seconds = 0  # for a job whose steps are larger and longer
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
         atexit.register(self.clear)  # a daemon thread that frees memory while Python shuts down would abort
@@ -74,14 +73,14 @@ class Pool:
             self._blocks.clear()
 
     def _make_room(self, size: int) -> None:
-        excess = size + sum(block.size for block in self._blocks) - MAX_BYTES - self.extra_bytes
+        excess = size + sum(block.size for block in self._blocks) - MAX_BYTES
         while excess > 0 and self._blocks:
             excess -= self._blocks.pop(0).size
 
     def _forget_idle_blocks(self) -> None:
         is_needed = True
         while is_needed:
-            time.sleep(IDLE_SECONDS + self.extra_seconds)
+            time.sleep(IDLE_SECONDS)
             with self._lock:
                 self._blocks = [block for block in self._blocks if block.is_recent]
                 self._age()
