@@ -67,6 +67,10 @@ def work(name: str, who: str, folder: str) -> None:
     rank = int(os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK", "0")))
     with torch.device("meta"):  # which imports the model's code
         AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
+    if who in OURS:
+        import meshfuser
+
+        meshfuser.Communicator.instance()  # which starts MPI
     before = resident("VmRSS")
     model = wrapped(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), who, folder, rank)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)

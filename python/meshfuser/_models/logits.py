@@ -5,6 +5,7 @@ One rank may read them by itself, so the first reading needs nothing of the othe
 
 import math
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -98,6 +99,19 @@ class _Unread:
 @cache
 def _unread(kind: type) -> type:
     return type(kind.__name__, (_Unread, kind), {"__module__": kind.__module__})
+
+
+def converted(output: Any, convert: Callable[[Any], Any]) -> Any:
+    """Applies a conversion of tensors to an output, and to its logits only when those are read."""
+    if not isinstance(output, _Unread):
+        return convert(output)
+    state = object.__getattribute__(output, "__dict__")
+    gather = state[_PENDING]
+    state[_PENDING] = lambda: convert(gather())
+    for name in [name for name in OrderedDict.keys(output) if name != "logits"]:  # type: ignore[arg-type]
+        state[name] = convert(state[name])
+        OrderedDict.__setitem__(output, name, state[name])  # type: ignore[index]
+    return output
 
 
 class Logits:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor
 
 ALIGNMENT = 64
 IDLE_SECONDS = 30.0  # after one or two such periods with no allocation, the free memory goes back to the system
@@ -65,8 +65,8 @@ class Heap:
                 start = self._free.pop(at)[0]
             self._free.insert(at, (start, end))
 
-    def take(self, size: int) -> UntypedStorage | None:
-        """Gives the lowest free stretch that is large enough. A caller that finds the heap busy or full gets none."""
+    def take(self, size: int, dtype: torch.dtype) -> Tensor | None:
+        """Gives the lowest free stretch of `size` bytes, as a flat tensor, unless the heap is busy or full."""
         if self._memory is None or not self._lock.acquire(blocking=False):
             return None
         try:
@@ -81,7 +81,7 @@ class Heap:
             self._lock.release()
         view = memoryview(self._memory)[start : start + size]  # the storage keeps it alive
         self._taken[start] = weakref.ref(view, partial(self._give_back, start, start + padded))
-        return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
+        return torch.frombuffer(view, dtype=dtype)
 
     def release(self) -> None:
         """Gives the pages that hold no tensor back to the system."""

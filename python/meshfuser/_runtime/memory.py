@@ -62,8 +62,9 @@ def allocator(
     fresh, calls = partial(_fresh_storage, size), itertools.count()
 
     def allocate() -> Tensor:
-        if not is_heaped or (storage := HEAP.take(size)) is None:
-            storage = POOL.take(size, fresh) if next(calls) > 0 and size <= MAX_BYTES else fresh()
-        return _torch.tensor_on(storage, shape, strides, dtype)
+        if is_heaped and (flat := HEAP.take(size, dtype)) is not None:
+            return flat.as_strided_(shape, strides)
+        is_pooled = next(calls) > 0 and size <= MAX_BYTES
+        return _torch.tensor_on(POOL.take(size, fresh) if is_pooled else fresh(), shape, strides, dtype)
 
     return allocate

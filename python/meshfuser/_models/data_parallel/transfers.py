@@ -16,7 +16,7 @@ from meshfuser._comm.world import world
 from meshfuser._models.data_parallel.members import Member
 from meshfuser._runtime.memory import allocator
 
-LARGE_BYTES = 1 << 20  # a tensor of this size travels alone, since copying it would cost more than a message
+LARGE_BYTES = 256 << 10  # a tensor of this size travels alone, since copying it would cost more than a message
 
 Transfer = Generator[None, None, None]
 

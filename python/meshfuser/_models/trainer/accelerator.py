@@ -7,11 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from accelerate.utils import DistributedType, recursively_apply, send_to_device
+from accelerate.utils import DistributedType, convert_to_fp32, recursively_apply, send_to_device
+from accelerate.utils.operations import ConvertOutputsToFp32
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from meshfuser._comm.world import world
+from meshfuser._models.logits import converted
 from meshfuser._models.trainer.batches import DealtLoader
 from meshfuser._models.trainer.replicas import Replicas
 
@@ -22,6 +24,13 @@ def _holds_only_tensors(data: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+class _Widening(ConvertOutputsToFp32):
+    """Gives the outputs of mixed precision as float32, without gathering logits that nobody reads."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return converted(self.model_forward(*args, **kwargs), convert_to_fp32)
 
 
 class ShardedAccelerator(Accelerator):
@@ -42,7 +51,10 @@ class ShardedAccelerator(Accelerator):
         world().barrier()
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
-        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        model = super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        if isinstance(widening := getattr(model.forward, "__wrapped__", None), ConvertOutputsToFp32):
+            widening.__class__ = _Widening
+        return model
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         return super().prepare_optimizer(optimizer, device_placement=False)

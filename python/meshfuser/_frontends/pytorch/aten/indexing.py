@@ -10,6 +10,7 @@ from meshfuser._frontends.pytorch.aten.table import Context, rule
 from meshfuser._ops.checks import InRange
 from meshfuser._ops.factories import positions
 from meshfuser._ops.indexing import Gather, IndexSelect
+from meshfuser._ops.views import Set
 from meshfuser._ops.writing import IndexAdd, IndexCopy, IndexPutAccumulate
 
 
@@ -28,7 +29,8 @@ def embedding_backward(c: Context, gradient: Val, index: Val, rows: int, padding
         return NotImplemented
     if padding >= 0:
         gradient = c.b.where(c.b.unsqueeze(c.b.eq(index, padding), [index.ndim]), 0, gradient)
-    return c.b.apply(IndexAdd(0, rows), gradient, index)
+    dense = c.b.apply(Set(tuple(range(index.ndim)), copies=False), index)  # as our kernel needs
+    return c.b.apply(IndexAdd(0, rows), gradient, dense)
 
 
 @rule("index_select")
