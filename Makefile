@@ -98,7 +98,7 @@ ON_GPU := OMP_NUM_THREADS=1 $(PYTHON) $(PYTEST) -n auto --maxprocesses 12 -m "gp
 ON_GPUS := $(PYTEST) --only-mpi -m gpu
 GPU_NCCL := $(call mpi_tests,gpu_ranks collectives tensor_parallel examples)
 GPU_FRONTENDS := $(call mpi_tests,training compiled_programs dtensors dtensor_behaviours batched_ops sharded_numbers)
-GPU_MODELS := $(call mpi_tests,models model_calls padding sharded_layers parameters)
+GPU_MODELS := $(call mpi_tests,models model_calls padding sharded_layers parameters data_parallel training_memory)
 
 build/gpu/installed: $(NATIVE) $(shell find python -name '*.py')
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'make test-gpu needs a CUDA GPU')"

@@ -32,6 +32,38 @@ def test_explain_needs_only_a_config(tmp_path):
     assert not re.search("https?:|src=|<script", page)
 
 
+def explained(folder, capsys, monkeypatch, *options, **sizes):
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes).save_pretrained(folder)
+    monkeypatch.setattr(sys, "argv", ["meshfuser", "explain", str(folder), *options])
+    assert main() == 0
+    return capsys.readouterr().out
+
+
+LLAMA_3_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256, "dtype": "bfloat16"}
+
+
+def test_weights_that_fit_on_a_host_are_not_sharded_across_hosts(tmp_path, capsys, monkeypatch):
+    text = explained(tmp_path, capsys, monkeypatch, "--mesh", "4x8", **LLAMA_3_8B)
+    assert "bf16[14336@x, 4096]" in text and "@y" not in text
+
+
+@pytest.mark.slow
+def test_training_keeps_tensor_parallelism_inside_a_host(tmp_path, capsys, monkeypatch):
+    text = explained(tmp_path, capsys, monkeypatch, "--mesh", "4x8", "--train", "--device", "cuda", **LLAMA_3_8B)
+    assert "y (4 ranks, across hosts): data parallel" in text and "x (8 ranks, within a host): tensor parallel" in text
+
+
+def test_training_recomputes_only_to_fit_the_memory_limit(tmp_path, capsys, monkeypatch):
+    def peak(*options):
+        sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4, "num_attention_heads": 2}
+        text = explained(tmp_path, capsys, monkeypatch, "--mesh", "1", "--train", *options, vocab_size=50, **sizes)
+        return float(re.findall(r"peak memory per rank: ([\d.]+) MB", text)[0]), "recomputed" in text
+
+    free, recomputes = peak()
+    limited, recomputes_now = peak("--memory-limit", str(int(free * 0.8e6)))
+    assert limited <= 0.8 * free and recomputes_now and not recomputes
+
+
 def test_a_page_keeps_text_as_text(tmp_path):
     x = torch.ones(4, 4)
     define(lambda x: ops.neg(x), x).plan([x]).write_html(tmp_path / "plan.html", title="<script>", summary="a & b")

@@ -1,8 +1,10 @@
 """What a training step leaves out to save memory: the gathering of logits, and the activations of layers."""
 
 import copy
+import itertools
 import pickle
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,11 @@ import torch
 import meshfuser
 from meshfuser._comm.lending import lender
 from meshfuser._comm.world import world
+from meshfuser._core import DeviceMesh
+from meshfuser._models.roles import Role, candidates
+from meshfuser._models.spec import shard_of
+from meshfuser._runtime import memory
+from meshfuser._runtime.pool import POOL
 from support.models import batch, tiny, values
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3)]
@@ -117,3 +124,31 @@ def test_a_memory_limit_shards_the_sequence_and_recomputes_layers(line, family):
     assert saved_bytes(model, input_ids=ids, labels=ids) < ids.numel() * (6 * 24 + 53) * 4
     torch.testing.assert_close(gradients(model), gradients(plain), **CLOSE)
     assert [x.kind for x in model.plan(ids, labels=ids).collectives].count("reduce_scatter") == 2 * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data_parallel", [None, "dp"])
+def test_the_predicted_peak_is_that_of_the_tensors(multidevice_test, device, data_parallel):
+    sizes = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 5, "vocab_size": 2000}
+    plain, count = tiny("LlamaForCausalLM", **sizes), multidevice_test.size
+    line = meshfuser.init_device_mesh((-1,), device=device.device, mesh_dim_names=("dp",))
+    found = candidates(plain, DeviceMesh(list(range(count)), [count]), device.device, 2 * count, 100, None)
+    expected = next(x for x in found if x.roles == (Role.SHARDED if data_parallel else Role.TENSOR,))
+    model = meshfuser.parallelize(plain, line, data_parallel=data_parallel)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    ids = torch.ones(expected.rows, 100, dtype=torch.long, device=model.device)
+
+    def step():
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    POOL.clear()
+    with mock.patch.object(memory, "MAX_BYTES", 0), torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda x: x.start_ns())
+    working = max(itertools.accumulate(x.nbytes() for x in events if x.name() == "[memory]"))
+    held = sum(shard_of(x).nbytes for x in model.parameters())
+    if multidevice_test.rank == 0:
+        assert expected.forecast.peak == pytest.approx(3 * held + working, rel=0.15)

@@ -265,7 +265,8 @@ class ConsistencyCheck:
         return (
             f"{names[differing[0]]} is replicated, but its values on {ranks_text(itertools.chain(*others))} are not "
             f"those on {ranks_text(most)}{likewise}. Give every rank the same "
-            "batch and the same seed, or shard the tensor. MESHFUSER_CHECK_RANKS=plans turns this comparison off"
+            "batch and the same seed, or shard the tensor, or pass data_parallel= to parallelize. "
+            "MESHFUSER_CHECK_RANKS=plans turns this comparison off"
         )
 
     def _plans_differ(self, fingerprint: Fingerprint, parties: dict[bytes, list[int]]) -> str:
