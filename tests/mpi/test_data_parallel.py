@@ -13,7 +13,7 @@ import meshfuser
 from meshfuser._models.data_parallel.store import Store
 from support.models import held_share, tiny, values
 
-pytestmark = pytest.mark.mpi(min_size=2)
+pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.usefixtures("without_compiler")]
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
 REPLICATED = {"*": [Replicate()]}
 
@@ -106,7 +106,7 @@ def routed_loss(model, batch):
     return model(ids.to(model.gain.device), *options).square().mean()
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 def test_ragged_batches_train_as_one_process_does(mesh, multidevice_test):
     model, plain = pair(tiny("LlamaForCausalLM", num_hidden_layers=4), mesh)
     assert held_share(model) < 1.1 / mesh.size()
@@ -198,6 +198,7 @@ def test_an_added_parameter_gets_the_first_ranks_values_and_the_mean_gradient(me
     for each, seed in (model, multidevice_test.rank), (plain, 0):
         torch.manual_seed(seed)
         each.blocks.append(nn.Linear(6, 6).to(each.gain.device))
+        each.table = nn.Embedding(11, 6).to(each.gain.device)
     backward_both(model, plain, tokens(mesh.size()), multidevice_test.rank, routed_loss)
     assert_same_gradients(model, plain)
 

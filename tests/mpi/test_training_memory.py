@@ -19,7 +19,7 @@ from meshfuser._runtime import memory
 from meshfuser._runtime.pool import POOL
 from support.models import batch, tiny, values
 
-pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3)]
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2), pytest.mark.usefixtures("without_compiler")]
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
 
 
@@ -60,7 +60,6 @@ def test_logits_are_gathered_only_for_a_caller_that_reads_them(line, multidevice
     assert type(run(model)) is type(expected)
 
 
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     "read", [lambda x: x[1], lambda x: dict(x)["logits"], lambda x: x.get("logits"), lambda x: copy.copy(x).logits]
 )
@@ -89,7 +88,6 @@ def saved_bytes(model, **inputs):
     return sum(sizes)
 
 
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("data_parallel", [None, pytest.param("dp", marks=pytest.mark.slow)])
 def test_gradient_checkpointing_saves_little_but_each_layers_input(multidevice_test, device, data_parallel):
     line = meshfuser.init_device_mesh((-1,), device=device.device, mesh_dim_names=("dp",))

@@ -158,7 +158,7 @@ class Forward:
         self.model, self.function, self.mesh = model, function, mesh
         self.data_axes, self.memory_limit = data_axes, memory_limit
         self._outermost = model
-        self._known: set[int | str] = set()  # the ids and the names of the parameters that the ranks have alike
+        self._known: set[int] = set()  # the ids of the parameters that the ranks have alike
         self._depth = 0
         functools.update_wrapper(self, function, updated=())  # Hugging Face reads its signature
 
@@ -189,27 +189,21 @@ class Forward:
         return sum(shard_of(x).nbytes for x in self.model.parameters() if x.is_cpu)
 
     def note_parameters(self) -> None:
-        """Takes the parameters as they are now to be the same on every rank."""
-        for name, x in self._outermost.named_parameters():
-            self._known.update((name, id(x)))
+        """Takes a data-parallel model's parameters, as they are now, to be the same on every rank."""
         if self.ranks.store:
+            self._known.update(map(id, self._outermost.parameters()))  # the store keeps them alive
             self.ranks.store.refresh(self._outermost)
 
     def adopt(self, wrapper: nn.Module) -> None:
-        """Treats the parameters of a module around the model as its own. Every rank must call it."""
-        self._share_new_parameters(wrapper)
-        self._outermost = wrapper
-        self.note_parameters()
-
-    def _share_new_parameters(self, model: nn.Module) -> None:
-        """Gives the plain parameters that have been added, such as an adapter's, the first rank's values."""
-        named = model.named_parameters()
-        new = [x for name, x in named if type(x) is nn.Parameter and self._known.isdisjoint((name, id(x)))]
+        """Gives new plain parameters, such as an adapter's, the first rank's values. `wrapper` may hold the model."""
+        new = [x for x in wrapper.parameters() if type(x) is nn.Parameter and id(x) not in self._known]
         if new:
             world().confirm(dtensors.mesh_of(self.mesh).ranks, *(f"has added a parameter {x.shape}" for x in new))
         for x, is_alike in zip(new, alike_on_all_ranks(new, self.mesh), strict=True):
             if not is_alike:
                 x.data.copy_(from_first_rank(x.detach(), self.mesh))
+        self._outermost = wrapper
+        self.note_parameters()
 
     @contextmanager
     def calling(self, has_gradients: bool) -> Iterator[None]:
@@ -217,11 +211,11 @@ class Forward:
         store = self.ranks.store
         if store and dtensor_methods.active.methods:
             raise Untraceable("a data-parallel model is compiled already. Call it outside the compiled function")
-        if not self._depth and not dtensor_methods.active.methods:
-            if store and not (store.gathers or has_gradients):  # one rank may evaluate by itself
-                store.refresh(self._outermost)
-            else:
+        if store and not self._depth:
+            if store.gathers or has_gradients:
                 self.adopt(self._outermost)
+            else:  # one rank may evaluate by itself
+                store.refresh(self._outermost)
         if has_gradients and self._bytes_on_cpu > MAPPED_BYTES:
             HEAP.open()
         self._depth += 1

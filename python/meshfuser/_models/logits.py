@@ -15,11 +15,15 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from meshfuser._base import _torch
+from meshfuser._base.dtypes import DATA_TYPE
 from meshfuser._comm.lending import Loan, lender
 from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
+from meshfuser._core import Layout
 from meshfuser._frontends.pytorch.values import Traced
+from meshfuser._lowering.localize import Exchange
 from meshfuser._models.spec import Spec, shard_of
+from meshfuser._runtime.collectives import exchange
 from meshfuser._runtime.packing import Pieces
 from meshfuser._sharding.propagate import cuts
 
@@ -131,6 +135,15 @@ class Logits:
                     self._read_anywhere.add(has_gradients)
         return has_gradients in self._read_anywhere
 
+    def _gathered(self, spec: Spec, shard: Tensor) -> Tensor:
+        """Runs the collective with no trace or plan, since the shape may be new at each call."""
+        job, layout = world(), spec.layout
+        holders = tuple(sorted(layout.mesh.peers(job.rank, list(cuts(layout)))))
+        between = spec.shape, (layout,), Layout(layout.mesh), job.rank
+        with job.turn(self._group):
+            op = Exchange("all_gather", holders, DATA_TYPE[shard.dtype], *between, tensor="logits")
+            return exchange(op, shard.device)(shard).detach()
+
     def _collected(self, loan: Loan, spec: Spec, shard: Tensor, has_gradients: bool) -> Tensor:
         self._read_here.add(has_gradients)
         layout, shape = spec.layout, spec.shape
@@ -146,10 +159,10 @@ class Logits:
         sharded, has_gradients = output["logits"], torch.is_grad_enabled()
         spec = Spec(self._mesh, dtensors.layout_of("logits", sharded), tuple(sharded.shape))
         shard = shard_of(sharded).detach()
-        if not cuts(spec.layout):
+        if len(spec.layout.mesh.peers(world().rank, list(cuts(spec.layout)))) == 1:
             output["logits"] = _whole(sharded, shard.detach)
         elif self._are_wanted(has_gradients):
-            output["logits"] = _whole(sharded, lambda: spec.wrap(shard).full_tensor().detach())  # type: ignore[attr-defined]
+            output["logits"] = _whole(sharded, lambda: self._gathered(spec, shard))
         else:
             loan = lender(self._group).lend(shard)
             vars(output)[_PENDING] = lambda: _whole(sharded, lambda: self._collected(loan, spec, shard, has_gradients))

@@ -81,6 +81,8 @@ class Store:
         """Takes in a model's parameters that are new or have changed."""
         paths = None
         for name, x in model.named_parameters():
+            if not isinstance(x, nn.Parameter):  # `functional_call` has put it there
+                continue
             number = self._numbers.setdefault(id(x), len(self._members))
             if number == len(self._members):
                 paths = layers(model) if paths is None else paths
