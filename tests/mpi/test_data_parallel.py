@@ -8,12 +8,13 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
+from torch.utils.checkpoint import checkpoint
 
 import meshfuser
 from meshfuser._models.data_parallel.store import Store
 from support.models import held_share, tiny, values
 
-pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.usefixtures("without_compiler")]
+pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.ranks(2, 3), pytest.mark.usefixtures("without_compiler")]
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
 REPLICATED = {"*": [Replicate()]}
 
@@ -28,7 +29,7 @@ def mesh(multidevice_test, device):
 
 
 @pytest.fixture
-def square(multidevice_test, device):
+def grid(multidevice_test, device):
     if multidevice_test.size != 4:
         pytest.skip("needs 4 ranks")
     return named_mesh(device, 2, 2)
@@ -114,18 +115,18 @@ def test_ragged_batches_train_as_one_process_does(mesh, multidevice_test):
 
 
 @pytest.mark.parametrize("plan", ["auto", pytest.param({"*": [Replicate(), None]}, marks=pytest.mark.slow)])
-def test_beside_tensor_parallelism(square, plan):
-    model, plain = pair(tiny("GPT2LMHeadModel"), square, plan)
+def test_beside_tensor_parallelism(grid, plan):
+    model, plain = pair(tiny("GPT2LMHeadModel"), grid, plan)
     assert held_share(model) < (0.33 if plan == "auto" else 0.66)
-    assert_trains_alike(model, plain, 2, square.get_local_rank("dp"), steps=1)
+    assert_trains_alike(model, plain, 2, grid.get_local_rank("dp"), steps=1)
     ids = torch.ones(1, 4, dtype=torch.long, device=model.device)
     found = {(x.kind, x.mesh_axes) for x in model.plan(ids).collectives}
     assert ("all_reduce", ("x",)) in found
     assert (("all_gather", ("y",)) in found) == (plan == "auto")
 
 
-def test_hybrid_sharding_scatters_along_one_axis_and_averages_along_the_other(square, multidevice_test, sent):
-    model, plain = pair(Routed(), square, {"*": [Replicate(), Shard(0)]}, ("dp", "tp"))
+def test_hybrid_sharding_scatters_along_one_axis_and_averages_along_the_other(grid, multidevice_test, sent):
+    model, plain = pair(Routed(), grid, {"*": [Replicate(), Shard(0)]}, ("dp", "tp"))
     with model.no_sync():
         backward_both(model, plain, tokens(4), multidevice_test.rank, routed_loss)
     assert set(sent) == {"all_gather", "reduce_scatter"}
@@ -173,6 +174,45 @@ def test_parameters_that_are_used_outside_the_model_are_averaged_too(mesh, multi
 
     model, plain = pair(Routed(), mesh, plan)
     backward_both(model, plain, tokens(mesh.size()), multidevice_test.rank, loss_of)
+    assert_same_gradients(model, plain)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda m, x: (m.gain - x.mean()).square(),
+        lambda m, x: (m.gain.exp() / len(x)).square(),
+        lambda m, x: (m.gain.sigmoid() * m(x).mean(0)).sum().square(),
+        lambda m, x: (3 * m.gain).tanh() * m(x).sum(),
+        lambda m, x: m(m.gain + x[0]) + m(m.gain) * len(x),
+    ],
+)
+def test_a_parameter_meets_a_ranks_own_values_as_a_whole(mesh, multidevice_test, term):
+    def loss_of(model, x):
+        return term(model, x.to(model.gain.device)).sum()
+
+    (model, plain), batches = pair(Routed(), mesh), [torch.randn(2 + i, 6) for i in range(mesh.size())]
+    backward_both(model, plain, batches, multidevice_test.rank, loss_of)
+    assert_same_gradients(model, plain)
+    with torch.no_grad():
+        mine = batches[multidevice_test.rank]
+        torch.testing.assert_close(loss_of(model, mine).cpu(), loss_of(plain, mine), **CLOSE)
+    with pytest.raises(RuntimeError, match="each rank's own values"):
+        model.gain.exp().add_(multidevice_test.rank)
+
+
+@pytest.mark.filterwarnings("ignore:meshfuser runs some calls")
+@pytest.mark.parametrize("plan", ["auto", REPLICATED])
+def test_ranks_may_run_different_numbers_of_reentrant_checkpoints(mesh, multidevice_test, plan):
+    class Checkpointed(Routed):
+        def forward(self, ids):
+            x = self.table(ids)
+            for block in self.blocks[: int((ids >= 0).sum())]:
+                x = checkpoint(block, x, use_reentrant=True)
+            return x
+
+    model, plain = pair(Checkpointed(), mesh, plan)
+    backward_both(model, plain, tokens(mesh.size()), multidevice_test.rank, routed_loss)
     assert_same_gradients(model, plain)
 
 

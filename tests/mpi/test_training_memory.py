@@ -115,13 +115,19 @@ def test_a_recomputed_layer_keeps_its_dropout_masks(line):
 @pytest.mark.filterwarnings("ignore:a training step is expected")
 @pytest.mark.parametrize("family", ["LlamaForCausalLM", pytest.param("GPT2LMHeadModel", marks=pytest.mark.slow)])
 def test_a_memory_limit_shards_the_sequence_and_recomputes_layers(line, family):
-    model, plain = pair(line, family, {"memory_limit": 60_000}, num_hidden_layers=4)
+    model, plain = pair(line, family, {"memory_limit": 80_000}, num_hidden_layers=4)
     ids = torch.randint(3, 53, (3, 41), generator=torch.Generator().manual_seed(0))
     plain(ids, labels=ids).loss.backward()
     ids = ids.to(model.device)
     assert saved_bytes(model, input_ids=ids, labels=ids) < ids.numel() * (6 * 24 + 53) * 4
     torch.testing.assert_close(gradients(model), gradients(plain), **CLOSE)
     assert [x.kind for x in model.plan(ids, labels=ids).collectives].count("reduce_scatter") == 2 * 4
+    for shape in [(2, 30), (1, 7), (3, 2)] if family == "GPT2LMHeadModel" else ():
+        for each in model, plain:
+            each.zero_grad()
+            part = ids[: shape[0], : shape[1]].to(each.device)
+            each(part, labels=part).loss.backward()
+        torch.testing.assert_close(gradients(model), gradients(plain), **CLOSE)
 
 
 @pytest.mark.slow

@@ -133,7 +133,8 @@ def explain_training(
     names, found, machine = [mesh_axis_name(axis) for axis in range(-len(shape), 0)], best.forecast, MACHINES[device]
     limit = machine.capacity if memory_limit is None else memory_limit
 
-    print(f"{name} on {'x'.join(map(str, shape))} ranks, training on batches of {batch} x {tokens} tokens")
+    samples = f"{batch} x {tokens} tokens" if model.main_input_name == "input_ids" else f"{batch} samples"
+    print(f"{name} on {'x'.join(map(str, shape))} ranks, training on batches of {samples}")
     print("\nroles of the mesh axes:")
     for axis, role in enumerate(best.roles):
         where = "across hosts" if machine.spans_hosts(mesh.peers(0, [axis])) else "within a host"
@@ -142,9 +143,10 @@ def explain_training(
     print(f"\nmesh = meshfuser.init_device_mesh({shape}, device={device!r}, mesh_dim_names={tuple(names)})")
     print(f"model = {_call_for(best.roles, names, limit if best.recomputed else memory_limit)}")
 
-    layouts = {pattern(key): best.layouts[key].describe(x.shape) for key, x in model.named_parameters()}
+    layouts = dict.fromkeys((pattern(key), best.layouts[key].describe(x.shape)) for key, x in model.named_parameters())
     print("\nlayouts (n@x is an axis of n that mesh axis x shares out; x is the last):")
-    print("\n".join(f"  {key:{max(map(len, layouts))}}  {text}" for key, text in layouts.items()))
+    width = max(len(key) for key, _ in layouts)
+    print("\n".join(f"  {key:{width}}  {text}" for key, text in layouts))
     print(
         f"\npeak memory per rank: {_bytes(found.peak)}, of which {_bytes(found.weights)} are weights, "
         f"{_bytes(found.moments)} AdamW's state, and {_bytes(found.working)} gradients and activations"

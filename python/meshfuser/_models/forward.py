@@ -20,10 +20,12 @@ from meshfuser._compiler import dtensors
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.calls import CompiledCall
 from meshfuser._frontends.pytorch.compiled import Compiled
+from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._models.budget import Budget
 from meshfuser._models.data_parallel.axes import Axes
+from meshfuser._models.data_parallel.eager import is_data_parallel
 from meshfuser._models.data_parallel.store import Store
 from meshfuser._models.sharded import as_sharded, running_a_model
 from meshfuser._models.spec import alike_on_all_ranks, from_first_rank, shard_of, spec_of
@@ -36,6 +38,10 @@ def _summary(argument: Any) -> str:
     if isinstance(argument, Tensor) and not dtensors.is_dtensor(argument):
         return f"a tensor of shape {list(argument.shape)} with the checksum {checksum_of(argument):x}"
     return repr(argument) if isinstance(argument, int | float) else ""
+
+
+def _as_argument(x: Any) -> Any:
+    return x.full_tensor() if isinstance(x, Tensor) and is_data_parallel(x) else x  # type: ignore[attr-defined]
 
 
 def _generators(mesh: DeviceMesh) -> list[Any]:
@@ -71,9 +77,8 @@ class Ranks:
             )
         self._has_warned = True
 
-    @contextmanager
-    def eagerly(self, reason: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
-        """Goes around a call that is not compiled. Each op on a sharded parameter is then compiled by itself."""
+    def eagerly(self, reason: str, args: Sequence[Any], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
+        """Makes a call that is not compiled. Each op on a sharded parameter is then compiled by itself."""
         self.compare("runs a model op by op", args, kwargs)
         self.warn_once(reason)
         if torch.is_grad_enabled() and not self.store:
@@ -81,7 +86,10 @@ class Ranks:
         is_first, devices = world().rank == min(self.ranks), [None] * (self.mesh.device_type == "cuda")
         with torch.random.fork_rng(devices, enabled=not is_first), failures.together(self.ranks), running_a_model():
             self.share_random_state()  # for dropout
-            yield
+            result = call()
+        if self.store and torch.is_grad_enabled():
+            self.store.expect_backward(x for x in reachable([result], through_code=False) if isinstance(x, Tensor))
+        return result
 
     def _keep_gradients_sharded(self) -> None:
         """Eager ops give whole gradients."""
@@ -139,9 +147,12 @@ class CompiledOrEager(CompiledModel):
             else:
                 self.latest = prepared[0]
                 return self._run(args, kwargs, *prepared)
-        with self._ranks.eagerly(reason, args, kwargs):
+
+        def call() -> Any:
             self._untraceable[kind] = reason  # only now that all ranks have found the same
             return self._function(*args, **kwargs)
+
+        return self._ranks.eagerly(reason, args, kwargs, call)
 
 
 class Forward:
@@ -233,6 +244,8 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.ranks.store and (dtensor_methods.active.methods or not torch.is_grad_enabled()):
             return self._call(args, kwargs)
+        if self.ranks.store:  # a replica's program knows parameters only as parts of the model
+            args, kwargs = tuple(map(_as_argument, args)), {name: _as_argument(x) for name, x in kwargs.items()}
         with self.calling(torch.is_grad_enabled()):
             return self._call(args, kwargs)
 

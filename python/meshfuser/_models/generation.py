@@ -7,6 +7,7 @@
 | is given a cache that the steps cannot serve | eager mode, with transformers' own cache |
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -59,7 +60,7 @@ class DeferredCache:
         return iter(self.filled())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.filled().__reduce_ex__(protocol)
+        return copy.copy, (self.filled(),)
 
 
 def _filled(x: Any) -> Any:
@@ -144,8 +145,8 @@ class TransformersForward(Forward):
     def _uncached(self, named: dict[str, Any]) -> Any:
         if not self._is_generating:
             return self._at_once(named, "its cache is used")
-        with self.ranks.eagerly("it generates with no cache of keys and values", (), named):  # or each token is traced
-            return self.function(**named)
+        reason = "it generates with no cache of keys and values"  # compiled, each token would be traced
+        return self.ranks.eagerly(reason, (), named, lambda: self.function(**named))
 
     def _cached(self, named: dict[str, Any], cache: Any) -> Any:
         if not self._is_generating and not torch.is_grad_enabled():
@@ -159,9 +160,11 @@ class TransformersForward(Forward):
         return self._at_once(named, reason)
 
     def _eager(self, named: dict[str, Any], cache: Any, reason: str) -> Any:
-        with self.ranks.eagerly(reason, (), named):
+        def call() -> Any:
             make_ordinary(cache, self.model.config)
             return self.function(**named, **{self._cache_name or CACHE_NAMES[1]: cache})
+
+        return self.ranks.eagerly(reason, (), named, call)
 
     def _at_once(self, named: dict[str, Any], reason: str) -> Any:
         """Runs the whole call as one program. `reason` is why its cache would be filled op by op."""
@@ -186,7 +189,8 @@ class TransformersForward(Forward):
             if guards is None or guards.first_broken() or before != versions() or not is_stock(model):
                 raise RuntimeError(
                     "this call kept no cache, and cannot be repeated for one, since the model was training, has hooks "
-                    "or has changed. Pass the call an empty cache, such as DynamicCache(config=model.config)"
+                    "or has changed. Pass the call an empty cache, such as DynamicCache(config=model.config), or "
+                    "use_cache=False if you need none"
                 )
             with torch.set_grad_enabled(had_grad), torch.autocast(device, dtype, had_autocast), self.calling(had_grad):
                 return self._eager(named, None, reason)[name]

@@ -1,6 +1,7 @@
 """Chooses a role for each axis of a mesh, by planning a training step under every assignment. It needs no ranks."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -67,8 +68,11 @@ def _example(model: Any, rows: int, tokens: int) -> Arguments:
     return (), named
 
 
-def _assignments(shape: Sequence[int]) -> Iterator[tuple[Role, ...]]:
-    return itertools.product(*(list(Role) if extent > 1 else [Role.TENSOR] for extent in shape))
+def _assignments(shape: Sequence[int], batch: int) -> Iterator[tuple[Role, ...]]:
+    """Yields those that leave no replica without a sample."""
+    for roles in itertools.product(*(list(Role) if extent > 1 else [Role.TENSOR] for extent in shape)):
+        if math.prod(extent for extent, role in zip(shape, roles, strict=True) if role is not Role.TENSOR) <= batch:
+            yield roles
 
 
 def candidates(
@@ -104,6 +108,6 @@ def candidates(
             outputs = better
 
     def merit(x: Candidate) -> tuple[float, float, int]:
-        return max(x.forecast.peak, limit), float(f"{x.forecast.seconds:.2g}"), x.forecast.peak
+        return max(x.forecast.peak, limit), float(f"{x.forecast.seconds:.4g}"), x.forecast.peak
 
-    return sorted(map(planned, _assignments(mesh.shape)), key=merit)
+    return sorted(map(planned, _assignments(mesh.shape, batch)), key=merit)

@@ -121,21 +121,26 @@ def _is_within_a_call() -> bool:
     return bool(_model_code.depth or _torch.running_autograd_node())
 
 
-def _has_plain(operands: Any) -> bool:
-    """Tells whether an op has operands that may be each data-parallel rank's own."""
-    return any(x.ndim and not eager.is_data_parallel(x) for x in tensors_in(operands))
-
-
 def _run_apart(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs an op in a data-parallel model's forward or backward, unless this rank's shards are enough for it."""
+    """Runs an op on data-parallel tensors and a rank's own values. Without those, it gives NotImplemented."""
+    is_on_lists = op.overloadpacket.__name__.startswith(("_foreach_", "_fused_", "_amp_"))
     if written := [x for x in by_shard.written_tensors(op, args, kwargs) if eager.is_data_parallel(x)]:
-        if _model_code.depth and _has_plain([args, kwargs]):
+        if _model_code.depth and any(x.ndim and not eager.is_data_parallel(x) for x in tensors_in([args, kwargs])):
             eager.refuse_writing(f"a parameter of shape {list(written[0].shape)}")
+        if torch.is_grad_enabled() and written[0].requires_grad and not eager.are_alike(op, args, kwargs):
+            raise RuntimeError(
+                f"{op.overloadpacket.__name__} would write each rank's own values into its part of a tensor that comes "
+                "from a data-parallel parameter. Use the op that returns a new tensor"
+            )
         return NotImplemented
     with torch.no_grad():
-        if (result := eager.run(op, args, kwargs)) is NotImplemented and _has_plain([args, kwargs]):
-            return _run_on_whole_copies(op, args, kwargs)
-    return result
+        if _is_within_a_call():
+            if (result := eager.run(op, args, kwargs)) is not NotImplemented:
+                return result
+            is_own = eager.has_own_tensors([args, kwargs])
+        else:
+            is_own = not is_on_lists and not eager.are_alike(op, args, kwargs)
+        return _run_on_whole_copies(op, args, kwargs) if is_own else NotImplemented
 
 
 class _Gathered(torch.autograd.Function):
@@ -177,7 +182,7 @@ class Sharded(OwnDTensor):
             return spec.wrap(op(shard_of(args[0]), spec.local_shape, **kwargs))
         elif packet in _FACTORIES:
             return op(shard_of(args[0]), *args[1:], **kwargs)
-        if is_data_parallel and _is_within_a_call() and (result := _run_apart(op, args, kwargs)) is not NotImplemented:
+        if is_data_parallel and (result := _run_apart(op, args, kwargs)) is not NotImplemented:
             return result
         if (result := by_shard.run(op, args, kwargs)) is not NotImplemented:
             return result
@@ -189,9 +194,7 @@ class Sharded(OwnDTensor):
         if torch.Tag.inplace_view in op.tags or packet is aten.set_:
             raise RuntimeError(f"{packet.__name__} does not go with a sharded tensor. Use .data = or .full_tensor()")
         with torch.no_grad():
-            if torch.Tag.nondeterministic_seeded not in op.tags and not (
-                is_data_parallel and _has_plain([args, kwargs])
-            ):
+            if torch.Tag.nondeterministic_seeded not in op.tags:
                 result = _run_compiled(op, args, kwargs)
             return _run_on_whole_copies(op, args, kwargs) if result is NotImplemented else result
 

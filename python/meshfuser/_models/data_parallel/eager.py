@@ -1,10 +1,14 @@
 """Runs eager ops on the parameters of a data-parallel model, whose other operands are each rank's own."""
 
+import hashlib
 from typing import Any, NoReturn
 
 from torch import Tensor
 
 from meshfuser._base import _torch
+from meshfuser._base.dtypes import Number
+from meshfuser._comm.world import world
+from meshfuser._compiler import dtensors
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._models.data_parallel.members import Member
 from meshfuser._models.data_parallel.store import STORES, Store
@@ -64,3 +68,28 @@ def run(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         whole = own_args[0].full_tensor() if spec_of(own_args[0]) else own_args[0]
         return as_views(op(whole, *own_args[1:], **own_kwargs), _ReadOnly(owner[1].name))
     return op(*own_args, **own_kwargs)
+
+
+def has_own_tensors(operands: Any) -> bool:
+    """Tells whether an op has tensors among its operands whose values may be each rank's own."""
+    return not all(map(is_data_parallel, tensors_in(operands)))
+
+
+def are_alike(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Tells whether all ranks have given an op the same operands besides the sharded ones. All must ask.
+
+    Only then may each apply it to its own shard. Numbers are compared, and larger tensors are taken to differ.
+    """
+    tensors = tensors_in([args, kwargs])
+    plain = [x for x in tensors if not is_data_parallel(x)]
+    if any(x.ndim for x in plain):
+        return False
+    options = [x for x in kwargs.values() if not isinstance(x, bool)]
+    numbers = [x for x in [*args, *options] if isinstance(x, Number)] + [x.item() for x in plain]
+    mesh = next(x.device_mesh for x in tensors if is_data_parallel(x))  # type: ignore[attr-defined]
+    if not numbers or not (group := world().group(dtensors.mesh_of(mesh).ranks)):
+        return True
+    with world().turn(group) as check:
+        check.wish(int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()) | 1)
+        world().confirm(group, f"applies {op.overloadpacket.__name__} to a data-parallel tensor, as every rank must")
+        return bool(check.common_wish())

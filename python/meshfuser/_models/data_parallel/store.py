@@ -184,6 +184,16 @@ class Store:
         with self._failing_together():
             yield self._left
 
+    def expect_backward(self, outputs: Iterable[Tensor]) -> None:
+        """Starts the session of a backward as soon as that reaches an output, and not within a reentrant part of it."""
+
+        def start(gradients: object) -> None:
+            with self.in_backward():
+                pass
+
+        for node in {x.grad_fn for x in outputs if x.grad_fn}:
+            node.register_prehook(start)
+
     def _end_backward(self, session: Session) -> None:
         with self._failing_together():
             if self._syncs:
