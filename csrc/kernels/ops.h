@@ -31,6 +31,8 @@ MF_INLINE auto from_memory(V stored) {
     return half_to_float(stored);
   } else if constexpr (kSame<T, boolean>) {
     return convert<i32>(convert<u16>(stored));  // compilers widen well only one step at a time
+  } else if constexpr (kSame<T, packed16>) {
+    return convert<i32>(stored);
   } else {
     return stored;
   }
@@ -63,6 +65,14 @@ MF_INLINE Vec<Register<T>, kWidth<V>> to(V v) {
   } else {
     return from_memory<T>(to_memory<T>(convert<f32>(v)));
   }
+}
+
+constexpr int kGroup = 32;  // of weights that share a scale, as in _ops/packing.py
+
+// Takes words whose lowest field is a weight's code, and the bits of its scale.
+template <int Bits, class I>
+MF_INLINE auto dequantized(I words, I scales) {
+  return convert<f32>((words & ((1 << Bits) - 1)) - (1 << (Bits - 1))) * half_to_float(convert<u16>(scales));
 }
 
 // A scalar argument. A float arrives as its bits, since narrowing a double is slow on a GPU.

@@ -13,6 +13,7 @@ using f64 = double;
 struct bf16;
 struct f16;
 struct boolean;
+struct packed16;  // a word of a quantized weight
 
 // How a type is held in a register and in memory. A boolean's lane is 0 or 1.
 template <class InRegister, class InMemory>
@@ -28,6 +29,8 @@ template <>
 struct Held<f16> : HeldAs<f32, u16> {};
 template <>
 struct Held<boolean> : HeldAs<i32, u8> {};
+template <>
+struct Held<packed16> : HeldAs<i32, u16> {};
 template <class T>
 using Register = typename Held<T>::Register;
 template <class T>

@@ -36,6 +36,7 @@ from meshfuser._runtime.profile import FusionProfile, KernelProfile
 if TYPE_CHECKING:
     from meshfuser._frontends.pytorch.compiled import compile
     from meshfuser._frontends.pytorch.device_mesh import init_device_mesh
+    from meshfuser._frontends.pytorch.quantizing import dequantize, quantize
     from meshfuser._models.checkpoints import load, save
     from meshfuser._models.parallelize import parallelize
 
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
 _LAZY = {
     "compile": "_frontends.pytorch.compiled",
     "init_device_mesh": "_frontends.pytorch.device_mesh",
+    "quantize": "_frontends.pytorch.quantizing",
+    "dequantize": "_frontends.pytorch.quantizing",
     "parallelize": "_models.parallelize",
     "load": "_models.checkpoints",
     "save": "_models.checkpoints",
@@ -95,6 +98,7 @@ __all__ = [
     "compile",
     "compute_contiguity",
     "compute_tensor_descriptor",
+    "dequantize",
     "disable_automatic_serialization",
     "enable_automatic_serialization",
     "execute_with_dtensors",
@@ -105,6 +109,7 @@ __all__ = [
     "ops",
     "parallelize",
     "pytorch_utils",
+    "quantize",
     "reset_profiler",
     "save",
     "schedule",

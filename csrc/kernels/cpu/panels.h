@@ -4,6 +4,7 @@ namespace mf {
 
 template <int L>
 struct Panels {
+  using Right = Matrix<f32>;
   using V = Vec<f32, L>;
   using Quad = Vec<f32, 4>;
   static constexpr int kRows = 8, kVectors = 3, kColumns = kVectors * L, kDeepest = 384;

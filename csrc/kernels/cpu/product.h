@@ -27,6 +27,7 @@ MF_INLINE void add_totals(f32* to, Vec<f32, 4> a, Vec<f32, 4> b, Vec<f32, 4> c, 
 // and otherwise as [k, n]. The order of a sum follows from the shapes.
 template <class T, int L, int R, bool AlongDepth>
 struct Products {
+  using Right = Matrix<T>;
   using V = Vec<f32, L>;
   static constexpr int C = kSums / R;  // columns, or vectors of them, at a time
   static constexpr int kRows = R > 1 ? 48 : 1, kColumns = 768, kPitch = kColumns + 16;  // of a tile

@@ -10,7 +10,8 @@ constexpr int kTaskRows = 288, kTaskColumns = 48;  // at most, and as in _codege
 template <class T, class Method>
 struct Tiles {
   i64 first_task, last_task;
-  Matrix<T> left, right;
+  Matrix<T> left;
+  typename Method::Right right;
   i64 rows, depth;
   const f32* current = nullptr;
 

@@ -65,7 +65,9 @@ class Cpu:
         "cpu/interleaved.h",
         "cpu/panels.h",
         "cpu/product.h",
+        "cpu/quantized.h",
         "cpu/routines.h",
+        "cpu/attention.h",
     )
 
     @staticmethod
@@ -92,6 +94,8 @@ class Cpu:
     def multiplies(self, matmul: MatmulProblem) -> bool:
         if matmul.dtype not in (DataType.Float, *HALF_INSTRUCTIONS):
             return False
+        if matmul.bits:
+            return True
         if matmul.dtype is DataType.Float:
             return matmul.rows <= FEW_ROWS or (cpu_features() >= UNDERUSED and may_reach(matmul.columns, MANY_COLUMNS))
         return matmul.rows <= MEMORY_BOUND_ROWS or cpu_features().isdisjoint(HALF_INSTRUCTIONS[matmul.dtype])
@@ -129,7 +133,11 @@ class Cpu:
             return []
         matmul, lanes = node.detail, self.vector_bytes // 4
         element, along_depth = C_TYPE[matmul.dtype], str(matmul.is_along_depth).lower()
-        if matmul.dtype is DataType.Float and tiling.matmul_rows > FEW_ROWS:
+        if matmul.bits:
+            method = (
+                f"Quantized{'Gradients' if matmul.is_along_depth else 'Products'}<{element}, {lanes}, {matmul.bits}>"
+            )
+        elif matmul.dtype is DataType.Float and tiling.matmul_rows > FEW_ROWS:
             method = f"Panels<{lanes}>"
         else:
             method = f"Products<{element}, {lanes}, {1 if tiling.matmul_rows == 1 else 4}, {along_depth}>"

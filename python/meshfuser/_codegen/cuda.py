@@ -14,6 +14,7 @@ from meshfuser._core import DataType, Val
 from meshfuser._loops.columns import has_columns
 from meshfuser._loops.matmuls import GPU_ROWS, MatmulProblem, Matrix, matmul_of
 from meshfuser._loops.nest import Axis, Index, Nest, points
+from meshfuser._ops.packing import GROUP
 
 WARP = 32
 BLOCK = 256
@@ -66,10 +67,10 @@ def _access(matrix: Matrix, axis: int, lanes: int, buffers: Buffers) -> int:
 
 def _around_matmul(nest: Nest, matmul: MatmulProblem, vector: Axis, buffers: Buffers) -> Tiling:
     """A team does one vector of columns, and its members share the depth. It has a member for each row."""
-    lanes, index_type = ACCESS_BYTES // itemsize(matmul.dtype), _index_type(nest, buffers)
+    lanes, index_type = ACCESS_BYTES // itemsize(matmul.right.val.dtype), _index_type(nest, buffers)
     width = min(2 * ACCESS_BYTES // register_bytes(nest, vector), _power_of_two_above(vector.extent))
     if matmul.is_along_depth:
-        width = min(width, MATMUL_COLUMNS)
+        width, lanes = min(width, MATMUL_COLUMNS), min(lanes, ACCESS_BYTES // itemsize(matmul.dtype))
         depths = _access(matmul.right, 0, lanes, buffers) if matmul.depth % lanes == 0 else 1
         widths = _access(matmul.left, 1, depths, buffers), depths
         wanted = max(WARP, _power_of_two_above(CARD_THREADS // 4 * width // vector.extent))
@@ -78,7 +79,9 @@ def _around_matmul(nest: Nest, matmul: MatmulProblem, vector: Axis, buffers: Buf
         width = min(width, lanes)
         widths = 1, _access(matmul.right, 1, width, buffers)
         side_by_side = min(max(_power_of_two_above(vector.extent // width // BANDS), 2), 8)
-        members = min(_power_of_two_above(matmul.depth // STEPS_PER_THREAD), BLOCK // side_by_side)
+        members = min(
+            _power_of_two_above(matmul.depth // (GROUP if matmul.bits else STEPS_PER_THREAD)), BLOCK // side_by_side
+        )
     members = max(members, GPU_ROWS)
     tiling = Tiling(vector, width, index_type, members=members, teams=BLOCK // members)
     return replace(tiling, matmul_task=(GPU_ROWS, width), matmul_widths=widths)
@@ -86,9 +89,11 @@ def _around_matmul(nest: Nest, matmul: MatmulProblem, vector: Axis, buffers: Buf
 
 def _multiplier(matmul: MatmulProblem, tiling: Tiling) -> str:
     left, right = (f"Matrix<{C_TYPE[matmul.dtype]}, {_flag(width > 1)}>" for width in tiling.matmul_widths)
+    if matmul.bits:
+        right = f"Packed<{matmul.bits}, {_flag(tiling.matmul_widths[1] > 1)}>"
     depths = tiling.matmul_widths[1] if matmul.is_along_depth else 0
     team = "Team<Index, kMembers, kTeams, kAlongRows, kRagged>"
-    rows = _power_of_two_above(tiling.matmul_rows)
+    rows = min(_power_of_two_above(tiling.matmul_rows), GPU_ROWS)
     return f"using Multiplier = Products<{team}, {left}, {right}, {rows}, W, {depths}>;"
 
 
@@ -134,11 +139,8 @@ class Cuda:
 
     def multiplies(self, matmul: MatmulProblem) -> bool:
         is_thin = matmul.depth > 1 << 14 and matmul.depth > 64 * matmul.columns  # few blocks would have all the work
-        return (
-            matmul.dtype in (DataType.Float, DataType.Half, DataType.BFloat16)
-            and matmul.rows <= GPU_ROWS
-            and not is_thin
-        )
+        is_ours = bool(matmul.bits) or (matmul.rows <= GPU_ROWS and not is_thin)
+        return is_ours and matmul.dtype in (DataType.Float, DataType.Half, DataType.BFloat16)
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
         if tiling.keeps:

@@ -51,6 +51,9 @@ class Printer:
             f"{{{text.pointer(x.val)} + {text.word(x.offset)}, {', '.join(map(text.word, x.strides))}}}"
             for x in (matmul.left, matmul.right)
         ]
+        if matmul.bits:
+            pitch = matmul.right.strides[matmul.is_along_depth]
+            matrices[1] = f"{{{text.pointer(matmul.right.val)} + {text.word(matmul.right.offset)}, {text.word(pitch)}}}"
         sizes = map(text.word, (matmul.rows, matmul.depth))
         return f"MF_MULTIPLIER({', '.join([*matrices, *sizes])});"
 

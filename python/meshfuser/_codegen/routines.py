@@ -1,4 +1,4 @@
-"""Library calls for which the CPU has a kernel that was written by hand, in csrc/kernels/cpu/routines.h."""
+"""Library calls for which the CPU has a kernel that was written by hand, in csrc/kernels/cpu."""
 
 import math
 import struct
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from meshfuser._base.dtypes import itemsize, widened
 from meshfuser._base.strides import Strides, dense_strides, same_strides
+from meshfuser._base.symbols import pinned
 from meshfuser._codegen.cpu import Cpu
 from meshfuser._codegen.expressions import Word
 from meshfuser._codegen.kernel import Generated, Launch, function
@@ -18,8 +19,7 @@ from meshfuser._ops.decoding import CachedAttention
 from meshfuser._ops.writing import IndexAdd, IndexCopy
 
 WIDEST_HEAD = 512
-# Ours reads a key head again for each query of its group. From this many elements, the library does better.
-MOST_REREAD = 1 << 19
+PROMPT_VECTORS = 3  # of queries in a task
 _DTYPES = DataType.Float, DataType.Half, DataType.BFloat16
 
 
@@ -43,17 +43,23 @@ def _words(tensors: Sequence[Val], strides: Mapping[Val, Strides]) -> list[Word]
 
 
 def _attention(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Generated | None:
-    (query, key, value, bias, count), (result,) = expr.inputs, expr.outputs
+    (query, key, value, mask), (result,) = expr.inputs, expr.outputs
     (batch, heads, group, length, size), (*_, capacity, width) = query.shape, value.shape
-    expected = [batch, heads, capacity, size], [batch, heads, capacity, width], [batch, 1, capacity]
-    is_plain = (key.shape, value.shape, bias.shape) == expected and count.dtype is DataType.Int and not count.is_scalar
-    is_small = length == 1 and width <= WIDEST_HEAD and (group - 1) * capacity * size < MOST_REREAD
-    if not (is_small and is_plain and _fit(strides, query, key, value, bias, result)):
+    expected = [batch, heads, capacity, size], [batch, heads, capacity, width], [batch, length, capacity]
+    is_plain = (key.shape, value.shape, mask.shape) == expected and strides[mask][-1] == 1
+    if not (is_plain and max(size, width) <= WIDEST_HEAD and _fit(strides, query, key, value, result)):
         return None
-    (scale,), tasks = struct.unpack("q", struct.pack("d", expr.call.op.scale)), batch * heads * group
-    words = [*_words([*expr.inputs, result], strides), heads, group, capacity, size, width, scale]
-    launch = _launch(_in_lanes("Attention", query.dtype, target), words, tasks, tasks * capacity * size)
-    return Generated("attention", [launch])
+    lanes = target.vector_bytes // 4
+    types = f"{C_TYPE[query.dtype]}, {C_TYPE[mask.dtype]}, {lanes}"
+    if length == 1:
+        tiles = -(-pinned(group) // (6 if lanes == 16 else 3))  # with more queries, their sums leave the registers
+        name = f"TokenAttention<{types}, {-(-pinned(group) // tiles)}>"
+    else:
+        name, tiles = f"PromptAttention<{types}>", -(-group * length // (PROMPT_VECTORS * lanes))
+    (scale,) = struct.unpack("q", struct.pack("d", expr.call.op.scale))
+    words = [*_words([*expr.inputs, result], strides), heads, group, length, capacity, size, width, tiles, scale]
+    work = batch * heads * group * length * capacity * size
+    return Generated("attention", [_launch(name, words, batch * heads * tiles, work)])
 
 
 def _cache_write(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Generated | None:

@@ -22,7 +22,9 @@ C_TYPE = {
     DataType.Int: "i64",
     DataType.Int32: "i32",
     DataType.Bool: "boolean",
+    DataType.Short: "packed16",
 }
+KERNEL_DTYPES = frozenset(C_TYPE) - {DataType.Short}  # of those words, kernels only take the bits apart
 _LONG_CHAIN = re.compile(r"\b(damped|normal_cdf|exp|expm1|log|log1p|erf|sin|cos|pow|a?(sin|cos|tan)h|philox)\(")
 
 

@@ -61,7 +61,7 @@ class Division:
 
     operands: tuple[Placement, ...]
     results: tuple[Placement, ...]
-    carries: bool = False  # each piece's result needs the totals of the pieces before it
+    carries: bool = False  # each piece's result needs a summary of the others, such as the totals before it
 
     @property
     def reduces(self) -> bool:
@@ -167,6 +167,10 @@ class Op:
     @property
     def fusible(self) -> bool:
         return type(self).element is not Op.element
+
+    def computed(self, expr: Expr) -> Sequence[Val]:
+        """The values in whose types a kernel has to compute."""
+        return expr.inputs + expr.outputs
 
     def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
         """The result's element at `point`. An op without this is a library call."""

@@ -21,13 +21,17 @@ class Matrix:
 
 @dataclass(frozen=True)
 class MatmulProblem:
-    """The detail of a MATMUL node. One of the right operand's strides is 1."""
+    """The detail of a MATMUL node. One of the right operand's strides is 1.
+
+    If that is quantized to some `bits`, its other stride is that between two rows of words.
+    """
 
     left: Matrix
     right: Matrix
     rows: int
     columns: int
     depth: int
+    bits: int = 0
 
     @property
     def dtype(self) -> DataType:

@@ -10,6 +10,7 @@ from meshfuser._core import Expr, Fusion, Val
 from meshfuser._ops.assembly import Cat
 from meshfuser._ops.functions import cost
 from meshfuser._ops.pointwise import Cast, Cost, Pointwise
+from meshfuser._ops.quantized import Dequantize
 from meshfuser._ops.reductions import Reduction
 from meshfuser._ops.views import Broadcast, Expand, Set, Slice, View
 
@@ -63,7 +64,7 @@ def _inlines(expr: Expr, sites: set[tuple[Val, Hashable]], inlined: Counter[Val]
     op = expr.call.op
     if depth >= MAX_DEPTH:
         return False
-    if isinstance(op, View | Cast) or _is_only_unstacked(expr):
+    if isinstance(op, View | Cast | Dequantize) or _is_only_unstacked(expr):
         return True
     if len(sites) != 1 and not _is_cheap_to_repeat(expr):
         return False

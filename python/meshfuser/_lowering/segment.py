@@ -172,7 +172,7 @@ def segment(
     """
 
     def fusible(expr: Expr) -> bool:
-        vals = expr.inputs + expr.outputs
+        vals = expr.call.op.computed(expr)
         return expr.call.op.fusible and all(v.dtype in kernel_dtypes for v in vals) and not vals[-1].is_scalar
 
     stored, outputs = materialized(local, fusible), set(local.outputs)

@@ -14,7 +14,7 @@ from meshfuser._ir.op import ADDITIVE, Op, Sample
 from meshfuser._ops.assembly import one_dtype
 
 
-def _without_stretching(factors: Factors, operands: Sequence[Val], weight: int | None = None) -> Factors:
+def without_stretching(factors: Factors, operands: Sequence[Val], weight: int | None = None) -> Factors:
     """Raises, as torch does, if a contracted axis or any axis of the `weight` would have to be stretched."""
     for port, dim in sorted(factors.stretched):
         val, factor = operands[port], factors.operands[port][dim]
@@ -63,7 +63,7 @@ class Matmul(Contraction):
         a, b = operands
         left, m = ("... m k", "m") if a.ndim != 1 else ("k", "")
         right, n = ("... k n", "n") if b.ndim != 1 else ("k", "")
-        return _without_stretching(einsum(f"{left}, {right} -> ... {m} {n} k", operands, {"k": "sum"}), operands)
+        return without_stretching(einsum(f"{left}, {right} -> ... {m} {n} k", operands, {"k": "sum"}), operands)
 
     def precedence(self, count: int) -> Sequence[int]:
         return 1, 0
@@ -106,7 +106,7 @@ class Linear(Contraction):
         rows, stack = range(x.ndim - 1), range(2 - weight.ndim, 0)
         labels = [[*rows, "k"], [*stack, "n", "k"], *([*stack, "n"][-b.ndim :] for b in bias)]
         factors = match(operands, labels, [[*stack, *rows, "n", "k"]], {"k": "sum"})
-        return _without_stretching(factors, operands, weight=1)
+        return without_stretching(factors, operands, weight=1)
 
     def precedence(self, count: int) -> Sequence[int]:
         return (1, 2, 0) if count == 3 else (1, 0)
@@ -157,7 +157,7 @@ class GroupedMm(Contraction):
         if (ranks := (operands[0].ndim, operands[1].ndim)) not in forms:
             raise RuntimeError(f"needs two matrices, or a matrix and a stack of them, but got {list(operands[:2])}")
         equation, whole = forms[ranks]
-        return _without_stretching(einsum(equation, operands, {"k": "sum"}, whole), operands)
+        return without_stretching(einsum(equation, operands, {"k": "sum"}, whole), operands)
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         if operands[2].dtype not in (DataType.Int32, DataType.Int):

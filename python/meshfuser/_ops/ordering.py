@@ -1,13 +1,14 @@
 """Ops that depend on the order of the elements along an axis. They are library calls."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from meshfuser._base.dtypes import DATA_TYPE, Kind, kind, widened
-from meshfuser._core import Cut, DataType, Expr, Val
+from meshfuser._core import Cut, DataType, Expr, Replicate, Val
 from meshfuser._ir.factors import DYNAMIC, Factor, Factors, own_factors, resized
 from meshfuser._ir.graph import Graph
 from meshfuser._ir.op import Division, Extent, Op, Ref, Sample, static
@@ -77,6 +78,8 @@ class Scan(Op):
 
 @dataclass(frozen=True)
 class Topk(Op):
+    """Along an axis that is cut into blocks, the ranks exchange only their blocks' `Candidates`."""
+
     k: Extent
     dim: int
     largest: bool
@@ -92,6 +95,11 @@ class Topk(Op):
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         return [operands[0].dtype, DataType.Int]
 
+    def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
+        if port == 0 and cut.dim == self.dim and cut.block and not cut.periods and 0 < 2 * static(self.k) <= cut.block:
+            return Division((cut,), (Replicate(), Replicate()), carries=True)
+        return super().divide(expr, port, cut)
+
     def expand(self, graph: Graph, *operands: Val) -> Sequence[Val] | None:
         if self.k != 1:
             return None
@@ -103,15 +111,53 @@ class Topk(Op):
 
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
-        return [(cls(3, 1, False, True), [(4, 7)]), (cls(1, 0, True, True), [(7, 4)])]
+        return [
+            (cls(3, 1, False, True), [(4, 7)]),
+            (cls(1, 0, True, True), [(7, 4)]),
+            (cls(2, 1, True, True), [(3, 37)]),
+        ]
 
     def is_capturable(self, dtype: DataType) -> bool:
         return True
 
     def reference(self, *operands: Any) -> Any:
         # A stable sort, so that ties go to the lowest index on every device.
-        ordered = operands[0].sort(dim=self.dim, descending=self.largest, stable=True)
-        return [result.narrow(self.dim, 0, self.k).clone() for result in ordered]
+        (x,), dim, kept = operands, self.dim, None
+        if x.is_cpu and x.is_floating_point() and x.numel() and 0 < 16 * static(self.k) < x.shape[dim]:
+            last = x.topk(self.k, dim, self.largest).values.narrow(dim, static(self.k) - 1, 1)
+            count = int((~(x < last if self.largest else x > last)).sum(dim).max())  # only these need sorting
+            kept = x.topk(count, dim, self.largest, sorted=False).indices.sort(dim).values
+            x = x.gather(dim, kept)
+        values, order = (y.narrow(dim, 0, self.k) for y in x.sort(dim=dim, descending=self.largest, stable=True))
+        return [values.clone(), order.clone() if kept is None else kept.gather(dim, order)]
+
+
+@dataclass(frozen=True)
+class Candidates(Op):
+    """Gives a block's best values for a Topk, and their global indices. A short block adds the worst there are."""
+
+    of: Topk = field(repr=False)
+    first: int = field(default=0, repr=False)  # the global index of the block's first element
+
+    def factors(self, *operands: Val) -> Factors:
+        return self.of.factors(*operands)
+
+    def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
+        (x,) = expr.inputs
+        runs = x.layout.runs(x.shape, self.of.dim, rank)
+        return replace(self, first=runs[0][0] if runs else 0)
+
+    def is_capturable(self, dtype: DataType) -> bool:
+        return True
+
+    def reference(self, *operands: Any) -> Any:
+        (x,), op = operands, self.of
+        if (lacking := static(op.k) - x.shape[op.dim]) > 0:
+            worst = identity("max" if op.largest else "min", DATA_TYPE[x.dtype])
+            worst = math.nan if x.is_floating_point() and not op.largest else worst
+            x = torch.cat([x, x.new_full((*x.shape[: op.dim], lacking, *x.shape[op.dim + 1 :]), worst)], op.dim)
+        values, indices = op.reference(x)
+        return values, indices + self.first
 
 
 @dataclass(frozen=True)

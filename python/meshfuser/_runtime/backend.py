@@ -13,7 +13,7 @@ from meshfuser._codegen import cxx, nvrtc
 from meshfuser._codegen.cpu import GRAIN, Cpu
 from meshfuser._codegen.cuda import Cuda
 from meshfuser._codegen.kernel import Function
-from meshfuser._codegen.tiling import C_TYPE, Target
+from meshfuser._codegen.tiling import KERNEL_DTYPES, Target
 from meshfuser._core import DataType, DeviceFunction, HostFunction
 from meshfuser._runtime.capture import CudaGraphs, Graphs
 from meshfuser._runtime.instructions import RunKernel
@@ -53,7 +53,7 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self.target = Cpu.here()
-        self.kernel_dtypes: Collection[DataType] = C_TYPE
+        self.kernel_dtypes: Collection[DataType] = KERNEL_DTYPES
         if not cxx.compiler():
             self.kernel_dtypes = _op_by_op("C++ compiler", "Install g++ or clang++, or name a compiler in CXX")
 
@@ -73,7 +73,7 @@ class CudaBackend:
 
     def __init__(self, device: torch.device) -> None:
         self.target, self._device = Cuda(), device
-        self.kernel_dtypes: Collection[DataType] = C_TYPE
+        self.kernel_dtypes: Collection[DataType] = KERNEL_DTYPES
         self.graphs: Graphs | None = None
         if not torch.cuda.is_available():
             return

@@ -31,7 +31,8 @@ class Machine:
         if isinstance(op, View):
             return 0
         if isinstance(op, Contraction | Attention | AttentionBackward):
-            factors = {factor for axes in expr.call.factors.operands for factor in axes}
+            ports = expr.call.factors.results if isinstance(op, Contraction) else expr.call.factors.operands
+            factors = {factor for axes in ports for factor in axes}
             operations = 2 * math.prod(factor.extent for factor in factors) * min(map(share, vals))
             if not isinstance(op, Contraction):  # two products or five, each of which lacks one of the two head sizes
                 operations *= (2 if isinstance(op, Attention) else 5) / max(vals[0].shape[-1], 1)

@@ -6,9 +6,10 @@ from dataclasses import replace
 from meshfuser._core import Cut, Expr, Fusion, Layout, Val, Window
 from meshfuser._ir.call import PlannedCall
 from meshfuser._ir.factors import Factor
-from meshfuser._ir.op import Application
+from meshfuser._ir.op import Application, static
 from meshfuser._ops.functions import add
-from meshfuser._ops.ordering import COMBINE, Scan
+from meshfuser._ops.indexing import TakeAlongAxis
+from meshfuser._ops.ordering import COMBINE, Candidates, Scan, Topk
 from meshfuser._ops.placing import Place
 from meshfuser._ops.reductions import Reduction
 from meshfuser._ops.views import Broadcast, Permute, Set
@@ -112,11 +113,15 @@ class _Decomposer:
             graph.like(val, dtype=dtype, layout=work.result(i).within(windows[count + i]))
             for i, val in enumerate(expr.outputs)
         ]
-        graph.fusion.add_expr(call, operands, raws)
+        carried = [axis for axis, division in work.divisions.items() if division.carries]
+        if carried and isinstance(op, Topk):
+            self._among_candidates(op, operands[0], raws, carried.pop())
+        else:
+            graph.fusion.add_expr(call, operands, raws)
         results = []
         for val, raw in zip(expr.outputs, raws, strict=True):
             self.raw[val], result = raw, raw
-            for axis in (axis for axis, division in work.divisions.items() if division.carries):
+            for axis in carried:
                 result = self._with_earlier_totals(op, operands[0], raw, axis)
             complete = result if not partial_axes(raw.layout) and val not in self.bound.fixed else None
             moved = graph.moved(result, val.layout.within(raw.layout.window))
@@ -167,6 +172,19 @@ class _Decomposer:
         placements = {axis: layout.at(axis) for axis in cuts(needed)}
         aligned.layout = layout_of(layout.mesh, placements).within(layout.window if window else None)
         return aligned
+
+    def _among_candidates(self, op: Topk, x: Val, results: Sequence[Val], axis: int) -> None:
+        graph, shape, (values, indices) = self.graph, x.shape, results
+        shape[op.dim] = static(op.k) * x.layout.mesh.shape[axis]
+        own = x.layout.placing(axis, Cut(op.dim, [], static(op.k), cuts(x.layout)[axis].cause))
+        found = [graph.like(val, shape=shape, layout=own, name=graph.new_name()) for val in results]
+        graph.fusion.add_expr(Application(Candidates(op), op.factors(x), graph.origin), [x], found)
+        best, places = (graph.moved(val, values.layout) for val in found)
+        order, lookup = graph.like(indices, layout=indices.layout, name=graph.new_name()), TakeAlongAxis(op.dim)
+        graph.fusion.add_expr(Application(op, op.factors(best), graph.origin), [best], [values, order])
+        graph.fusion.add_expr(
+            Application(lookup, lookup.factors(places, order), graph.origin), [places, order], [indices]
+        )
 
     def _with_earlier_totals(self, op: Scan, x: Val, scanned: Val, axis: int) -> Val:
         graph, shape = self.graph, x.shape

@@ -256,6 +256,24 @@ class CompiledCall:
                     write.apply(returned)
         return result
 
+    def repeated(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Callable[[], Any]:
+        """Gives a function that makes this call on these very tensors. It gives None once the trace is outdated."""
+        trace, is_first = self.trace, True
+        is_plain = not (self._is_differentiable or trace.writes or trace.copied_back)
+        is_plain = is_plain and all(place < len(trace.results) for place in trace.returned)
+
+        def call() -> Any:
+            nonlocal is_first
+            if not is_first and self.compiled.shards_if_valid(tensors) is None:
+                return None
+            if is_first or not is_plain:
+                is_first = False
+                return self(tensors, list(shards), rules)
+            results, _ = self.forward(list(shards), rules, may_start_again=False)
+            return rebuild(self._structure, map(results.__getitem__, trace.returned))
+
+        return call
+
     def bound(self, args: tuple[Any, ...]) -> Callable[..., Any] | None:
         """Gives the call of arguments like these with its checks made natively too, if it only makes new tensors."""
         if not self._can_be_bound or caller.thread is not threading.main_thread():

@@ -34,6 +34,7 @@ from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.state.writes import Write
 from meshfuser._frontends.pytorch.structures import Structure, flatten, rebuild
 from meshfuser._frontends.pytorch.trace import IdentityMatters, Outputs, Trace
+from meshfuser._frontends.pytorch.values import Unread
 from meshfuser._reports.plan import Plan
 from meshfuser._search.choose import Request, choose_layouts
 from meshfuser._search.costs import MACHINES
@@ -72,8 +73,6 @@ def _may_include_other_threads(trace: Trace, earlier: Trace | None) -> bool:
 
 class Compiled:
     """A function that is traced for each form of arguments, and once more with symbols if their sizes then change."""
-
-    may_vary = True  # otherwise each shape gets a trace of its own
 
     def __init__(self, function: Callable[..., Any], outputs: Outputs, watched: Sequence[Any] | None = ()) -> None:
         """`watched` is as for a Trace."""
@@ -117,7 +116,7 @@ class Compiled:
         if key in self._identified:
             return self.prepare(args, kwargs, {*kept, *(id(tensors[position]) for position in self._identified[key])})
         structure = structure or flatten((args, kwargs), [])
-        known = [with_known_placements(x, rules) for x in tensors]
+        known = [x.read() if isinstance(x, Unread) else with_known_placements(x, rules) for x in tensors]
         if any(x is not y for x, y in zip(known, tensors, strict=True)):
             return self.prepare(*rebuild(structure, iter(known)))
         form, sizes = form_and_sizes(tensors)
@@ -160,6 +159,10 @@ class Compiled:
                 stacklevel=1,
             )
 
+    def _varying(self, form: Hashable, sizes: list[int], tensors: list[Tensor]) -> Collection[int]:
+        """Gives the positions of the sizes that a new trace is to be symbolic in."""
+        return self._traces.changed(form, sizes)
+
     def _trace(
         self,
         form: Hashable,
@@ -181,8 +184,8 @@ class Compiled:
             self._watched,
             makes_calls=makes_calls and self._makes_calls and form not in self._flat_forms,
         )
-        changed = self._traces.changed(form, sizes)
-        if not (changed and self.may_vary) or form in self._fixed_forms:
+        changed = self._varying(form, sizes, tensors)
+        if not changed or form in self._fixed_forms:
             return trace()
         try:
             symbols = Symbols(sizes)

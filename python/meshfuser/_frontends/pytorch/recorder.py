@@ -27,7 +27,7 @@ from meshfuser._frontends.pytorch.state.holders import MISSING
 from meshfuser._frontends.pytorch.stores import Entry, ParameterStore
 from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.symints import ours
-from meshfuser._frontends.pytorch.values import Memory, Traced, Untraceable, mesh_of, refuse_values
+from meshfuser._frontends.pytorch.values import Memory, Traced, Unread, Untraceable, mesh_of, refuse_values
 from meshfuser._ir.subgraphs import between, extract
 
 aten = torch.ops.aten
@@ -145,6 +145,9 @@ class Recorder(_torch.TorchDispatchMode):
     def traced(self, x: Tensor, is_literal: bool = False) -> Traced:
         if isinstance(x, Traced):
             return x if x.owner is self else self.traced(x.owner.evaluate(x))
+        if isinstance(x, Unread):
+            with self:
+                return self.traced(x.read())
         if id(x) not in self._captured:
             name = self._names.get(id(x), f"constant{len(self._captured)}")
             self._captured[id(x)] = self.stand_in(x, name, captured=x, is_literal=is_literal)

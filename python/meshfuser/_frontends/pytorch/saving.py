@@ -20,6 +20,7 @@ from meshfuser._ops.factories import Factory
 from meshfuser._ops.functions import cost, eq, ne
 from meshfuser._ops.placing import Place, Relabel
 from meshfuser._ops.pointwise import Cast, Cost, Pointwise
+from meshfuser._ops.quantized import Dequantize
 from meshfuser._ops.views import View, viewed
 
 
@@ -29,13 +30,18 @@ def is_free(val: Val) -> bool:
     return isinstance(op, Factory | Relabel) or (isinstance(op, View) and not isinstance(op, Place))
 
 
+def _is_packed(val: Val) -> bool:
+    return val.dtype is DataType.Short and any(isinstance(use.call.op, Dequantize) for use in val.uses)
+
+
 def never_saved(recorder: Recorder, ends: Iterable[Val], is_old: Callable[[Val], bool], limit: int) -> set[Val]:
     """Gives the forward's values, those with ids below `limit`, that the backward computes again at any price.
 
-    They are those within a checkpoint, and those made from fetched parameters alone, such as autocast's copies, which
-    would keep every layer's weights in memory. Random values are always saved, and a call decides for itself.
+    They are those within a checkpoint, and those made from fetched or quantized parameters alone, such as autocast's
+    copies, which would keep every layer's weights in memory. Random values are always saved, and a call decides for
+    itself.
     """
-    fetched = {x.val for x in recorder.inputs if x.is_fetched}
+    fetched = {x.val for x in recorder.inputs if x.is_fetched or _is_packed(x.val)}
     if not fetched and not recorder.checkpoints:
         return set()
     drawn, checkpoints = set(itertools.chain(*recorder.draws.values())), recorder.checkpoints

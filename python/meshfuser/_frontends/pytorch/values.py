@@ -143,6 +143,13 @@ class WritesBack(Tensor):
     """The base of a copy that passes writes on to its original, and so must be written by torch's own ops."""
 
 
+class Unread(Tensor):
+    """The base of a tensor that has no memory, since ops on another compute it."""
+
+    def read(self) -> Tensor:
+        raise NotImplementedError
+
+
 def assign_data(x: Tensor, value: Tensor) -> None:
     """Does what `x.data = value` means within a trace."""
     if (x.shape, x.dtype, x.device) != (value.shape, value.dtype, value.device):

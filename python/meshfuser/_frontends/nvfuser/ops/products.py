@@ -3,11 +3,12 @@
 from typing import Any
 
 from meshfuser._base.dtypes import Number
+from meshfuser._core import DataType
 from meshfuser._frontends.nvfuser.values import Scalar, TensorView, apply, apply_many, setting, tensor
-from meshfuser._ops import attention
+from meshfuser._ops import attention, quantized
 from meshfuser._ops import matmul as products
 
-__all__ = ["grouped_mm", "linear", "matmul", "sdpfa_bwd", "sdpfa_fwd"]
+__all__ = ["dequantize", "grouped_mm", "linear", "matmul", "quantized_linear", "sdpfa_bwd", "sdpfa_fwd"]
 
 
 def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
@@ -16,6 +17,17 @@ def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
 
 def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -> TensorView:
     return apply(products.Linear(), *(tensor(x) for x in (arg1, arg2, bias) if x is not None))
+
+
+def quantized_linear(
+    arg: TensorView, packed: TensorView, bias: TensorView | None = None, *, depth: int | None = None
+) -> TensorView:
+    """`linear`, with a weight from `meshfuser.quantize`. Given that weight's `depth`, it is `arg @ weight` instead."""
+    return apply(quantized.QuantizedLinear(depth), *(tensor(x) for x in (arg, packed, bias) if x is not None))
+
+
+def dequantize(packed: TensorView, depth: int, dtype: DataType = DataType.Float) -> TensorView:
+    return apply(quantized.Dequantize(depth, dtype), tensor(packed))
 
 
 def grouped_mm(mat1: TensorView, mat2: TensorView, offsets: TensorView) -> TensorView:

@@ -9,12 +9,18 @@ from meshfuser._frontends.pytorch.aten.elementwise import factor_of, scaled
 from meshfuser._frontends.pytorch.aten.table import Context, rule
 from meshfuser._ops.checks import InRange
 from meshfuser._ops.factories import positions
+from meshfuser._ops.functions import clamp
 from meshfuser._ops.indexing import Gather, IndexSelect
 from meshfuser._ops.views import Set
 from meshfuser._ops.writing import IndexAdd, IndexCopy, IndexPutAccumulate
 
 
 def _checked(c: Context, index: Val, extent: int, wraps: bool = False) -> Val:
+    """An index that has just been clamped into the range needs no check, which would be a library call."""
+    expr = index.definition
+    ends = [val.value for val in expr.inputs[1:]] if expr and expr.call.op == clamp else [None]
+    if index.dtype is DataType.Int and all(end is not None and 0 <= end.real < extent for end in ends):
+        return index
     return c.b.apply(InRange(extent, wraps, c.b.origin), index)
 
 

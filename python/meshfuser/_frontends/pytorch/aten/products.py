@@ -5,19 +5,26 @@ from typing import Any
 
 import torch
 
-from meshfuser._core import Val
+from meshfuser._core import DataType, Val
+from meshfuser._frontends.pytorch import quantizing  # noqa: F401 (it defines an op)
 from meshfuser._frontends.pytorch.aten.elementwise import scaled
-from meshfuser._frontends.pytorch.aten.table import Context, data_type, rule
+from meshfuser._frontends.pytorch.aten.table import RULES, Context, data_type, rule
 from meshfuser._frontends.pytorch.geometry import geometries_in
 from meshfuser._frontends.pytorch.values import Untraceable
 from meshfuser._ops.assembly import Pad
 from meshfuser._ops.attention import Attention, AttentionBackward, SdpfaBwd, SdpfaFwd
 from meshfuser._ops.attention_kernels import Efficient
 from meshfuser._ops.decoding import CachedAttention
+from meshfuser._ops.factories import Full
+from meshfuser._ops.functions import where
 from meshfuser._ops.matmul import Linear, Matmul
+from meshfuser._ops.pointwise import Cast
+from meshfuser._ops.quantized import Dequantize, QuantizedLinear
 from meshfuser._ops.reductions import Reduction
 from meshfuser._ops.views import Broadcast, Expand, Permute, Reshape
 from meshfuser._ops.writing import IndexCopy
+
+_WIDE_ENOUGH = DataType.Double, DataType.Float, DataType.Half, DataType.BFloat16  # to hold a quantized weight
 
 
 def _transposed(c: Context, x: Val) -> Val:
@@ -25,15 +32,49 @@ def _transposed(c: Context, x: Val) -> Val:
     return x.definition.inputs[0] if x.definition and is_transpose else c.b.permute(x, [1, 0])
 
 
+def dequantize(c: Context, packed: Val, depth: int, dtype: torch.dtype) -> Val:
+    return c.b.apply(Dequantize(depth, data_type(dtype)), packed)
+
+
+RULES[torch.ops.meshfuser.dequantize] = dequantize
+
+
+def _matrix_behind(y: Val) -> Val:
+    """Gives the matrix that a stack only repeats, as `torch.matmul` makes of a weight that has no gradient."""
+    source = y
+    while source.definition and isinstance(op := source.definition.call.op, Expand | Broadcast | Reshape):
+        source = source.definition.inputs[0]
+        if source.shape[-2:] != y.shape[-2:] or (isinstance(op, Broadcast) and 1 in y.shape[-2:]):
+            break
+        if source.ndim == 2:
+            return source
+    return y
+
+
+def _quantized_product(c: Context, x: Val, y: Val, *bias: Val) -> Val | None:
+    """Multiplies by the packed weight, if `y` is one that has been dequantized, and perhaps transposed or cast."""
+    is_transposed = False
+    while y.ndim == 2 and (expr := y.definition):
+        op, y = expr.call.op, expr.inputs[0] if expr.inputs else y
+        if isinstance(op, Dequantize) and (is_transposed or not bias):
+            return c.b.apply(QuantizedLinear(None if is_transposed else op.depth), x, y, *bias)
+        if op == Permute((1, 0)):
+            is_transposed = not is_transposed
+        elif not (isinstance(op, Cast) and op.dtype in _WIDE_ENOUGH):
+            break
+    return None
+
+
 @rule("mm bmm mv dot")
 def matmul(c: Context, x: Val, y: Val, out_dtype: Any = None) -> Val:
-    return c.b.apply(Matmul(), c.b.cast(x, c.dtype) if out_dtype else x, c.b.cast(y, c.dtype) if out_dtype else y)
+    x, y = (c.b.cast(val, c.dtype) if out_dtype else val for val in (x, _matrix_behind(y) if y.ndim == 3 else y))
+    return _quantized_product(c, x, y) or c.b.apply(Matmul(), x, y)
 
 
 @rule("addmm baddbmm addmv")
 def addmm(c: Context, bias: Val, x: Val, y: Val, out_dtype: Any = None, beta: Any = 1, alpha: Any = 1) -> Val:
     if y.ndim == 2 and bias.shape == y.shape[1:] and (alpha, beta, out_dtype) == (1, 1, None):
-        return c.b.apply(Linear(), x, _transposed(c, y), bias)
+        return _quantized_product(c, x, y, bias) or c.b.apply(Linear(), x, _transposed(c, y), bias)
     product = matmul(c, x, y, out_dtype)
     product = product if alpha == 1 else scaled(c, product, alpha)
     return product if beta == 0 else c.b.add(product, scaled(c, bias, beta))  # with no weight, even NaN is ignored
@@ -81,14 +122,25 @@ def _cache_behind(x: Val) -> Val | None:
     return source if ops == [Reshape((batch, x.shape[1], *rest)), *spread] else None
 
 
+def _condition_behind(bias: Val) -> Val:
+    """Gives the boolean mask that a bias of zeros and minus infinities was made from, or else the bias."""
+
+    def number(val: Val) -> Any:
+        while val.definition and isinstance(val.definition.call.op, Cast | Full):
+            val = val.definition.inputs[0]
+        return val.value
+
+    expr = bias.definition
+    is_choice = expr and expr.call.op == where and list(map(number, expr.inputs[1:])) == [0, -math.inf]
+    return expr.inputs[0] if expr and is_choice else bias
+
+
 def _over_cache(c: Context, query: Val, key: Val, value: Val, mask: Val, scale: float) -> Val:
-    """It reads only as many rows of the cache as the mask allows, and each key head once."""
+    """It reads only the rows of the cache that the mask allows, and each key head once."""
     b, (batch, heads, length, size), (_, shared, capacity, _) = c.b, query.shape, key.shape
-    bias = b.reshape(b.expand(mask, [batch, 1, length, capacity]), [batch, length, capacity])
-    ends = b.where(b.gt(bias, -math.inf), b.add(b.positions(bias.shape, 2), 1), 0)
-    count = b.apply(Reduction("max", (0, 1, 2), ends.dtype), ends)
+    bias = b.reshape(b.expand(_condition_behind(mask), [batch, 1, length, capacity]), [batch, length, capacity])
     grouped = b.reshape(query, [batch, shared, heads // shared, length, size])
-    return b.reshape(b.apply(CachedAttention(scale), grouped, key, value, bias, count), c.shape)
+    return b.reshape(b.apply(CachedAttention(scale), grouped, key, value, bias), c.shape)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
