@@ -154,7 +154,14 @@ class _Timing(transformers.TextStreamer):
 
 
 def generate(
-    name: str, prompt: str, count: int, device: str, dtype: str | None, temperature: float, chat: bool
+    name: str,
+    prompt: str,
+    count: int,
+    device: str,
+    dtype: str | None,
+    quantize: str | None,
+    temperature: float,
+    chat: bool,
 ) -> None:
     """Continues a text on all the job's ranks, and prints it as it comes."""
     began = time.perf_counter()
@@ -176,7 +183,7 @@ def generate(
         tokens = _prompt_tokens(name, tokenizer, prompt, chat)
         _check_prompt(name, model, tokens, count)
     report(f"loading {model.num_parameters():,} parameters, sharded over {mesh.size()} rank{'s' * (mesh.size() > 1)}")
-    model = parallelize(model, mesh, weights=weights)
+    model = parallelize(model, mesh, quantize=quantize, weights=weights)
     ids = torch.tensor([tokens], device=device)
     options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     options |= {"attention_mask": torch.ones_like(ids), "num_beams": 1, "num_return_sequences": 1}  # one text streams

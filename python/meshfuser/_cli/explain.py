@@ -16,7 +16,9 @@ from meshfuser._compiler.inputs import CallOptions
 from meshfuser._compiler.pipeline import Lowered
 from meshfuser._core import DeviceMesh, Layout, mesh_axis_name
 from meshfuser._models.planning import example_arguments, input_layouts, longest, traced
+from meshfuser._models.quantizing import packing_weights
 from meshfuser._models.roles import Candidate, Role, candidates
+from meshfuser._ops.packing import FORMATS
 from meshfuser._reports.names import by_pattern, pattern
 from meshfuser._reports.plan import Plan
 from meshfuser._runtime.buffers import peak_bytes
@@ -53,6 +55,7 @@ def explain(
     shape: tuple[int, ...],
     device: str,
     dtype: str | None,
+    quantize: str | None,
     tokens: int,
     memory_limit: float | None,
     html: Path | None,
@@ -60,7 +63,8 @@ def explain(
     """Prints how a model would be sharded over a mesh of that shape."""
     with failures.together(world().everyone):
         model = empty_model(name, dtype)
-    plan, named = plan_for(model, shape, device, tokens, memory_limit), dict(model.named_parameters())
+    with packing_weights(model, FORMATS.get(quantize or "")):
+        plan, named = plan_for(model, shape, device, tokens, memory_limit), dict(model.named_parameters())
     parameters = [val for val in plan.sharded.inputs if val.name in named]
     held = sum(math.prod(val.layout.local_shape(val.shape, 0)) * named[val.name].itemsize for val in parameters)
     total, (computing, communicating) = (

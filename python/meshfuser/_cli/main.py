@@ -11,6 +11,7 @@ from pathlib import Path
 import meshfuser
 from meshfuser._cli.doctor import report
 from meshfuser._cli.launcher import launch
+from meshfuser._ops.packing import FORMATS
 
 MAX_RANKS = 1 << 16
 
@@ -55,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("model", help="a folder, or a name on the Hugging Face hub")
     model.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     model.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="that of the weights")
+    model.add_argument("--quantize", choices=list(FORMATS), help="round the weights to this many bits")
     generate = commands.add_parser("generate", parents=[model], help="shard a language model, and continue a text")
     generate.add_argument("--prompt", default="", help="the text to continue; by default none")
     generate.add_argument("--max-new-tokens", type=_positive, default=64, metavar="N")
@@ -85,11 +87,11 @@ def _model_command(options: argparse.Namespace) -> None:
     x = options
     with commands.failing_in_one_line():
         if x.command == "generate":
-            commands.generate(x.model, x.prompt, x.max_new_tokens, x.device, x.dtype, x.temperature, x.chat)
+            commands.generate(x.model, x.prompt, x.max_new_tokens, x.device, x.dtype, x.quantize, x.temperature, x.chat)
         elif x.train:
             explain.explain_training(x.model, x.mesh, x.device, x.dtype, x.batch or 8, x.tokens, x.memory_limit)
         else:
-            explain.explain(x.model, x.mesh, x.device, x.dtype, x.tokens or 16, x.memory_limit, x.html)
+            explain.explain(x.model, x.mesh, x.device, x.dtype, x.quantize, x.tokens or 16, x.memory_limit, x.html)
 
 
 def main() -> int:
@@ -97,6 +99,8 @@ def main() -> int:
     options = parser.parse_args()
     if options.command == "explain" and options.batch and not options.train:
         parser.error("--batch goes with --train")
+    if options.command == "explain" and options.quantize and options.train:
+        parser.error("--train plans the training of all weights, but --quantize freezes them")
     if options.command == "doctor":
         print(report())
     elif options.command != "run":

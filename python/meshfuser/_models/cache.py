@@ -43,8 +43,9 @@ class Writing(StaticLayer):
             self.keys, self.values = buffers
 
     def write(self, buffers: Sequence[Tensor], start: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        positions = torch.arange(keys.shape[2], device=keys.device) + start
         all_keys, all_values = buffers or map(self._note, (keys, values))
+        positions = torch.arange(keys.shape[2], device=keys.device) + start
+        positions = positions.clamp(0, all_keys.shape[2] - 1)  # there is room, and this spares a check of that
         return all_keys.index_copy_(2, positions, keys), all_values.index_copy_(2, positions, values)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:

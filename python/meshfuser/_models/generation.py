@@ -11,6 +11,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,13 +24,14 @@ from meshfuser._comm import failures
 from meshfuser._compiler import dtensors
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.layers.substitutes import substituting
-from meshfuser._models import masks
+from meshfuser._models import hugging_face, masks
 from meshfuser._models.cache import make_ordinary
 from meshfuser._models.forward import CompiledOrEager, Forward
 from meshfuser._models.layer_caches import UnkeptCache
 from meshfuser._models.logits import Logits, leave_sharded
+from meshfuser._models.session import Session
 from meshfuser._models.sharded import running_a_model
-from meshfuser._models.spec import shard_of
+from meshfuser._models.spec import MARK, shard_of
 from meshfuser._models.steps import CACHE_NAMES, Misfit, Steps, cache_name, is_stock
 
 _DROPPED = "a cache that the program does not return"
@@ -202,8 +204,19 @@ class TransformersForward(Forward):
         dtype = torch.get_autocast_dtype(device)
         return repeat
 
+    def session(self, *details: Any) -> Session | None:
+        """Starts our own loop, unless something would miss the calls of the model that it leaves out."""
+        model = self.model
+        is_plain = model.forward is self and not _torch.forward_hooks(model) and hugging_face.has_the_usual_loop(model)
+        with suppress(Misfit):
+            return (
+                Session(model, self._steps, *details) if self._is_generating and is_plain and is_stock(model) else None
+            )
+        return None
+
     def generate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The ranks of a replica first take their first one's random state. Otherwise they would sample apart."""
+        hugging_face.offer_sampling(_in_a_session)
         was_generating, self._is_generating = self._is_generating, True
         try:
             with self.calling(has_gradients=False):
@@ -213,3 +226,20 @@ class TransformersForward(Forward):
                     return original(*args, **{name: _filled(x) for name, x in kwargs.items()})
         finally:
             self._is_generating = was_generating
+
+
+def _in_a_session(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **given: Any,
+) -> Any:
+    forward = vars(model).get(MARK)
+    if not isinstance(forward, TransformersForward) or synced_gpus:
+        return None
+    session = forward.session(input_ids, logits_processor, generation_config, given)
+    return session and session.run(stopping_criteria, streamer)

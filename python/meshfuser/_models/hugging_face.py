@@ -1,9 +1,10 @@
 """Holds the uses of transformers' private names. It is an extra, and slow to import, so imports come late."""
 
 import copy
+import functools
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,18 @@ def is_peft_model(model: nn.Module) -> bool:
 def has_adapters(model: nn.Module) -> bool:
     """Tells whether PEFT has wrapped the model, or transformers' `add_adapter` has changed it in place."""
     return is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def adapter_modules(model: nn.Module) -> list[nn.Module]:
+    """Lists the modules that PEFT has added to a model's layers."""
+    parts = [getattr(x, name) for x in model.modules() for name in getattr(x, "adapter_layer_names", ())]
+    return [module for part in parts if isinstance(part, nn.Module) for module in part.modules()]
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Tells whether a module is transformers' linear layer with a transposed weight."""
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return utilities is not None and isinstance(module, utilities.Conv1D)
 
 
 def is_pretrained_model(model: nn.Module) -> bool:
@@ -179,6 +192,38 @@ def names_kept_in_float32(model: Any) -> list[str]:
     """Gives the tensors that `from_pretrained` loads as float32 although the model has a 16-bit dtype."""
     patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.dtype)]
     return [name for name in model.state_dict(keep_vars=True) if any(re.search(x, name) for x in patterns)]
+
+
+def pad_token(generation_config: Any) -> Tensor:
+    return generation_config._pad_token_tensor
+
+
+def dropped_mask_length(generation_config: Any) -> int | None:
+    """Gives the length of the attention mask that `generate` has dropped, since it held only ones."""
+    return getattr(generation_config, "_mask_length", None)
+
+
+def has_the_usual_loop(model: Any) -> bool:
+    """Tells whether a model leaves the bookkeeping of `generate` to transformers' common code."""
+    from transformers import GenerationMixin
+
+    names = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill"
+    return all(getattr(getattr(model, x, None), "__func__", None) is getattr(GenerationMixin, x, 0) for x in names)
+
+
+@functools.cache
+def offer_sampling(loop: Callable[..., Any]) -> None:
+    """Lets `loop` stand in for that of greedy decoding and sampling. If it gives None, transformers' own runs."""
+    from transformers import GenerationMixin
+
+    original = GenerationMixin._sample
+
+    @functools.wraps(original)
+    def sample(*args: Any, **kwargs: Any) -> Any:
+        result = loop(*args, **kwargs)
+        return original(*args, **kwargs) if result is None else result
+
+    GenerationMixin._sample = sample
 
 
 def generation_config_from(model: Any, settings: dict[str, Any], is_model_config: bool) -> Any:

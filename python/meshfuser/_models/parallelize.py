@@ -5,6 +5,7 @@ import gc
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
 from meshfuser._core import Layout
 from meshfuser._frontends.pytorch.values import Untraceable
-from meshfuser._models import adapters, checkpoints, hugging_face, trainer, wrappers
+from meshfuser._models import adapters, checkpoints, hugging_face, quantizing, trainer, wrappers
 from meshfuser._models.data_parallel.axes import Axes, named_axes
 from meshfuser._models.forward import Forward
 from meshfuser._models.planning import (
@@ -34,6 +35,7 @@ from meshfuser._models.planning import (
 )
 from meshfuser._models.sharded import as_sharded
 from meshfuser._models.spec import MARK, Spec, alike_on_all_ranks, from_first_rank, largest_of_all_ranks, spec_of
+from meshfuser._ops.packing import bits_of_format
 from meshfuser._runtime.memory import allocator
 from meshfuser._search.choose import Pin
 from meshfuser._search.costs import MACHINES
@@ -182,21 +184,24 @@ def parallelize(
     plan: str | Mapping[str, Any] = "auto",
     *,
     data_parallel: str | Sequence[str] | None = None,
+    quantize: str | None = None,
     example_inputs: Tensor | tuple[Any, ...] | Mapping[str, Any] | None = None,
     memory_limit: float | None = None,
     weights: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Shards `model` over `mesh`, in place, compiles its forward, and returns it.
 
-    Along the `data_parallel` axes, each rank passes a batch of its own, and gradients are averaged.
+    Along the `data_parallel` axes, each rank passes a batch of its own, and gradients are averaged. With
+    `quantize`, "int8" or "int4", the weights of linear layers, experts and embeddings are rounded to that and frozen.
     """
     if not isinstance(model, nn.Module) or not isinstance(mesh, DeviceMesh):
         raise TypeError(
             f"parallelize takes a module and a torch DeviceMesh, but got a {type(model).__name__} and {mesh!r}"
         )
     ranks = dtensors.mesh_of(mesh).ranks
-    with failures.together(ranks) as agreed:
+    with ExitStack() as undoing, failures.together(ranks) as agreed:
         checkpoints.meeting.prepare(ranks)
+        bits = None if quantize is None else bits_of_format(quantize)
         if any(map(dtensors.is_dtensor, model.parameters())) or MARK in vars(model):
             raise RuntimeError("this model is sharded already. Pass an unsharded one, or use meshfuser.compile")
         is_empty = any(x.is_meta for x in model.parameters())
@@ -208,6 +213,7 @@ def parallelize(
         if checkpoint:
             checkpoint.adapt(model)
         axes = Axes(dtensors.mesh_of(mesh), named_axes(mesh, data_parallel), world().rank)
+        floats = undoing.enter_context(quantizing.packing_weights(model, bits))
         layouts = _layouts(model, mesh, axes, plan, example_inputs, memory_limit)
         agreed += ["parallelizes a model", checkpoint.summary if checkpoint else "loads no weights"]
         agreed.append(f"has the data-parallel axes {list(axes.data)}")
@@ -220,8 +226,12 @@ def parallelize(
         _shard_parameters(model, mesh, layouts, axes)
     _shard_optimizer_state(model)
     if checkpoint:
+        floats.clear()
         with failures.together(ranks):
             checkpoint.fill(model)
+    elif floats:
+        with failures.together(ranks):
+            quantizing.fill_from_floats(model, floats, mesh)
     _replace_methods(model, mesh, axes.data, _least(memory_limit, mesh))
     wrappers.allow_wrapping(model)
     return model

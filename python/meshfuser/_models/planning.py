@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Placement, Replicate, Shard
 
 from meshfuser._compiler import dtensors
 from meshfuser._core import DeviceMesh, Layout
@@ -19,6 +19,7 @@ from meshfuser._frontends.pytorch.layers.body import CallsDoNotSuit
 from meshfuser._frontends.pytorch.structures import flatten
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
 from meshfuser._models.data_parallel.axes import Axes
+from meshfuser._models.packed import Packing, packed_parameters
 from meshfuser._search.choose import Pin, Request, choose_layouts
 from meshfuser._search.costs import Machine
 
@@ -75,17 +76,29 @@ class Pins:
     data: dict[int, dict[int, int | None]] = field(default_factory=dict)  # for a data-parallel axis, the dim it cuts
 
 
+def _for_packed(name: str, placement: Any, ndim: int, packing: Packing) -> Any:
+    """Restates the placement of a weight with `ndim` axes for its packed form, [..., groups, words, n]."""
+    if not isinstance(placement, Placement) or placement.is_replicate() or placement.is_partial():
+        return placement
+    if type(placement) is not Shard or not -ndim <= placement.dim < ndim:
+        raise RuntimeError(f"{name} is quantized and has {ndim} axes, so it cannot be {placement!r}. Use a plain Shard")
+    last_two = [ndim - 2, ndim] if packing.is_transposed else [ndim, ndim - 2]
+    return Shard([*range(ndim - 2), *last_two][placement.dim])
+
+
 def read_pins(model: nn.Module, axes: Axes, plan: Mapping[str, Any]) -> Pins:
     """Of the patterns that match one of a parameter's names, the last counts."""
     named, pins = dict(model.named_parameters(remove_duplicate=False)), Pins()
+    packings = {name: packing for name, _, packing in packed_parameters(model)}
     for pattern, placements in plan.items():
         names = [pattern] if pattern in named else fnmatch.filter(named, pattern)
         if not names:
             raise RuntimeError(f"the pattern {pattern!r} matches no parameter. Their names are like {list(named)[:3]}")
         placements = placements if isinstance(placements, Sequence) else [placements]
-        given = [Replicate() if p is None else p for p in placements]
         for name in names:
-            x = named[name]
+            x, given = named[name], [Replicate() if p is None else p for p in placements]
+            if name in packings:
+                given = [_for_packed(name, p, x.ndim - 1, packings[name]) for p in given]
             whole = dtensors.layout_for(name, x.shape, axes.mesh, given)
             layout = dtensors.layout_for(name, x.shape, axes.replica, [given[a] for a in axes.others] or [Replicate()])
             pins.replica[id(x)] = Pin(layout, frozenset(i for i, a in enumerate(axes.others) if placements[a] is None))
@@ -97,12 +110,13 @@ def read_pins(model: nn.Module, axes: Axes, plan: Mapping[str, Any]) -> Pins:
 
 def layouts_without_a_trace(model: nn.Module, mesh: DeviceMesh, pinned: Mapping[int, Pin]) -> dict[int, Layout]:
     """Cuts every matrix that is not pinned along its rows, or along its longest axis if it has too few."""
-    layouts = {}
+    layouts, packed = {}, {id(x) for _, x, _ in packed_parameters(model)}
     for name, x in model.named_parameters():
         pin = pinned.get(id(x), Pin(Layout(mesh), frozenset(range(mesh.ndim))))
         layouts[id(x)] = pin.layout
         if pin.open and x.ndim > 1:
             dim = 0 if len(x) >= len(mesh.ranks) else x.shape.index(max(x.shape))
+            dim = x.ndim - 1 if id(x) in packed else dim
             placements = dtensors.placements_of(x.shape, pin.layout)
             chosen = [Shard(dim) if axis in pin.open else p for axis, p in enumerate(placements)]
             layouts[id(x)] = dtensors.layout_for(name, x.shape, mesh, chosen)

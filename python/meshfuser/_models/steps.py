@@ -1,8 +1,9 @@
-"""Runs a Hugging Face decoder against a sharded cache, in steps of fixed shapes, so that any prompt reuses them."""
+"""Runs a Hugging Face decoder against a sharded cache, in steps that serve prompts of any length."""
 
 import inspect
+import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -23,13 +24,14 @@ from meshfuser._models import hugging_face
 from meshfuser._models.cache import Buffer, Stored, Writing, stored_layers
 from meshfuser._models.forward import CompiledModel, Ranks
 from meshfuser._models.layer_caches import LayerCaches
+from meshfuser._models.sampling import choose
 from meshfuser._models.spec import Spec, shard_of
 from meshfuser._ops.ordering import Scan
 from meshfuser._ops.reductions import Reduction
 from meshfuser._sharding.propagate import cuts
 from meshfuser._sharding.reshard import resolved
 
-CHUNK = 32  # a prompt is taken this many tokens at a time
+PIECE = 512  # a prompt is taken this many tokens at a time, which bounds its activations and its mask
 CAPACITY = 2048  # of a new cache, in tokens. It doubles when it is full
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
@@ -77,14 +79,29 @@ def _surveys_the_prompt(fusion: Fusion, tokens: Iterable[Val]) -> bool:
     return False
 
 
+def _dense(x: Tensor) -> Tensor:
+    """Copies a tensor, so that its strides, on which a trace depends, follow from its shape."""
+    return x.new_empty(x.shape).copy_(x)
+
+
+class _Step(CompiledModel):
+    """Is symbolic in the length of a prompt from the first one on, and in nothing else."""
+
+    prompt: Sequence[Tensor] = ()
+
+    def _varying(self, form: Hashable, sizes: list[int], tensors: list[Tensor]) -> Collection[int]:
+        starts = itertools.accumulate((2 * x.ndim for x in tensors), initial=0)
+        return [start for x, start in zip(tensors, starts, strict=False) if any(x is y for y in self.prompt)]
+
+
 class Steps:
     """A causal language model's forward against a sharded cache, for calls that want only logits."""
 
     def __init__(self, model: Any, forward: Callable[..., Any], ranks: Ranks) -> None:
         self._model, self._forward, self._mesh = model, forward, ranks.mesh
         self._parameters = list(inspect.signature(forward).parameters)
-        self._step = CompiledModel(self._traced_step, model, ranks)
-        self._step.may_vary = False  # a probe notes the shapes of its buffers while it is traced
+        self._step = _Step(self._traced_step, model, ranks)
+        self.ranks, self.takes_positions = ranks.ranks, "position_ids" in self._parameters
         # What each trace of a step with no buffers has found out: those that it needs, and if it takes chunks.
         self._probes = weakref.WeakKeyDictionary[Trace, tuple[list[Buffer], bool]]()
         self._noted: list[list[Buffer]] = []  # for each layer
@@ -94,7 +111,7 @@ class Steps:
     def _config(self) -> Any:
         return self._model.config.get_text_config(decoder=True)
 
-    def _require_fit(self, named: dict[str, Any], cache: Any) -> None:
+    def require_fit(self, named: dict[str, Any], cache: Any) -> None:
         mask, model = named.get("attention_mask"), self._model
         if not hugging_face.takes_a_fixed_cache(model) or model.config.is_encoder_decoder:
             raise Misfit("it needs a cache of exactly its length")
@@ -130,8 +147,16 @@ class Steps:
         self._noted[number].append(Buffer(shape, new.dtype, Spec(self._mesh, layout, shape) if is_kept else None))
         return new.new_zeros(shape)
 
-    def _traced_step(self, count: int, buffers: list[Tensor], start: Tensor, **given: Any) -> Tensor:
-        """Takes the number of layers, their buffers, how many tokens those hold, and the model's arguments."""
+    def _traced_step(
+        self, count: int, buffers: list[Tensor], start: Tensor, choosing: dict[str, Any] | None = None, **given: Any
+    ) -> Any:
+        """Takes the number of layers, their buffers, how many tokens those hold, and the model's arguments.
+
+        It gives logits or, with the other arguments of `choose`, the results of that.
+        """
+        if choosing:  # the mask is that of all the steps to come
+            mask = given["attention_mask"]
+            given["attention_mask"] = mask & (torch.arange(mask.shape[1], device=mask.device) <= start)
         capacity, self._noted = given["attention_mask"].shape[1], [[] for _ in range(count)]
         layers = [
             Writing(capacity, start, buffers[2 * i : 2 * i + 2], partial(self._note, i, capacity)) for i in range(count)
@@ -144,15 +169,15 @@ class Steps:
         if not buffers and any(len(noted) != 2 for noted in self._noted):
             raise Untraceable("some layers keep no keys and values")
         self._output_type = type(output)
-        return output.logits
+        return choose(output.logits[:, -1], **choosing) if choosing else output.logits
 
-    def _prepare(self, count: int, buffers: list[Tensor], start: int, given: dict[str, Any]) -> Any:
+    def prepare(self, count: int, buffers: list[Tensor], start: Tensor, given: dict[str, Any]) -> Any:
         """Any failure to trace is a misfit. If the call itself is wrong, eager mode will say so."""
         kind = self._model.training, tuple(given)
         if kind not in self._failed:
-            position = torch.tensor(start, device=given["attention_mask"].device)
+            self._step.prompt = [given[x] for x in _PER_TOKEN if buffers and x in given and given[x].shape[1] > 1]
             try:
-                return self._step.prepare((count, buffers, position), given)
+                return self._step.prepare((count, buffers, start), given)
             except Exception as error:
                 reason = str(error).splitlines()[0].partition(". ")[0] if str(error) else type(error).__name__
                 if not isinstance(error, Untraceable):
@@ -164,7 +189,7 @@ class Steps:
         first = next(iter(tokens.values()))
         given = {name: x[:, :1].repeat_interleave(2, 1) for name, x in tokens.items()}
         given["attention_mask"] = first.new_ones(len(first), capacity, dtype=torch.bool)
-        call, *_ = self._prepare(count, [], 0, given)
+        call, *_ = self.prepare(count, [], first.new_zeros((), dtype=torch.long), given)
         if call.trace not in self._probes:
             fusion = call.trace.definition.fusion
             ids = [val for val in fusion.inputs if (val.name in tokens and val.ndim == 2) or val.name == "start"]
@@ -172,7 +197,7 @@ class Steps:
             self._probes[call.trace] = buffers, not _surveys_the_prompt(fusion, ids)
         return self._probes[call.trace]
 
-    def _make_room(self, cache: Any, tokens: dict[str, Tensor], needed: int) -> list[Stored]:
+    def make_room(self, cache: Any, tokens: dict[str, Tensor], needed: int) -> list[Stored]:
         old, first = stored_layers(cache), next(iter(tokens.values()))
         if old and old[0].capacity >= needed:
             return old
@@ -189,7 +214,7 @@ class Steps:
         return cache.layers
 
     def _takes_chunks(self, tokens: dict[str, Tensor], mask: Tensor, layers: list[Stored]) -> bool:
-        """Tells whether a prompt gives the same in pieces, which need no trace for each new length."""
+        """Tells whether a prompt gives the same in pieces."""
         if not is_stock(self._model) or not _is_causal(self._config):
             return False
         if "position_ids" not in tokens and not mask.all():  # the model may count positions along the mask
@@ -199,7 +224,7 @@ class Steps:
     def __call__(self, named: dict[str, Any], cache: Any) -> Any:
         """Raises a Misfit, with the cache's contents unchanged, if the call has to go another way."""
         cache = DynamicCache(config=self._model.config) if cache is None else cache
-        self._require_fit(named, cache)
+        self.require_fit(named, cache)
         tokens = {name: named[name] for name in _PER_TOKEN if name in named}
         first, start = next(iter(tokens.values())), int(cache.get_seq_length())
         (batch, count), device, keep = first.shape[:2], first.device, named.get("logits_to_keep", 0)
@@ -209,25 +234,18 @@ class Steps:
         if "attention_mask" in named and named["attention_mask"].shape != (batch, start + count):
             raise Misfit("the sharded cache takes a mask with a column for each token")
         tokens = {name: x.expand(batch, *x.shape[1:]) for name, x in tokens.items()}
-        layers = self._make_room(cache, tokens, start + count)
+        layers = self.make_room(cache, tokens, start + count)
         buffers, capacity = [x for layer in layers for x in layer.buffers], layers[0].capacity
         mask = torch.zeros(batch, capacity, dtype=torch.bool, device=device)
         mask[:, : start + count] = named.get("attention_mask", True)
-        is_chunked = count > 1 and self._takes_chunks(tokens, mask[:, : start + count], layers)
-        wants_last, pieces, done = isinstance(keep, int) and keep == 1 and "logits_to_keep" in self._parameters, [], 0
-        while done < count:
-            size = CHUNK if count - done > 1 and start + done + CHUNK <= capacity else 1
-            size = size if is_chunked else count
-            real = min(size, count - done)
-            # The padding repeats the last token. No real one attends to it, and later ones overwrite it.
-            chosen = torch.arange(done, done + size, device=device).clamp_(max=count - 1)
-            given = {name: x.index_select(1, chosen) for name, x in tokens.items()} | {"attention_mask": mask}
-            if wants_last and size > 1:
-                given["logits_to_keep"] = torch.tensor([real - 1], device=device)
-            call, *arguments = self._prepare(len(layers), buffers, start + done, given)
+        size = PIECE if count > PIECE and self._takes_chunks(tokens, mask[:, : start + count], layers) else count
+        wants_last, pieces = isinstance(keep, int) and keep == 1 and "logits_to_keep" in self._parameters, []
+        for done in range(0, count, size):
+            given: dict[str, Any] = {name: _dense(x[:, done : done + size]) for name, x in tokens.items()}
+            given |= {"attention_mask": mask} | ({"logits_to_keep": 1} if wants_last else {})
+            call, *arguments = self.prepare(len(layers), buffers, torch.tensor(start + done, device=device), given)
             with FailingTogether(self._step.ranks):
-                pieces.append(call(*arguments)[:, :real])
-            done += real
+                pieces.append(call(*arguments))
         for layer in layers:
             layer.length = start + count
         logits = (
@@ -235,3 +253,41 @@ class Steps:
         )
         field = cache_name([x.name for x in fields(self._output_type)])
         return self._output_type(logits=logits, **{str(field): cache})
+
+
+class Stride:
+    """Goes on from a prompt, a token at a time. Its program is bound to tensors that it overwrites."""
+
+    def __init__(self, steps: Steps, cache: Any, prompt: dict[str, Any]) -> None:
+        self._steps, self._cache, ids = steps, cache, prompt["input_ids"]
+        self._layers, self._prompt_mask = stored_layers(cache), prompt.get("attention_mask")
+        last = {name: prompt[name][:, -1:].expand(len(ids), 1) for name in _PER_TOKEN if name in prompt}
+        self._tokens = {name: _dense(x) for name, x in last.items()}
+        self._start = ids.new_zeros((), dtype=torch.long)
+        self._bound: Callable[[], Any] | None = None
+
+    def _bind(self, choosing: dict[str, Any]) -> Callable[[], Any]:
+        layers = self._layers = self._steps.make_room(self._cache, self._tokens, self._layers[0].length + 1)
+        mask = self._start.new_ones(len(self._tokens["input_ids"]), layers[0].capacity, dtype=torch.bool)
+        if self._prompt_mask is not None:
+            mask[:, : self._prompt_mask.shape[1]] = self._prompt_mask
+        given = self._tokens | {"attention_mask": mask, "choosing": choosing}
+        buffers = [x for layer in layers for x in layer.buffers]
+        call, *arguments = self._steps.prepare(len(layers), buffers, self._start, given)
+        return call.repeated(*arguments)
+
+    def __call__(self, tokens: Tensor, choosing: dict[str, Any]) -> Sequence[Tensor]:
+        """Feeds one token of each sequence, and gives the results of `choose`."""
+        length = self._layers[0].length
+        self._start.fill_(length)
+        self._tokens["input_ids"].copy_(tokens[:, None])
+        if "position_ids" in self._tokens:
+            self._tokens["position_ids"].add_(1)
+        with FailingTogether(lambda: set(self._steps.ranks)):
+            chosen = self._bound() if self._bound and length < self._layers[0].capacity else None
+            if chosen is None:
+                self._bound = self._bind(choosing)
+                chosen = self._bound()
+        for layer in self._layers:
+            layer.length = length + 1
+        return chosen

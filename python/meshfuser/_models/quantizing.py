@@ -1,0 +1,113 @@
+"""Chooses the weights that `parallelize` quantizes, and rounds each rank's part of them, a piece at a time."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshfuser._models import hugging_face
+from meshfuser._models.checkpoints.deferred import Region, copy_region
+from meshfuser._models.packed import Packing, packed_class, packed_parameters
+from meshfuser._models.spec import alike_on_all_ranks, from_first_rank, shard_of, spec_of
+from meshfuser._ops.packing import GROUP, bits_of, pack, packed_shape
+
+PIECE = 1 << 22  # the most floats that are read at a time
+
+
+def _candidates(model: nn.Module) -> Iterator[tuple[Tensor, bool]]:
+    """Yields the weights of linear layers, embeddings and experts, each with whether it is [..., k, n]."""
+    adapters = set(hugging_face.adapter_modules(model))
+    for module in (x for x in model.modules() if x not in adapters):
+        own = dict(module.named_parameters(recurse=False))
+        is_table = isinstance(module, nn.Embedding) and module.embedding_dim >= GROUP  # narrower ones hold biases
+        if "weight" in own and (is_table or isinstance(module, nn.Linear) or hugging_face.is_conv1d(module)):
+            yield own["weight"], hugging_face.is_conv1d(module)
+        elif hasattr(module, "num_experts") and hasattr(module, "is_transposed"):
+            yield from ((x, bool(module.is_transposed)) for x in own.values() if x.ndim == 3)
+
+
+def _chosen(model: nn.Module) -> dict[Tensor, Packing]:
+    """If some linear layers are frozen, the weights that are not are meant to be trained, and stay floats."""
+    is_tuned = any(not x.requires_grad for m in model.modules() if isinstance(m, nn.Linear) for x in m.parameters())
+    is_tuned = is_tuned or hugging_face.has_adapters(model)
+    return {
+        x: Packing(x.shape[-2 if is_transposed else -1], x.dtype, is_transposed)
+        for x, is_transposed in _candidates(model)
+        if x.is_floating_point() and x.numel() and not (is_tuned and x.requires_grad)
+    }
+
+
+@contextmanager
+def packing_weights(model: nn.Module, bits: int | None) -> Iterator[dict[Tensor, Tensor]]:
+    """Puts packed parameters with no values in place of weights, and gives the weight that each has replaced.
+
+    If the block raises, the model is as it was.
+    """
+    packings = _chosen(model) if bits else {}
+    if bits and not packings:
+        raise RuntimeError(f"this {type(model).__name__} has no linear layer or embedding to quantize")
+    packed: dict[Tensor, Tensor] = {}
+    for x, packing in packings.items():
+        shape = packed_shape(x.mT.shape if packing.is_transposed else x.shape, bits or 0)
+        packed[x] = nn.Parameter(torch.empty(shape, dtype=torch.int16, device="meta"), requires_grad=False)
+    owners: dict[nn.Module, dict[str, Tensor]] = defaultdict(dict)
+    for module in model.modules():
+        for name, x in module.named_parameters(recurse=False, remove_duplicate=False):
+            if x in packed:
+                owners[module][name] = x
+    classes = {module: type(module) for module in owners}
+    for module, own in owners.items():
+        for name, x in own.items():
+            setattr(module, name, packed[x])
+        module.__class__ = packed_class(type(module), tuple((name, packings[x]) for name, x in own.items()))
+    try:
+        yield {new: old for old, new in packed.items()}
+    except BaseException:
+        for module, own in owners.items():
+            module.__class__ = classes[module]
+            for name, x in own.items():
+                setattr(module, name, x)
+        raise
+
+
+def fill(name: str, packed: Tensor, packing: Packing, copy: Callable[[Region, Tensor], None]) -> None:
+    """Overwrites this rank's part of a packed parameter. `copy` writes a region of the float weight into a tensor."""
+    local, spec = shard_of(packed).detach(), spec_of(packed)
+    if not local.numel():
+        return
+    *stack, groups, words, columns = spec.region if spec else [[(0, extent)] for extent in packed.shape]
+    depths = [(begin * GROUP, min(end * GROUP, packing.depth)) for begin, end in groups]
+    depth = sum(end - begin for begin, end in depths)
+    step = max(PIECE // depth, 1)
+    pieces = [(at, min(at + step, end)) for begin, end in columns for at in range(begin, end, step)]
+    matrices = itertools.product(*([(i, i + 1) for run in runs for i in range(*run)] for runs in stack))
+    for matrix, whole in zip(matrices, local.view(-1, *local.shape[-3:]), strict=True):
+        for piece, target in zip(pieces, whole.split([end - begin for begin, end in pieces], -1), strict=True):
+            floats = local.new_empty(*[1] * len(stack), target.shape[-1], depth, dtype=packing.dtype)
+            region = [[run] for run in matrix]
+            if packing.is_transposed:
+                copy([*region, depths, [piece]], floats.mT)
+            else:
+                copy([*region, [piece], depths], floats)
+            rounded = pack(floats.view(-1, depth), bits_of(packed.shape), name)
+            copy_region(rounded, [[(0, len(rounded))], words, [(0, rounded.shape[-1])]], target)
+
+
+def fill_from_floats(model: nn.Module, floats: dict[Tensor, Tensor], mesh: Any) -> None:
+    """Quantizes the first rank's values. It empties `floats`, so that each is freed when it has been read."""
+    failures = []
+    for name, packed, packing in packed_parameters(model):
+        if (weight := floats.pop(packed, None)) is not None:
+            is_alike = weight.is_cpu and alike_on_all_ranks([weight], mesh)[0]
+            whole = weight.detach() if is_alike else from_first_rank(weight.detach(), mesh)
+            try:
+                fill(name, packed, packing, partial(copy_region, whole))
+            except RuntimeError as error:  # of this rank's part, so the others go on to the next comparison
+                failures.append(error)
+    if failures:
+        raise failures[0]
