@@ -10,6 +10,7 @@ import torch
 
 from meshfuser import DeviceMesh, ParallelType, load, ops
 from meshfuser._cli.main import main
+from support import fp8
 from support.models import tiny, transformers
 from support.processes import MESHFUSER, needs_mpirun, run
 from support.programs import define, split
@@ -95,6 +96,17 @@ def test_generate_streams_the_models_own_text_up_to_its_stop_token(published):
     done = run(*MESHFUSER, "generate", folder, "--chat", "-n", 2)
     assert done.stdout.strip() == expected
     assert "over 2 ranks" in done.stderr and "tokens/s" in done.stderr
+
+
+@needs_mpirun
+@pytest.mark.slow
+def test_the_commands_take_an_fp8_checkpoint(published, tmp_path):
+    fp8.publish(plain := tiny("LlamaForCausalLM"), tmp_path, [5, 7])
+    (tokenizer := transformers.AutoTokenizer.from_pretrained(published[0])).save_pretrained(tmp_path / "fp8")
+    tokens = type(plain).from_pretrained(tmp_path / "float").generate(torch.tensor([[1, 5]]), max_new_tokens=6)
+    done = run(*MESHFUSER, "generate", tmp_path / "fp8", "--prompt", "w5", "--max-new-tokens", 6, "-n", 2, CXX="none")
+    assert done.stdout.strip() == tokenizer.decode(tokens[0, 2:]) and "warning" not in done.stderr
+    assert "memory per rank" in run(*MESHFUSER, "explain", tmp_path / "fp8", "--mesh", "2").stdout
 
 
 def remove(pattern):

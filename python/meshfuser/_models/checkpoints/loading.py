@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from meshfuser._compiler import dtensors
 from meshfuser._models import hugging_face
-from meshfuser._models.checkpoints import nested, sources
+from meshfuser._models.checkpoints import fp8, nested, sources
 from meshfuser._models.checkpoints.deferred import Deferred
 from meshfuser._models.checkpoints.files import MODEL, FileSet, read_json
 from meshfuser._models.hugging_face import Conversion
@@ -54,6 +54,19 @@ def _could_be_quantized(dtype: torch.dtype) -> bool:
     return dtype.itemsize == 1 or not (dtype.is_floating_point or dtype.is_complex)
 
 
+def _drop_fp8_config(model: nn.Module) -> None:
+    """Keeps the configs of a model with no FP8 weights, and so those that it saves, from saying that it has some."""
+    if getattr(model, "is_quantized", False) or any(x.dtype in fp8.DTYPES for x in model.parameters()):
+        return
+    for module in model.modules():
+        config = getattr(module, "config", None)
+        for part in (config, getattr(config, "text_config", None)):
+            settings = getattr(part, "quantization_config", None)
+            fields = settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})
+            if fields.get("quant_method") in fp8.METHODS:
+                delattr(part, "quantization_config")
+
+
 def _converted(model: nn.Module, conversion: Conversion, stored: Mapping[str, Deferred]) -> dict[str, Deferred]:
     """Applies a conversion without reading anything."""
     with suppress(TypeError, AttributeError):
@@ -82,12 +95,12 @@ class Checkpoint:
         self._source = source
         self._is_pretrained = hugging_face.is_pretrained_model(model)
         self._is_new = any(x.is_meta for x in model.parameters())
-        self._refuse_quantized_config(entry.parent, model)
+        self._fp8_settings = self._read_fp8_settings(entry.parent, model)
         self.files = FileSet(entry)
 
         state = model.state_dict(keep_vars=True)
         tensors = {name: x for name, x in state.items() if not _is_extra_state(name, x)}
-        stored = dict(self.files.tensors)
+        stored = self._dequantized(tensors)
         extras = [name for name in state if name not in tensors]
         self._extra_state = {name: nested.unpacked(name, stored) for name in extras if nested.is_packed(name, stored)}
         self._notes: list[str] = []
@@ -109,18 +122,32 @@ class Checkpoint:
 
     def _refuse_quantized(self, evidence: str) -> None:
         raise RuntimeError(
-            f"{self._source} is quantized, which meshfuser cannot read: {evidence}. Use the unquantized model, or "
-            "dequantize this one with transformers and save it"
+            f"{self._source} is quantized in a way that meshfuser cannot read: {evidence}. Use the unquantized model, "
+            "or dequantize this one with transformers and save it"
         )
 
-    def _refuse_quantized_config(self, folder: Path, model: nn.Module) -> None:
+    def _read_fp8_settings(self, folder: Path, model: nn.Module) -> dict[str, Any] | None:
+        """Gives the quantization_config of a checkpoint that is to be dequantized. It refuses other methods."""
         if getattr(model, "is_quantized", False):  # its own tensors are stored as they are
-            return
+            return None
         config = sources.stored_config(folder)
         for part in (config, config.get("text_config")):
             if isinstance(part, dict) and (settings := part.get("quantization_config")):
                 method = settings.get("quant_method") if isinstance(settings, dict) else None
+                if method in fp8.METHODS:
+                    return settings
                 self._refuse_quantized(f"its config.json has a quantization_config for {method or 'some method'}")
+        return None
+
+    def _dequantized(self, own: Collection[str]) -> dict[str, Deferred]:
+        if self._fp8_settings is None:
+            return dict(self.files.tensors)
+        try:
+            return fp8.dequantized(self.files.tensors, self._fp8_settings, own)
+        except ValueError as error:
+            raise RuntimeError(
+                f"cannot dequantize {self._source}: {error}. Download it again, or use the unquantized model"
+            ) from error
 
     def _conversions(
         self, model: nn.Module, tensors: Mapping[str, Tensor], stored: Collection[str]
@@ -161,6 +188,10 @@ class Checkpoint:
     def _check_dtype(self, source: str, stored: torch.dtype, wanted: torch.dtype) -> None:
         evidence = f"{source} is stored as {stored}, but the model has {wanted}"
         if stored != wanted and wanted.is_floating_point and _could_be_quantized(stored):
+            if stored in fp8.DTYPES and self._fp8_settings is None:
+                evidence += ', and there is no config.json whose quantization_config has the quant_method "fp8"'
+            elif stored in fp8.DTYPES:
+                evidence += f", and its scale, {' or '.join(fp8.scale_names(source))}, is missing"
             self._refuse_quantized(evidence)
         if not torch.can_cast(stored, wanted) and (stored.is_floating_point or stored.is_complex):
             raise RuntimeError(f"in {self._source}, {evidence}. Build the model as it was built for the save")
@@ -243,6 +274,7 @@ class Checkpoint:
     def adapt(self, model: nn.Module) -> None:
         """Unties tensors whose stored values differ. A model on the meta device also gets its float32 modules."""
         self._untie(model, {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)})
+        _drop_fp8_config(model)
         if self._is_new and self._is_pretrained:
             hugging_face.remember_transforms(model, self._transforms)
             state = model.state_dict(keep_vars=True)
