@@ -1,8 +1,7 @@
-"""Chooses the weights that `parallelize` quantizes, and rounds each rank's part of them, a piece at a time."""
+"""Chooses the weights that `parallelize` quantizes, and puts packed ones in their place."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from meshfuser._models import hugging_face
-from meshfuser._models.checkpoints.deferred import Region, copy_region
+from meshfuser._models.checkpoints.deferred import copy_region
+from meshfuser._models.checkpoints.rounding import fill_packed
 from meshfuser._models.packed import Packing, packed_class, packed_parameters
-from meshfuser._models.spec import alike_on_all_ranks, from_first_rank, shard_of, spec_of
-from meshfuser._ops.packing import GROUP, bits_of, pack, packed_shape
-
-PIECE = 1 << 22  # the most floats that are read at a time
+from meshfuser._models.spec import alike_on_all_ranks, from_first_rank
+from meshfuser._ops.packing import GROUP, packed_shape
 
 
 def _candidates(model: nn.Module) -> Iterator[tuple[Tensor, bool]]:
@@ -75,29 +73,6 @@ def packing_weights(model: nn.Module, bits: int | None) -> Iterator[dict[Tensor,
         raise
 
 
-def fill(name: str, packed: Tensor, packing: Packing, copy: Callable[[Region, Tensor], None]) -> None:
-    """Overwrites this rank's part of a packed parameter. `copy` writes a region of the float weight into a tensor."""
-    local, spec = shard_of(packed).detach(), spec_of(packed)
-    if not local.numel():
-        return
-    *stack, groups, words, columns = spec.region if spec else [[(0, extent)] for extent in packed.shape]
-    depths = [(begin * GROUP, min(end * GROUP, packing.depth)) for begin, end in groups]
-    depth = sum(end - begin for begin, end in depths)
-    step = max(PIECE // depth, 1)
-    pieces = [(at, min(at + step, end)) for begin, end in columns for at in range(begin, end, step)]
-    matrices = itertools.product(*([(i, i + 1) for run in runs for i in range(*run)] for runs in stack))
-    for matrix, whole in zip(matrices, local.view(-1, *local.shape[-3:]), strict=True):
-        for piece, target in zip(pieces, whole.split([end - begin for begin, end in pieces], -1), strict=True):
-            floats = local.new_empty(*[1] * len(stack), target.shape[-1], depth, dtype=packing.dtype)
-            region = [[run] for run in matrix]
-            if packing.is_transposed:
-                copy([*region, depths, [piece]], floats.mT)
-            else:
-                copy([*region, [piece], depths], floats)
-            rounded = pack(floats.view(-1, depth), bits_of(packed.shape), name)
-            copy_region(rounded, [[(0, len(rounded))], words, [(0, rounded.shape[-1])]], target)
-
-
 def fill_from_floats(model: nn.Module, floats: dict[Tensor, Tensor], mesh: Any) -> None:
     """Quantizes the first rank's values. It empties `floats`, so that each is freed when it has been read."""
     failures = []
@@ -106,7 +81,7 @@ def fill_from_floats(model: nn.Module, floats: dict[Tensor, Tensor], mesh: Any) 
             is_alike = weight.is_cpu and alike_on_all_ranks([weight], mesh)[0]
             whole = weight.detach() if is_alike else from_first_rank(weight.detach(), mesh)
             try:
-                fill(name, packed, packing, partial(copy_region, whole))
+                fill_packed(name, packed, packing, partial(copy_region, whole))
             except RuntimeError as error:  # of this rank's part, so the others go on to the next comparison
                 failures.append(error)
     if failures:

@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from meshfuser._frontends.pytorch.own_ops import largest
+
 # These ban the same tokens in every sequence, by its length alone.
 _BANS = (
     transformers.MinLengthLogitsProcessor,
@@ -25,7 +27,7 @@ def choose(
         return [scores.argmax(-1)]
     scores = scores / temperature
     if 0 < top_k < scores.shape[-1]:
-        scores = scores.masked_fill(scores < scores.topk(top_k).values[:, -1:], -math.inf)
+        scores = scores.masked_fill(scores < largest(scores, top_k)[:, -1:], -math.inf)
     best, tokens = (scores - noise.log()).max(-1)
     return [tokens, best]
 

@@ -41,7 +41,8 @@ def _divide(expr: Expr, port: int, cut: Cut, packed_port: int, depth: Factor) ->
     factors, packed = expr.call.factors, expr.inputs[packed_port]
     factor, dim = factors.axes(port)[cut.dim], packed.ndim - 3
     if factor is factors.operands[packed_port][dim]:
-        factor, cut = depth, cut.scaled(GROUP).normalized(depth.extent) if cut.block else cut
+        periods, block = [period * GROUP for period in cut.periods], cut.block and cut.block * GROUP
+        factor, cut = depth, Cut(dim, periods, block, cut.cause).normalized(depth.extent)
     division = divide_factor(factors, factor, cut)
     if division is None or factor is not depth:
         return division

@@ -3,22 +3,8 @@
 import torch
 from torch import Tensor
 
+from meshfuser._frontends.pytorch import own_ops
 from meshfuser._ops import packing
-
-_library = torch.library.Library("meshfuser", "FRAGMENT")
-_library.define("dequantize(Tensor packed, int depth, ScalarType dtype) -> Tensor")
-
-
-def _empty(packed: Tensor, depth: int, dtype: torch.dtype) -> Tensor:
-    return packed.new_empty(*packed.shape[:-3], packed.shape[-1], depth, dtype=dtype)
-
-
-def _unpacked(packed: Tensor, depth: int, dtype: torch.dtype) -> Tensor:
-    return _empty(packed, depth, dtype).copy_(packing.unpack(packed, depth))
-
-
-_library.impl("dequantize", _unpacked, "CompositeExplicitAutograd")
-_library.impl("dequantize", _empty, "Meta")
 
 
 def quantize(weight: Tensor, format: str) -> Tensor:
@@ -43,4 +29,4 @@ def dequantize(packed: Tensor, depth: int | None = None, dtype: torch.dtype = to
     depth = groups * packing.GROUP if depth is None else int(depth)
     if packing.groups_of(depth) != groups or not dtype.is_floating_point:
         raise ValueError(f"{groups} groups of {packing.GROUP} floats cannot give a depth of {depth} in {dtype}")
-    return torch.ops.meshfuser.dequantize(packed, depth, dtype)
+    return own_ops.dequantize(packed, depth, dtype)

@@ -21,6 +21,7 @@ from meshfuser._models.checkpoints.loading import Checkpoint
 from meshfuser._models.checkpoints.optimizers import StoredOptimizer
 from meshfuser._models.checkpoints.saving import Saving, holds_whole_adapter, holds_whole_model
 from meshfuser._models.checkpoints.sources import PathLike
+from meshfuser._models.packed import refuse_if_quantized
 from meshfuser._models.spec import model_mesh
 
 _OPTIONS = {"is_main_process", "state_dict", "token"}  # a token matters only to an upload
@@ -60,6 +61,7 @@ def load(model: nn.Module, source: PathLike, optimizer: torch.optim.Optimizer | 
     model = _unwrapped(model, optimizer)
     ranks = _ranks(model)
     with failures.together(ranks) as agreed:
+        refuse_if_quantized(model, "loaded into", "Pass weights= and quantize= to parallelize instead")
         if empty := [name for name, x in model.state_dict().items() if getattr(x, "is_meta", False)]:
             raise RuntimeError(f"the model's {empty[0]} is on the meta device. Pass weights= to parallelize instead")
         if optimizer is None:

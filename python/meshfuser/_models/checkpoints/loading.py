@@ -15,7 +15,9 @@ from meshfuser._models import hugging_face
 from meshfuser._models.checkpoints import fp8, nested, sources
 from meshfuser._models.checkpoints.deferred import Deferred
 from meshfuser._models.checkpoints.files import MODEL, FileSet, read_json
+from meshfuser._models.checkpoints.rounding import fill_packed
 from meshfuser._models.hugging_face import Conversion
+from meshfuser._models.packed import packed_parameters
 
 _NAMES_SHOWN = 40
 _EXTRA_STATE = "_extra_state"  # how a state dict names what a module's get_extra_state gives
@@ -290,7 +292,11 @@ class Checkpoint:
         state = model.state_dict(keep_vars=True)
         owned = {id(x) for x in [*model.parameters(), *model.buffers()]}
         indirect = dict(self._extra_state)
+        packings = {name: packing for name, _, packing in packed_parameters(model)}
         for name, value in self._values.items():
+            if name in packings:
+                fill_packed(name, state[name], packings[name], value.copy)
+                continue
             if id(state[name]) not in owned:  # a hook has made it for the state dict, and another must take it back
                 state[name] = indirect[name] = torch.empty_like(state[name])
             value.read_into(state[name])

@@ -21,6 +21,7 @@ from meshfuser._models.checkpoints.files import OPTIMIZER, FileNames
 from meshfuser._models.checkpoints.staging import staged
 from meshfuser._models.checkpoints.writing import SetWriter
 from meshfuser._models.hugging_face import Conversion
+from meshfuser._models.packed import packed_parameters, refuse_if_quantized
 from meshfuser._models.spec import shard_of
 
 FILE_BYTES = 2 << 30  # a rank holds one file's tensors at a time
@@ -210,6 +211,7 @@ class Saving:
         is_pretrained = hugging_face.is_pretrained_model(model)
         with self._explaining():
             with failures.together(self._ranks) as agreed:
+                refuse_if_quantized(model, "saved", "Keep the float checkpoint, and pass quantize= when you load it")
                 tensors = _stored_tensors(model, state_dict, optimizer is not None)
                 state = {} if optimizer is None else optimizers.optimizer_tensors(model, optimizer)
                 conversions = hugging_face.unconverted(tensors)
@@ -230,6 +232,8 @@ class Saving:
         """Gives a state dict in which all that PEFT may store is replicated: the adapters, and the embeddings."""
         with failures.together(self._ranks) as agreed:
             state = dict(model.state_dict() if given is None else given)
+            for name, _, _ in packed_parameters(model):  # they are frozen, and the base model has them as floats
+                state.pop(name, None)
             embeddings = _embeddings(model)
             prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in embeddings)
             needed = {

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from meshfuser._core import DataType, Val
-from meshfuser._frontends.pytorch import quantizing  # noqa: F401 (it defines an op)
+from meshfuser._frontends.pytorch import own_ops
 from meshfuser._frontends.pytorch.aten.elementwise import scaled
 from meshfuser._frontends.pytorch.aten.table import RULES, Context, data_type, rule
 from meshfuser._frontends.pytorch.geometry import geometries_in
@@ -36,7 +36,7 @@ def dequantize(c: Context, packed: Val, depth: int, dtype: torch.dtype) -> Val:
     return c.b.apply(Dequantize(depth, data_type(dtype)), packed)
 
 
-RULES[torch.ops.meshfuser.dequantize] = dequantize
+RULES[own_ops.dequantize] = dequantize
 
 
 def _matrix_behind(y: Val) -> Val:

@@ -6,8 +6,9 @@ from typing import Any
 
 from meshfuser._base.dtypes import Kind, kind, widened
 from meshfuser._core import DataType, Val
-from meshfuser._frontends.pytorch.aten.table import Context, rule
-from meshfuser._ops.ordering import Scan
+from meshfuser._frontends.pytorch import own_ops
+from meshfuser._frontends.pytorch.aten.table import RULES, Context, rule
+from meshfuser._ops.ordering import Scan, Topk
 from meshfuser._ops.reductions import Reduction
 from meshfuser._ops.statistics import ArgExtreme, VarMean
 
@@ -122,3 +123,10 @@ def binary_cross_entropy(c: Context, x: Val, target: Val, weight: Val | None = N
         return loss
     total = b.apply(Reduction("sum", _axes(loss, None), loss.dtype), loss)
     return b.truediv(total, math.prod(loss.shape)) if reduction == 1 else total
+
+
+def largest(c: Context, x: Val, k: int) -> Val:
+    return c.b.apply_many(Topk(k, x.ndim - 1, largest=True, sorted=True), x)[0]
+
+
+RULES[own_ops.largest] = largest
