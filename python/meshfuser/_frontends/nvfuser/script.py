@@ -12,7 +12,7 @@ from meshfuser._core import DataType, Expr, Val
 from meshfuser._ir.definition import Definition
 from meshfuser._ir.graph import Graph
 from meshfuser._ir.op import Ref, operands_of
-from meshfuser._ops import assembly, attention, factories, matmul, random, reductions, views
+from meshfuser._ops import assembly, attention, factories, matmul, random, reductions, scaled_mm, views
 
 
 def _number(value: Any) -> str:
@@ -72,6 +72,7 @@ class _Script:
         operands = self.operands(expr)
         name = op.name
         keywords = op.attributes()
+        results = list(map(self.text, expr.outputs))
         match op:
             case views.Set(order=None):
                 name = "segment_set" if op.ends_kernel else "set"
@@ -88,6 +89,10 @@ class _Script:
                 keywords["value"] = operands.pop()
             case matmul.Linear() if len(operands) == 3:
                 keywords["bias"] = operands.pop()
+            case scaled_mm.ScaledMm():
+                keywords = dict(zip(op.extras, operands[4:], strict=True)) | keywords
+                operands = operands[:4]
+                results += ["_", "_"]
             case factories.Full():
                 keywords = {"shape": op.shape, "fill_value": operands.pop(), "dtype": op.dtype}
             case factories.Iota():
@@ -102,7 +107,7 @@ class _Script:
             case attention.SdpfaBwd():
                 keywords |= dict(zip(["philox_seed", "philox_offset"], operands[6:], strict=False))
                 operands = operands[:6]
-        return f"{', '.join(map(self.text, expr.outputs))} = {self.call(f'ops.{name}', operands, keywords)}"
+        return f"{', '.join(results)} = {self.call(f'ops.{name}', operands, keywords)}"
 
 
 def function_source(definition: Definition, name: str = "nvfuser_fusion") -> str:

@@ -130,6 +130,15 @@ _VIEWS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _scaled_mm(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Replaces torch's meta kernel, which demands the sizes and strides of cuBLAS even of tensors on the CPU."""
+    dtype = args[4] if len(args) > 4 else kwargs.get("out_dtype")
+    return torch.mm(a.float(), b.float()).to(dtype or a.dtype)
+
+
+_META_KERNELS: dict[Any, Callable[..., Any]] = {torch.ops.aten._scaled_mm.default: _scaled_mm}
+
+
 def _holds_symbols(x: Any) -> bool:
     found: list[bool] = []
     replaced(x, lambda geometry: found.append(geometry.is_symbolic), lambda other: found.append(is_symbolic(other)))
@@ -154,7 +163,7 @@ class Inference:
         key = op, _key(arguments), torch.get_default_dtype()
         if key not in self._known:
             args, kwargs = replaced(arguments, Geometry.meta, theirs)
-            results = op(*args, **kwargs)
+            results = _META_KERNELS.get(op, op)(*args, **kwargs)
             self._known[key] = replaced(results, id, lambda x: Geometry.of(x) if isinstance(x, Tensor) else ours(x))
         return self._known[key]
 

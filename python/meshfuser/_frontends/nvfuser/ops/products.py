@@ -3,11 +3,14 @@
 from typing import Any
 
 from meshfuser._base.dtypes import Number
+from meshfuser._core import DataType
+from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.values import Scalar, TensorView, apply, apply_many, setting, tensor
 from meshfuser._ops import attention
 from meshfuser._ops import matmul as products
+from meshfuser._ops.scaled_mm import ScaledMm
 
-__all__ = ["grouped_mm", "linear", "matmul", "sdpfa_bwd", "sdpfa_fwd"]
+__all__ = ["grouped_mm", "linear", "matmul", "scaled_mm", "sdpfa_bwd", "sdpfa_fwd"]
 
 
 def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
@@ -20,6 +23,35 @@ def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -
 
 def grouped_mm(mat1: TensorView, mat2: TensorView, offsets: TensorView) -> TensorView:
     return apply(products.GroupedMm(), tensor(mat1), tensor(mat2), tensor(offsets))
+
+
+def scaled_mm(
+    mat1: TensorView,
+    mat2: TensorView,
+    scale1: TensorView,
+    scale2: TensorView,
+    alpha: TensorView | Scalar | float | None = None,
+    bias: TensorView | None = None,
+    beta: TensorView | Scalar | float | None = None,
+    dtype: DataType = DataType.BFloat16,
+    output_block_scale_size: int = 0,
+    output_block_scale_dtype: DataType = DataType.BFloat16,
+    output_gamma: bool = False,
+) -> tuple[TensorView, None, None]:
+    """Computes `alpha * (mat1 @ mat2) * scale1 * scale2 + beta * bias` for fp8 matrices.
+
+    The other two results are the scales of a block-scaled output, which is not supported.
+    """
+    arguments.instance(output_block_scale_dtype, DataType, "output_block_scale_dtype")
+    if arguments.integer(output_block_scale_size, "output_block_scale_size") or output_gamma:
+        raise RuntimeError(
+            f"scaled_mm does not support a block-scaled output, but got output_block_scale_size="
+            f"{output_block_scale_size} and output_gamma={output_gamma}. Leave both out"
+        )
+    required = {"mat1": mat1, "mat2": mat2, "scale1": scale1, "scale2": scale2}
+    extras = {name: x for name, x in {"alpha": alpha, "bias": bias, "beta": beta}.items() if x is not None}
+    op = ScaledMm(arguments.data_type(dtype), tuple(extras))
+    return apply(op, *(tensor(x, name) for name, x in required.items()), *extras.values()), None, None
 
 
 def sdpfa_fwd(
