@@ -4,6 +4,7 @@ import os
 import sys
 
 from meshfuser._cli.launcher import find_mpirun
+from meshfuser._comm import cores
 from support.processes import MESHFUSER, ROOT, needs_mpirun, run, script
 
 
@@ -20,8 +21,8 @@ def test_run_passes_arguments_and_shares_out_the_cores(tmp_path, monkeypatch):
         name="my script; $HOME.py",
     )
     lines = sorted(run(*MESHFUSER, "run", "-n", 2, path, "-n", "a b").stdout.splitlines())
-    threads = max(1, len(os.sched_getaffinity(0)) // 2)
-    assert lines == [f"{rank}/2 {threads} ['-n', 'a b']" for rank in range(2)]
+    threads = [share.threads for share in cores.shares(cores.numa_nodes(os.sched_getaffinity(0)), 2)]
+    assert lines == [f"{rank}/2 {threads[rank]} ['-n', 'a b']" for rank in range(2)]
 
 
 @needs_mpirun

@@ -3,7 +3,7 @@
 import platform
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -12,6 +12,7 @@ from meshfuser._cli.launcher import find_mpirun
 from meshfuser._codegen import cxx, nvrtc
 from meshfuser._codegen.cache import cache_folder
 from meshfuser._codegen.cpu import Cpu
+from meshfuser._comm import cores
 
 Finding = tuple[str, str]
 
@@ -32,6 +33,26 @@ def _cpu() -> Iterator[Finding]:
     yield "compiler", f"{compiler[0]}: {banner or 'does not run'}" if compiler else "not found"
     yield "vector ISA", f"{isa}, {size} bytes; {torch.get_num_threads()} threads"
     yield "CPU tensors", "generated kernels" if compiler else "op by op. Install g++ or clang++, or set CXX"
+
+
+def _counted(counts: Sequence[int], noun: str) -> str:
+    """Gives a phrase such as "1 core", or "4 to 6 cores" for counts that differ."""
+    least, most = min(counts), max(counts)
+    return f"{least} {noun}{'s' * (least != 1)}" if least == most else f"{least} to {most} {noun}s"
+
+
+def _placement() -> Iterator[Finding]:
+    cpus = cores.available_cores()
+    nodes = cores.numa_nodes(cpus)
+    sizes = _counted([cores.physical_cores(node) for node in nodes], "core")
+    yield "NUMA", f"{_counted([len(nodes)], 'node')} of {sizes}; {_counted([len(cpus)], 'hardware thread')} in all"
+    ranks = cores.suggested_ranks(nodes)
+    reason = cores.reason_not_to_bind()
+    threads = _counted([share.threads for share in cores.shares([cpus] if reason else nodes, ranks)], "thread")
+    advice = f"`meshfuser run -n {ranks}` for CPU tensors, with {threads} a rank"
+    if gpus := torch.cuda.device_count():
+        advice += f"; -n {gpus} for CUDA tensors"
+    yield "suggested ranks", advice + (f". They will not be bound to nodes, since {reason}" if reason else "")
 
 
 def _mpi() -> Iterator[Finding]:
@@ -66,5 +87,12 @@ def _cuda() -> Iterator[Finding]:
 
 def report() -> str:
     versions = f"{meshfuser.__version__}; Python {platform.python_version()}; torch {torch.__version__}"
-    findings = [("meshfuser", versions), ("kernel cache", str(cache_folder())), *_cpu(), *_mpi(), *_cuda()]
+    findings = [
+        ("meshfuser", versions),
+        ("kernel cache", str(cache_folder())),
+        *_cpu(),
+        *_placement(),
+        *_mpi(),
+        *_cuda(),
+    ]
     return "\n".join(f"{subject:17}{finding}" for subject, finding in findings)

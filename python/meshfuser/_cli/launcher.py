@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from meshfuser._comm.cores import available_cores, threads_for_each
+from meshfuser._comm import cores
 
-# mpirun kills all ranks as soon as one dies. This gives the others the time to say what they were waiting for.
-_LINGER = """
-"$@"; status=$?
+# Each rank starts through cores.py, which binds it on its own host. $PPID is mpirun's process there.
+# mpirun kills all ranks as soon as one dies. The sleep gives the others the time to say what they were waiting for.
+_RANK = """
+python=$1 cores=$2; shift 2
+"$python" -P -S "$cores" $PPID "$@"; status=$?
 if [ $status -gt 128 ] && [ $status -lt 160 ] && [ $status -ne 130 ]; then
   echo "meshfuser: rank ${OMPI_COMM_WORLD_RANK:-$PMI_RANK} was ended by SIG$(kill -l $status)" >&2; sleep 5
 fi
@@ -31,7 +33,6 @@ def launch(ranks: int, python_arguments: Sequence[str], aborts_on_exit: bool = T
     if mpirun is None:
         sys.exit("meshfuser: found no mpirun. Load your cluster's MPI, or run `pip install mpich`.")
     defaults = {
-        "OMP_NUM_THREADS": str(threads_for_each(len(available_cores()), ranks, ranks)),
         # Open MPI 4 and 5 would refuse more ranks than cores, and bind all of a rank's threads to one core.
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "OMPI_MCA_hwloc_base_binding_policy": "none",
@@ -40,5 +41,5 @@ def launch(ranks: int, python_arguments: Sequence[str], aborts_on_exit: bool = T
     }
     # mpi4py's runner ends the whole job when one rank raises or exits with an error.
     runner = ["-m", "mpi4py"] if aborts_on_exit else []
-    python = [sys.executable, *runner, *python_arguments]
-    os.execve(mpirun, [mpirun, "-n", str(ranks), "/bin/sh", "-c", _LINGER, "sh", *python], defaults | dict(os.environ))
+    arguments = [sys.executable, cores.__file__, str(ranks), *runner, *python_arguments]
+    os.execve(mpirun, [mpirun, "-n", str(ranks), "/bin/sh", "-c", _RANK, "sh", *arguments], defaults | dict(os.environ))

@@ -13,7 +13,7 @@ import torch
 
 from meshfuser._base import _torch
 from meshfuser._comm import closing, distributed, stores
-from meshfuser._comm.cores import available_cores, threads_for_each
+from meshfuser._comm.cores import available_cores, physical_cores, threads_for_each
 from meshfuser._comm.job import World
 from meshfuser._comm.watch import Process, Watch
 
@@ -52,7 +52,7 @@ def _wait_for_all_ranks_to_start_mpi(launched: int | None) -> World:
     # Ranks that are not bound to cores of their own would each start a thread for every one.
     sharers = sum(bool(theirs & cores[local_rank]) for theirs in cores)
     if "OMP_NUM_THREADS" not in os.environ:
-        threads = threads_for_each(len(cores[local_rank]), sharers, len(cores))
+        threads = threads_for_each(physical_cores(cores[local_rank]), sharers, len(cores))
         torch.set_num_threads(min(torch.get_num_threads(), threads))
     processes, place = {rank: process for rank, process, _ in neighbours}, (local_rank, len(cores))
     connect = partial(everyone.among, processes)
