@@ -3,14 +3,16 @@
 | The call | Its way |
 |---|---|
 | wants only logits and a cache, with no gradient | compiled steps against the sharded cache |
-| is given no cache | one compiled program. The cache in its output is filled only if it is used |
-| is given a cache that the steps cannot serve | eager mode, with transformers' own cache |
+| is given no cache, outside `generate` | one compiled program. The cache in its output is filled only if it is used |
+| is any other with no gradient | a compiled program that takes transformers' own cache, at any length |
+| cannot be traced, or has both a cache and gradients | eager mode |
 """
 
 import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from meshfuser._frontends.pytorch.layers.substitutes import substituting
 from meshfuser._models import masks
 from meshfuser._models.cache import make_ordinary
 from meshfuser._models.forward import CompiledOrEager, Forward
+from meshfuser._models.growing import CompiledEncoder, GrowingCalls, make_whole
 from meshfuser._models.layer_caches import UnkeptCache
 from meshfuser._models.logits import Logits, leave_sharded
 from meshfuser._models.sharded import running_a_model
@@ -94,6 +97,14 @@ class TransformersForward(Forward):
         return Steps(self.model, self.function, self.ranks)
 
     @functools.cached_property
+    def _growing(self) -> GrowingCalls:
+        return GrowingCalls(self.model, self.function, self.ranks, self._cache_name or CACHE_NAMES[1])
+
+    @functools.cached_property
+    def _encoder(self) -> CompiledEncoder:
+        return CompiledEncoder(self._inner, self.ranks)
+
+    @functools.cached_property
     def _positional(self) -> list[str]:
         """Names the leading arguments. A wrapper that takes `*args` passes them on to the model within it."""
         for function in (self.function, self._inner.forward):
@@ -144,39 +155,43 @@ class TransformersForward(Forward):
 
     def _uncached(self, named: dict[str, Any]) -> Any:
         if not self._is_generating:
-            return self._at_once(named, "its cache is used")
-        reason = "it generates with no cache of keys and values"  # compiled, each token would be traced
-        return self.ranks.eagerly(reason, (), named, lambda: self.function(**named))
+            return self._at_once(named)
+        return self._with_own_cache(named, None)
 
     def _cached(self, named: dict[str, Any], cache: Any) -> Any:
         if not self._is_generating and not torch.is_grad_enabled():
             self.ranks.compare("calls a model", (), named)  # a step sees only a part of them
-        try:
+        with suppress(Misfit):
             return self._steps(named, cache)
+        if cache is not None or self._is_generating:
+            return self._with_own_cache(named, cache)
+        return self._at_once(named)
+
+    def _with_own_cache(self, named: dict[str, Any], cache: Any) -> Any:
+        """Makes a call with transformers' own cache, if it has one: compiled, or failing that op by op."""
+        make_ordinary(cache, self.model.config)
+        try:
+            return self._growing.run(named, cache)
         except Misfit as misfit:
             reason = str(misfit)
-        if cache is not None or self._is_generating:
-            return self._eager(named, cache, reason)
-        return self._at_once(named, reason)
 
-    def _eager(self, named: dict[str, Any], cache: Any, reason: str) -> Any:
         def call() -> Any:
-            make_ordinary(cache, self.model.config)
-            return self.function(**named, **{self._cache_name or CACHE_NAMES[1]: cache})
+            make_whole(cache)
+            return self.function(**named, **({} if cache is None else {self._cache_name or CACHE_NAMES[1]: cache}))
 
         return self.ranks.eagerly(reason, (), named, call)
 
-    def _at_once(self, named: dict[str, Any], reason: str) -> Any:
-        """Runs the whole call as one program. `reason` is why its cache would be filled op by op."""
+    def _at_once(self, named: dict[str, Any]) -> Any:
+        """Runs the whole call as one program."""
         output = self.whole(**masks.with_constants(named))
         name = cache_name(list(output)) if isinstance(output, ModelOutput) else None
         if name and output[name] is _DROPPED:
-            output[name] = DeferredCache(self._repetition(named, name, reason))
+            output[name] = DeferredCache(self._repetition(named, name))
         if isinstance(output, ModelOutput) and dtensors.is_dtensor(output.get("logits")):
             self._logits.fill(output)
         return output
 
-    def _repetition(self, named: dict[str, Any], name: str, reason: str) -> Callable[[], Any]:
+    def _repetition(self, named: dict[str, Any], name: str) -> Callable[[], Any]:
         """Gives a function that repeats the latest call for its cache, if that is sure to come out the same."""
         model, device, call = self.model, self.mesh.device_type, self.whole.latest
         assert call is not None
@@ -193,7 +208,7 @@ class TransformersForward(Forward):
                     "use_cache=False if you need none"
                 )
             with torch.set_grad_enabled(had_grad), torch.autocast(device, dtype, had_autocast), self.calling(had_grad):
-                return self._eager(named, None, reason)[name]
+                return self._with_own_cache(named, None)[name]
 
         guards, before = None, []
         if not model.training:
@@ -206,7 +221,7 @@ class TransformersForward(Forward):
         """The ranks of a replica first take their first one's random state. Otherwise they would sample apart."""
         was_generating, self._is_generating = self._is_generating, True
         try:
-            with self.calling(has_gradients=False):
+            with self.calling(has_gradients=False), self._encoder.installed():
                 self.ranks.compare("generates", args, kwargs)
                 self.ranks.share_random_state()
                 with failures.together(self.ranks.ranks), running_a_model():  # a streamer may fail between two steps

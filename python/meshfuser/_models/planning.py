@@ -24,6 +24,7 @@ from meshfuser._search.costs import Machine
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 EXAMPLE_TOKENS = 16
+EXAMPLE_SAMPLES = 16_000  # of a waveform: a second at the usual rate
 
 
 def is_hugging_face(model: nn.Module) -> bool:
@@ -42,8 +43,13 @@ def longest(model: Any, tokens: int) -> int:
     return min(tokens, most) if most > 0 else tokens
 
 
+def _stride(encoder: nn.Module) -> int:
+    """Gives the number of a spectrogram's frames that an encoder's convolutions make one position of."""
+    return math.prod(x.stride[0] for x in encoder.modules() if isinstance(x, nn.Conv1d))
+
+
 def example_arguments(model: Any, given: Any, tokens: int = EXAMPLE_TOKENS) -> Arguments | None:
-    """For a Hugging Face model, by default one short sequence or one image."""
+    """For a Hugging Face model, by default one short sequence, one image or one piece of sound."""
     keeps_a_cache = is_hugging_face(model) and (model.can_generate() or getattr(model.config, "use_cache", False))
     cacheless = {"use_cache": False} if keeps_a_cache and takes(model, "use_cache") else {}
     if isinstance(given, Mapping):
@@ -59,6 +65,11 @@ def example_arguments(model: Any, given: Any, tokens: int = EXAMPLE_TOKENS) -> A
         size = getattr(config, "image_size", 224)
         shape = (size, size) if isinstance(size, int) else size
         inputs[name] = torch.zeros(1, getattr(config, "num_channels", 3), *shape, dtype=model.dtype)
+    elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        frames = config.max_source_positions * _stride(model.get_encoder())
+        inputs[name] = torch.zeros(1, config.num_mel_bins, frames, dtype=model.dtype)
+    elif name == "input_values":
+        inputs[name] = torch.zeros(1, EXAMPLE_SAMPLES, dtype=model.dtype)
     elif name == "input_ids":
         inputs[name] = ids
     else:

@@ -160,6 +160,10 @@ class Compiled:
                 stacklevel=1,
             )
 
+    def _varying(self, form: Hashable, sizes: Sequence[int]) -> Collection[int]:
+        """Gives the positions of the sizes whose tensors a new trace makes symbolic."""
+        return self._traces.changed(form, sizes)
+
     def _trace(
         self,
         form: Hashable,
@@ -181,7 +185,7 @@ class Compiled:
             self._watched,
             makes_calls=makes_calls and self._makes_calls and form not in self._flat_forms,
         )
-        changed = self._traces.changed(form, sizes)
+        changed = self._varying(form, sizes)
         if not (changed and self.may_vary) or form in self._fixed_forms:
             return trace()
         try:

@@ -97,6 +97,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.causal_masks: dict[Val, Tensor] = {}  # with the keys that each allows
         self.row_sums: dict[Val, Tensor] = {}  # of the matrices that have one element in each row
         self.left_sharded: set[Val] = set()  # results that stay as they lie, even if the others are gathered
+        self.own_specs: dict[int, dtensors.OwnSpec] = {}  # by id, of the results that become our own DTensors
         self._captured: dict[int, Traced] = {}
         self._lines: dict[int, str] = {}  # of the forward ops, by autograd's number
         self._within: list[OpOverload] = []  # an op, the part of its decomposition that is being recorded, and so on

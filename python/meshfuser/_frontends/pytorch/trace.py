@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -236,9 +236,12 @@ class Trace:
             may_wrap = wanted.wraps_plain and not (x.is_local or isinstance(target, Input) or target is _STORED)
             return x.mesh is not None or (may_wrap and bool(recorder.meshes))
 
-        self.results = [
-            Result.like(x, is_dtensor(recorder.traced(x), target), has_grad and x.requires_grad) for x, target in chosen
-        ]
+        def result(x: Tensor, target: Any) -> Result:
+            found = Result.like(x, is_dtensor(recorder.traced(x), target), has_grad and x.requires_grad)
+            spec = recorder.own_specs.get(id(x)) if target is None else None
+            return replace(found, is_dtensor=True, own_spec=spec) if spec else found
+
+        self.results = [result(x, target) for x, target in chosen]
         of_inputs = {x.traced.memory for x in recorder.inputs}
         plain = {i: recorder.traced(x) for i, (x, _) in enumerate(chosen) if not self.results[i].is_dtensor}
         made = {i: x for i, x in plain.items() if x.memory not in of_inputs and not x.is_local}
@@ -249,6 +252,8 @@ class Trace:
         recorder = self._recorder
         if isinstance(target, Input) or not self.results[position].is_dtensor:
             return {"layout": getattr(target, "layout", None) or recorder.replicated()}
+        if spec := self.results[position].own_spec:
+            return {"layout": spec.layout}
         if _is_free(target):
             return {"keeps_partial": target is KEEP_PARTIAL}
         mesh = recorder.replicated().mesh if x.mesh is None else recorder.use_mesh(x.mesh)

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfuser._base import _torch
 from meshfuser._base.callers import callers_line
+from meshfuser._compiler.dtensors import OwnSpec
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.geometry import Geometry
 from meshfuser._frontends.pytorch.state.usage import is_infrastructure
@@ -47,6 +48,8 @@ class Owner(Protocol):
     hashed: set[int]
     row_sums: dict[Val, Tensor]
     left_sharded: set[Val]
+    own_specs: dict[int, OwnSpec]
+    arguments: dict[int, tuple[int, Tensor]]
 
     def read(self, x: Tensor) -> Val: ...
 
