@@ -57,18 +57,19 @@ class Carried(Sharded):
 
 
 def carried(x: Tensor, mesh: Any) -> Tensor:
-    """Makes a traced tensor a result that stays as it lies, if it is cut only along axes of fixed extents."""
+    """Gives a result for a traced tensor that stays as it lies, if it is cut only along axes of fixed extents."""
     methods = dtensor_methods.active.methods
-    if methods is None or not isinstance(x, Traced) or x.mesh is None or id(x) in x.owner.arguments:
+    if methods is None or not isinstance(x, Traced) or mesh.size() == 1:
         return x
-    x = x.clone(memory_format=torch.contiguous_format)  # the model's output may hold the same tensor
-    assert isinstance(x, Traced)
+    if id(x) in x.owner.arguments and x.mesh is not None:  # any write to it is made in place
+        return x
     layout = resolved(methods.inferred_layout(x))
-    shape = ours(x.shape)
-    sharding = _Sharding.of(mesh, layout, shape)
-    if cuts(layout) and len(layout.mesh.ranks) > 1 and not any(map(is_symbolic, (*sharding.extents, *layout.numbers))):
-        x.owner.own_specs[id(x)] = sharding
-    return x
+    sharding = _Sharding.of(mesh, layout, ours(x.shape))
+    if not cuts(layout) or any(map(is_symbolic, (*sharding.extents, *layout.numbers))):
+        return x
+    result = x.clone(memory_format=torch.contiguous_format)  # the model's output may hold `x` too
+    x.owner.own_specs[id(result)] = sharding
+    return result
 
 
 def gathered(x: Any) -> Any:

@@ -28,7 +28,7 @@ from meshfuser._frontends.pytorch.layers.substitutes import substituting
 from meshfuser._models import masks
 from meshfuser._models.cache import make_ordinary
 from meshfuser._models.forward import CompiledOrEager, Forward
-from meshfuser._models.growing import CompiledEncoder, GrowingCalls, make_whole
+from meshfuser._models.growing import CompiledEncoder, GrowingCalls
 from meshfuser._models.layer_caches import UnkeptCache
 from meshfuser._models.logits import Logits, leave_sharded
 from meshfuser._models.sharded import running_a_model
@@ -146,12 +146,15 @@ class TransformersForward(Forward):
             return self.function(*args, **kwargs)
         with failures.FailingTogether(self.whole.ranks):
             named, cache = self._named(args, kwargs)
-            config = self.model.config.get_text_config(decoder=True)
-            if cache is None and not (self._cache_name and named.get("use_cache", getattr(config, "use_cache", False))):
+            if cache is None and not self._makes_a_cache(named):
                 return self._uncached(named)
             is_tuple = not named.pop("return_dict", getattr(self.model.config, "return_dict", True))
             output = self._cached(named | {"return_dict": True}, cache)
             return output.to_tuple() if is_tuple and isinstance(output, ModelOutput) else output
+
+    def _makes_a_cache(self, named: dict[str, Any]) -> bool:
+        config = self.model.config.get_text_config(decoder=True)  # it copies that of an encoder-decoder
+        return bool(self._cache_name and named.get("use_cache", getattr(config, "use_cache", False)))
 
     def _uncached(self, named: dict[str, Any]) -> Any:
         if not self._is_generating:
@@ -170,16 +173,7 @@ class TransformersForward(Forward):
     def _with_own_cache(self, named: dict[str, Any], cache: Any) -> Any:
         """Makes a call with transformers' own cache, if it has one: compiled, or failing that op by op."""
         make_ordinary(cache, self.model.config)
-        try:
-            return self._growing.run(named, cache)
-        except Misfit as misfit:
-            reason = str(misfit)
-
-        def call() -> Any:
-            make_whole(cache)
-            return self.function(**named, **({} if cache is None else {self._cache_name or CACHE_NAMES[1]: cache}))
-
-        return self.ranks.eagerly(reason, (), named, call)
+        return self._growing.run(named, cache)
 
     def _at_once(self, named: dict[str, Any]) -> Any:
         """Runs the whole call as one program."""

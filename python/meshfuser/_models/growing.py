@@ -5,9 +5,9 @@ trace on, and so are the cache's counts of tokens. What the model leaves in the 
 """
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any
 from unittest import mock
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from meshfuser._base.symbols import is_symbolic
+from meshfuser._compiler.cache import MAX_FORMS, Recent
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.layers.substitutes import Substitution, substituting
 from meshfuser._frontends.pytorch.symints import ours
@@ -26,10 +27,11 @@ from meshfuser._models import masks
 from meshfuser._models.carried import carried, gathered
 from meshfuser._models.forward import CompiledModel, Ranks
 from meshfuser._models.outlines import Outline
-from meshfuser._models.steps import Misfit, cache_name
+from meshfuser._models.steps import cache_name
 from meshfuser._models.views import View
 
-MAX_MISSES = 6  # calls of one kind in a row that each needed a trace. Later ones get none
+MAX_DEBT = 7  # in traces of one kind of call
+FADING = 0.95
 MAX_FIXED_TOKENS = 16  # of a trace that serves no other number, as when the model loops over them
 _TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
 _CACHE = "the cache that the call leaves"
@@ -48,8 +50,12 @@ def _cache_field(output: Any) -> str | None:
     return cache_name(list(output)) if isinstance(output, ModelOutput) else None
 
 
+class _LongLoop(Untraceable):
+    """A trace would hold for only one length of a long prompt. Its ops may be as many as the tokens."""
+
+
 class _NoLongLoops(Substitution):
-    """Ends a trace as soon as it holds for only one length of a long prompt. Its ops may be as many as the tokens."""
+    """Ends such a trace at the next layer."""
 
     def __init__(self, named: dict[str, Any]) -> None:
         self._tokens = next((x for name in _TOKENS if isinstance(x := named.get(name), Tensor) and x.ndim > 1), None)
@@ -57,20 +63,24 @@ class _NoLongLoops(Substitution):
     def check(self) -> None:
         count = 0 if self._tokens is None else ours(self._tokens.shape[1])
         if not is_symbolic(count) and count > MAX_FIXED_TOKENS:
-            raise Untraceable("each length of a prompt would need a trace of its own")
+            raise _LongLoop("each length of a prompt would need a trace of its own")
 
     def for_layer(self, layer: nn.Module, siblings: Sequence[nn.Module], argument: Any) -> Any:
         self.check()
         return argument
 
 
+def _with_cache(forward: Callable[..., Any], name: str, cache: Any, named: dict[str, Any]) -> Any:
+    return forward(**named) if cache is None else forward(**named, **{name: cache})
+
+
 def _traced_call(
-    forward: Callable[..., Any], mesh: Any, name: str, outline: Outline, given: list[Any], /, **named: Any
+    forward: Callable[..., Any], mesh: Any, outline: Outline, given: list[Any], /, **named: Any
 ) -> tuple[Any, Outline, list[Any]]:
     """Gives the output, and then the outline and the leaves of both the given cache and the one that is returned."""
     cache, _ = outline.filled([x[0].shape[0] if type(x) is tuple else x for x in given])
     with substituting(loops := _NoLongLoops(named)):
-        output = forward(**masks.with_tensors(named), **({} if cache is None else {name: cache}))
+        output = forward(cache, masks.with_tensors(named))
     loops.check()
     returned = None
     if field := _cache_field(output):
@@ -80,65 +90,95 @@ def _traced_call(
     return output, after, [carried(x, mesh) if isinstance(x, Tensor) else x for x in leaves]
 
 
-def make_whole(cache: Any) -> None:
+def _make_whole(cache: Any) -> None:
     """Gathers, in place, the tensors that compiled calls have left sharded in a cache."""
     leaves: list[Any] = []
-    try:
-        outline = Outline(cache, leaves)
-    except Untraceable:  # no compiled call takes it
-        return
-    outline.filled(list(map(gathered, leaves)), cache)
+    with suppress(Untraceable):  # no compiled call takes such a cache
+        Outline(cache, leaves).filled(list(map(gathered, leaves)), cache)
+
+
+@dataclass
+class _Allowance:
+    """Stops the tracing of one kind of call if its traces serve too few calls, since op by op is then much faster."""
+
+    debt: float = 0  # counts the traces, and fades with each call that needs none
+    refusal: str | None = None
+
+    def note_trace(self) -> None:
+        self.debt += 1
+        if self.debt > MAX_DEBT:
+            self.refusal = "it keeps needing new traces, as its lengths or its own attributes change"
+
+    def note_reuse(self) -> None:
+        self.debt *= FADING
 
 
 class GrowingCalls(CompiledModel):
-    """A model's forward, or its encoder's, for calls with no gradients whose lengths keep changing."""
+    """A model's forward, or its encoder's, for calls whose lengths keep changing. What has no trace runs op by op."""
 
     def __init__(self, model: Any, forward: Callable[..., Any], ranks: Ranks, cache_name: str = "") -> None:
         masks.allow_skipping()
-        super().__init__(partial(_traced_call, forward, ranks.mesh, cache_name), model, ranks)
+        self._forward = partial(_with_cache, forward, cache_name)
+        super().__init__(partial(_traced_call, self._forward, ranks.mesh), model, ranks)
         self._counters: set[str] = set()  # the attributes of a cache whose integers have been seen to change
-        self._misses = Counter[Hashable]()
-        self._refusals: dict[Hashable, str] = {}
-        self._kind: Hashable = None  # of the call that is being prepared
+        self._allowances = Recent[_Allowance](MAX_FORMS)
+        self._allowance = _Allowance()  # that of the latest call
+        self._has_traced = False
 
     def _varying(self, form: Hashable, sizes: Sequence[int]) -> Collection[int]:
         return range(len(sizes))
 
     def _trace(self, *details: Any) -> Trace:
-        if self._kind in self._refusals:
-            raise Untraceable(self._refusals[self._kind])
+        if self._allowance.refusal:
+            raise Untraceable(self._allowance.refusal)
         self._has_traced = True
         return super()._trace(*details)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Gives a Misfit if there is no trace. If the call itself is wrong, eager mode will say so."""
-        self._kind = kind = self._model.training, args[0], tuple(kwargs)
-        self._has_traced, reason = False, "each new length would need a trace of its own"
+        """Gives the error if there is no trace. If the call itself is wrong, eager mode will say so."""
         try:
             prepared = self.prepare(args, kwargs)
         except Exception as error:
             _logger.debug("a call with a cache has no trace", exc_info=True)
-            prepared, reason = None, str(error).splitlines()[0].partition(". ")[0] if str(error) else repr(error)
-        self._misses[kind] = self._misses[kind] + 1 if self._has_traced else 0
-        if self._misses[kind] >= MAX_MISSES:
-            self._refusals[kind] = reason
-        return self._run(args, kwargs, *prepared) if prepared else Misfit(reason)
+            return error
+        return self._run(args, kwargs, *prepared)
+
+    def _eagerly(self, named: dict[str, Any], cache: Any, reason: str) -> Any:
+        def call() -> Any:
+            _make_whole(cache)
+            return self._forward(cache, named)
+
+        return self._ranks.eagerly(reason, (), named, call)
 
     def run(self, named: dict[str, Any], cache: Any = None) -> Any:
-        """Raises a Misfit, with the cache unchanged, if the call has to run op by op."""
+        """Gives the model's output, and leaves in the cache what the model would."""
         if torch.is_grad_enabled():
-            raise Misfit("it is given a cache, and needs gradients")
+            return self._eagerly(named, cache, "it needs both a cache and gradients")
         leaves: list[Any] = []
         try:
             outline = Outline(cache, leaves, self._counters)
         except Untraceable as error:
-            raise Misfit(str(error)) from None
-        if not any(isinstance(x, Tensor) and x.ndim for x in leaves):  # a prompt, whose mask may be large
-            named = masks.with_constants(named)
-        result = self(outline, [_argument(x, self._ranks.mesh.device_type) for x in leaves], **named)
-        if isinstance(result, Misfit):
-            raise result
-        output, after, leaves = result
+            return self._eagerly(named, cache, str(error))
+        kind = self._model.training, outline, tuple(named)
+        allowance = self._allowance = self._allowances.get(kind) or self._allowances.put(kind, _Allowance())
+        self._has_traced = False
+        is_prompt = not any(isinstance(x, Tensor) and x.ndim for x in leaves)  # only then is a mask a matrix
+        arguments = [_argument(x, self._ranks.mesh.device_type) for x in leaves]
+        result = self(outline, arguments, **(masks.with_constants(named) if is_prompt else named))
+        if isinstance(result, Exception):
+            reason = str(result).strip().partition("\n")[0].partition(". ")[0] or type(result).__name__
+            output = self._eagerly(named, cache, reason)
+            if not isinstance(result, _LongLoop):  # eager mode has shown the call itself to be sound
+                allowance.refusal = reason
+        else:
+            output = self._with_results(cache, *result)
+        if self._has_traced:
+            allowance.note_trace()
+        else:
+            allowance.note_reuse()
+        return output
+
+    def _with_results(self, cache: Any, output: Any, after: Outline, leaves: list[Any]) -> Any:
         (cache, made), changed = after.filled(leaves, (cache, None))
         self._counters |= changed
         if field := _cache_field(output):
@@ -151,7 +191,7 @@ class CompiledEncoder:
 
     def __init__(self, model: Any, ranks: Ranks) -> None:
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-        self._encoder, self._ranks = None if encoder is model else encoder, ranks
+        self._encoder = None if encoder is model else encoder
         self._forward = encoder.forward
         self._calls = GrowingCalls(encoder, self._forward, ranks)
         update_wrapper(self, self._forward, updated=())  # `generate` reads its signature
@@ -162,8 +202,4 @@ class CompiledEncoder:
     def __call__(self, *args: Any, **named: Any) -> Any:
         if args or dtensor_methods.active.methods:
             return self._forward(*args, **named)
-        try:
-            return self._calls.run(named)
-        except Misfit as misfit:
-            reason = str(misfit)
-        return self._ranks.eagerly(reason, (), named, lambda: self._forward(**named))
+        return self._calls.run(named)

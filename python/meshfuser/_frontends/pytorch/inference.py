@@ -107,6 +107,14 @@ def _unbind(x: Geometry, dim: int = 0) -> list[Geometry]:
     return [_select(x, dim, index) for index in range(x.shape[dim])]
 
 
+def _unfold(x: Geometry, dim: int, size: int, step: int) -> Geometry:
+    shape, strides = list(x.shape), list(x.strides)
+    if size > shape[dim]:
+        raise RuntimeError("the window is longer than the axis")
+    shape[dim], strides[dim] = (shape[dim] - size) // step + 1, strides[dim] * step
+    return replace(x, shape=(*shape, size), strides=(*strides, x.strides[dim]))
+
+
 # Most of torch's own meta kernels for views take only plain sizes. Ours raise for the sizes that torch would refuse,
 # so that the conditions keep those away. They are tried only on arguments that torch has accepted.
 _VIEWS: dict[str, Callable[..., Any]] = {
@@ -127,6 +135,7 @@ _VIEWS: dict[str, Callable[..., Any]] = {
     "expand": _expand,
     "select": _select,
     "unbind": _unbind,
+    "unfold": _unfold,
 }
 
 
