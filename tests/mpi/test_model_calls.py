@@ -107,7 +107,7 @@ def test_no_batch_builds_a_matrix_for_its_mask(line):
 
 
 @torch.no_grad()
-def test_what_the_sharded_cache_cannot_serve_runs_op_by_op_and_says_so_once(line):
+def test_what_the_sharded_cache_cannot_serve_is_compiled_with_an_ordinary_one(line, without_compiler):
     ids, models = tokens(line, 1, 5), twins(line)
 
     def hidden_states(model):
@@ -121,7 +121,7 @@ def test_what_the_sharded_cache_cannot_serve_runs_op_by_op_and_says_so_once(line
     with warnings.catch_warnings(record=True, action="always") as said:
         assert_same(hidden_states, models)
         assert_same(a_sharded_cache_and_then_an_option, models)
-    assert sum("op by op" in str(x.message) for x in said) == (line.get_rank() == 0)
+    assert not any("op by op" in str(x.message) for x in said)
 
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0, 1.1], "long_factor": [2.0, 4.0]}

@@ -97,11 +97,12 @@ def test_ranks_that_were_seeded_apart_get_the_first_ones_model(line):
 @pytest.mark.ranks(1, 2)
 def test_generating_and_that_a_new_prompt_needs_no_new_trace(line, monkeypatch):
     plain, model = tiny("LlamaForCausalLM"), meshfuser.parallelize(tiny("LlamaForCausalLM"), line)
-    for length in [5, 1, 33, 70, 120]:
+    for length in [1, 5, 33, 1, 70, 120]:
         ids, options = torch.randint(3, 53, (1, length)), {"min_new_tokens": 6, "max_new_tokens": 6}
         output = model.generate(ids.to(line.device_type), return_dict_in_generate=True, **options)
         assert torch.equal(output.sequences.cpu(), plain.generate(ids, **options))
-        monkeypatch.setattr(compiled, "Trace", lambda *_: pytest.fail("it was traced again"))
+        if length == 5:  # a size of 1 is never a symbol
+            monkeypatch.setattr(compiled, "Trace", lambda *_, **__: pytest.fail("it was traced again"))
     keys = output.past_key_values.layers[0].keys
     assert line.size() == 1 or keys.to_local().shape[1] < keys.shape[1] == 3
 
@@ -120,7 +121,7 @@ def test_padded_batches_in_a_cache_that_grows(line, monkeypatch, options):
     assert torch.equal(model.generate(**inputs, max_new_tokens=5, **options), expected)
 
 
-def test_a_model_that_needs_a_cache_of_the_exact_length_generates_without_one(line):
+def test_a_model_that_needs_a_cache_of_the_exact_length(line, without_compiler):
     def make():
         return tiny("GPTNeoForCausalLM", num_layers=2, attention_types=[[["global", "local"], 1]], window_size=4)
 

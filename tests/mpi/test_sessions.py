@@ -72,7 +72,7 @@ def test_a_step_gathers_no_logits_and_an_earlier_batch_size_is_not_traced_again(
         assert outcome(model, rows, do_sample=True) == outcome(plain, rows, do_sample=True)
         assert sum(301 in shape for shape in sizes) == (line.size() > 1)  # of the prompt
         if rows == 3:
-            monkeypatch.setattr(compiled, "Trace", lambda *_: pytest.fail("it was traced again"))
+            monkeypatch.setattr(compiled, "Trace", lambda *_, **__: pytest.fail("it was traced again"))
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from meshfuser._models.sharded import hiding_shards
 from meshfuser._models.spec import MARK, model_mesh, spec_of
 
 # Gives a module the methods of a sharded model. It also takes a mesh, its data-parallel axes and a memory limit.
-ReplaceMethods = Callable[[nn.Module, Any, tuple[int, ...], float | None], None]
+ReplaceMethods = Callable[[nn.Module, Any, tuple[int, ...], float], None]
 
 
 def _note_lost_tie(model: Any) -> None:

@@ -73,4 +73,4 @@ def carried(x: Tensor, mesh: Any) -> Tensor:
 
 
 def gathered(x: Any) -> Any:
-    return x.full_tensor() if isinstance(x, Tensor) and spec_of(x) else x
+    return x.full_tensor() if isinstance(x, Sharded) else x

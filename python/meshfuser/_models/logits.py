@@ -112,7 +112,8 @@ def converted(output: Any, convert: Callable[[Any], Any]) -> Any:
     state = object.__getattribute__(output, "__dict__")
     gather = state[_PENDING]
     state[_PENDING] = lambda: convert(gather())
-    for name in [name for name in OrderedDict.keys(output) if name != "logits"]:  # type: ignore[arg-type]
+    names: list[str] = list(OrderedDict.keys(output))  # type: ignore[arg-type]
+    for name in (name for name in names if name != "logits"):
         state[name] = convert(state[name])
         OrderedDict.__setitem__(output, name, state[name])  # type: ignore[index]
     return output

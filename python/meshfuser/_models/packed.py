@@ -181,12 +181,14 @@ class _Packed:
         return _new, (self.plain_class, self.packings), self.__getstate__()
 
 
-@functools.cache
-def packed_class(plain: type[nn.Module], packings: Packings) -> type[nn.Module]:
+def _packed_class(plain: type[nn.Module], packings: Packings) -> type[nn.Module]:
     """Layers that are alike get the same class, and so are still traced once."""
     members = {name: property(functools.partial(_weight, name, packing)) for name, packing in packings}
     details = {"plain_class": plain, "packings": packings, "__module__": plain.__module__}
     return type(plain.__name__, (_Packed, plain), members | details)
+
+
+packed_class: Callable[[type[nn.Module], Packings], type[nn.Module]] = functools.cache(_packed_class)
 
 
 def _new(plain: type[nn.Module], packings: Packings) -> nn.Module:

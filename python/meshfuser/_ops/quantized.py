@@ -1,6 +1,7 @@
 """Ops on quantized weights, whose format is in `packing.py`. A cut along the depth must keep its groups whole."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -128,7 +129,7 @@ class QuantizedLinear(Contraction):
         _require_packed(packed, x.shape[-1] if self.depth is None else self.depth)
         rows = list(range(x.ndim - 1))
         summed, kept = ("k", "n") if self.depth is None else ("n", Factor(self.depth, self.depth == 1))
-        labels = [[*rows, summed], ["groups", "words", "n"], *[["n"]] * len(bias)]
+        labels: list[list[Hashable]] = [[*rows, summed], ["groups", "words", "n"], *[["n"]] * len(bias)]
         factors = match(operands, labels, [[*rows, kept, summed]], {summed: "sum"}, whole=["words"])
         return without_stretching(factors, operands, weight=1)
 
@@ -168,5 +169,6 @@ class QuantizedLinear(Contraction):
         if self.depth is None:
             product = torch.cat([wide @ weight.T for weight in weights], -1)
         else:
-            product = sum(part @ weight for part, weight in zip(wide.split(step, -1), weights, strict=True))
+            terms = (part @ weight for part, weight in zip(wide.split(step, -1), weights, strict=True))
+            product = functools.reduce(torch.add, terms)
         return sum(bias, product).to(x.dtype)

@@ -86,7 +86,7 @@ def are_alike(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
         return False
     options = [x for x in kwargs.values() if not isinstance(x, bool)]
     numbers = [x for x in [*args, *options] if isinstance(x, Number)] + [x.item() for x in plain]
-    mesh = next(x.device_mesh for x in tensors if is_data_parallel(x))  # type: ignore[attr-defined]
+    mesh = next(x.device_mesh for x in tensors if is_data_parallel(x))
     if not numbers or not (group := world().group(dtensors.mesh_of(mesh).ranks)):
         return True
     with world().turn(group) as check:
