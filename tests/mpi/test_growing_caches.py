@@ -22,7 +22,7 @@ WHISPER = {
     "begin_suppress_tokens": None,
 }
 CASES = [
-    ("T5ForConditionalGeneration", {"d_kv": 4, "d_ff": 40, "decoder_start_token_id": 0}, ()),
+    ("T5ForConditionalGeneration", {"d_kv": 4, "num_decoder_layers": 2, "d_ff": 40, "decoder_start_token_id": 0}, ()),
     ("WhisperForConditionalGeneration", WHISPER, slow),
     ("MistralForCausalLM", {"num_key_value_heads": 2, "sliding_window": 4}, slow),
     ("MambaForCausalLM", {"state_size": 4}, slow),

@@ -66,7 +66,10 @@ def test_a_llama_with_uneven_cuts_and_a_tail(line):
     ],
 )
 def test_loading_rounds_a_piece_at_a_time(line, folder, without_compiler, monkeypatch, family):
-    changes = SIZES | {"Mix": {"num_key_value_heads": 3}, "T5F": {"decoder_start_token_id": 0}}.get(family[:3], {})
+    changes = SIZES | {
+        "Mix": {"num_key_value_heads": 3, "intermediate_size": 168},
+        "T5F": {"decoder_start_token_id": 0},
+    }.get(family[:3], {})
     plain = tiny(family, **changes)
     meshfuser.save(plain, own := folder / str(line.get_rank()))
     monkeypatch.setattr(rounding, "PIECE", 1000)

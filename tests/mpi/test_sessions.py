@@ -8,6 +8,7 @@ import torch
 import meshfuser
 from meshfuser._frontends.pytorch import compiled
 from meshfuser._models import steps
+from meshfuser._models.callbacks import may_change_a_model
 from meshfuser._runtime import collectives
 from support.models import tiny, transformers
 
@@ -99,3 +100,22 @@ def test_a_conversation_in_pieces_and_a_model_that_changes_meanwhile(line, witho
 
     model, plain = pair(line)
     assert converse(model) == converse(plain)
+
+
+def test_which_callbacks_may_change_a_model():
+    model, seen = torch.nn.Linear(2, 2), []
+
+    class Closing(Streamer):
+        def put(self, tokens):
+            model.eval()
+
+    class Importing(Streamer):
+        def put(self, tokens):
+            import torch.nn
+
+            torch.nn.functional.silu = None
+
+    (holding := Streamer()).helper = Closing()
+    rules = [transformers.MaxLengthCriteria(3), lambda ids, scores: seen.append(ids)]
+    assert not any(map(may_change_a_model, [None, Streamer([IDS]), *rules]))
+    assert all(map(may_change_a_model, [Closing(), Importing(), holding, Streamer([vars(model)]), model.eval]))

@@ -31,6 +31,7 @@ HALF_INSTRUCTIONS = {
     DataType.BFloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     DataType.Half: ("avx512_fp16", "amx_fp16", "asimdhp"),
 }
+TILE_INSTRUCTIONS = ("amx_bf16", "amx_fp16")  # with these, it does so even for a few rows
 
 
 @cache
@@ -98,7 +99,8 @@ class Cpu:
             return True
         if matmul.dtype is DataType.Float:
             return matmul.rows <= FEW_ROWS or (cpu_features() >= UNDERUSED and may_reach(matmul.columns, MANY_COLUMNS))
-        return matmul.rows <= MEMORY_BOUND_ROWS or cpu_features().isdisjoint(HALF_INSTRUCTIONS[matmul.dtype])
+        most = FEW_ROWS if cpu_features().isdisjoint(TILE_INSTRUCTIONS) else MEMORY_BOUND_ROWS
+        return matmul.rows <= most or cpu_features().isdisjoint(HALF_INSTRUCTIONS[matmul.dtype])
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
         """This follows from the shape alone, so that the thread count never changes a result."""

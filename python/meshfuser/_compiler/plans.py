@@ -36,7 +36,7 @@ class CompiledPlan:
 
 
 def compiled_plan(definition: Definition, arguments: Arguments, lowered: Lowered, symbols: Symbols) -> CompiledPlan:
-    listing = linearize(lowered.host, lowered.generated, arguments.unresolved, arguments.wrapper)
+    listing = linearize(lowered.host, lowered.generated, arguments.unresolved, arguments.copied, arguments.wrapper)
     kinds: dict[Returned, int] = {}
     returned = tuple(kinds.setdefault(Returned(tuple(x.shape), x.layout), len(kinds)) for x in lowered.returned())
     if len(arguments.ranks) < 2:

@@ -15,7 +15,7 @@ from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._frontends.pytorch.values import Traced
 from meshfuser._models.sharded import Sharded
-from meshfuser._models.spec import Spec, shard_of, spec_of
+from meshfuser._models.spec import Spec, shard_of
 from meshfuser._sharding.propagate import cuts
 from meshfuser._sharding.reshard import resolved
 

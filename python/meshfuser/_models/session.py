@@ -9,10 +9,14 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from meshfuser._models import hugging_face
+from meshfuser._models.callbacks import may_change_a_model
 from meshfuser._models.sampling import Sampler, choose
 from meshfuser._models.steps import CACHE_NAMES, Misfit, Steps, Stride, cache_name
 
 _UNDERSTOOD = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES}
+# Checking a model's guards takes as long as a third of a small model's step. If no callback can have changed the
+# model, only another thread can, and that is looked for this often.
+TOKENS_PER_CHECK = 16
 
 
 class Session:
@@ -40,12 +44,12 @@ class Session:
         self._logits = steps(named, self._cache).logits[:, -1]
         self._stride: Stride | None = Stride(steps, self._cache, named)
 
-    def _next(self, ids: Tensor) -> Tensor:
+    def _next(self, ids: Tensor, may_have_changed: bool) -> Tensor:
         """Gives the tokens after `ids`. If the step cannot be compiled, the model's forward finds another way."""
         choosing = self._sampler.arguments(ids, self._logits.shape[-1])
         with suppress(Misfit):
             if self._stride:
-                return self._sampler.tokens(self._stride(ids[:, -1], choosing))
+                return self._sampler.tokens(self._stride(ids[:, -1], choosing, may_have_changed))
         self._stride, given, added = None, dict(self._given), ids.shape[1] - self._ids.shape[1]
         if given.get("attention_mask") is not None:
             given["attention_mask"] = F.pad(given["attention_mask"], (0, added), value=1)
@@ -57,6 +61,7 @@ class Session:
     def run(self, criteria: Any, streamer: Any) -> Any:
         ids, sampler, vocabulary = self._ids, self._sampler, self._logits.shape[-1]
         pads = any(hasattr(x, "eos_token_id") for x in criteria)
+        may_meddle = any(map(may_change_a_model, [*criteria, streamer]))
         finished, some_have_finished = ids.new_zeros(len(ids), dtype=torch.bool), False
         tokens = sampler.tokens(choose(self._logits.to(ids.device), **sampler.arguments(ids, vocabulary)))
         while True:
@@ -70,7 +75,7 @@ class Session:
             if all(flags):
                 break
             some_have_finished = any(flags)
-            tokens = self._next(ids).to(ids.device)
+            tokens = self._next(ids, may_meddle or ids.shape[1] % TOKENS_PER_CHECK == 0).to(ids.device)
         if streamer is not None:
             streamer.end()
         if not self._config.return_dict_in_generate:

@@ -264,9 +264,9 @@ class Stride:
         last = {name: prompt[name][:, -1:].expand(len(ids), 1) for name in _PER_TOKEN if name in prompt}
         self._tokens = {name: _dense(x) for name, x in last.items()}
         self._start = ids.new_zeros((), dtype=torch.long)
-        self._bound: Callable[[], Any] | None = None
+        self._bound: Callable[[bool], Any] | None = None
 
-    def _bind(self, choosing: dict[str, Any]) -> Callable[[], Any]:
+    def _bind(self, choosing: dict[str, Any]) -> Callable[[bool], Any]:
         layers = self._layers = self._steps.make_room(self._cache, self._tokens, self._layers[0].length + 1)
         mask = self._start.new_ones(len(self._tokens["input_ids"]), layers[0].capacity, dtype=torch.bool)
         if self._prompt_mask is not None:
@@ -276,7 +276,7 @@ class Stride:
         call, *arguments = self._steps.prepare(len(layers), buffers, self._start, given)
         return call.repeated(*arguments)
 
-    def __call__(self, tokens: Tensor, choosing: dict[str, Any]) -> Sequence[Tensor]:
+    def __call__(self, tokens: Tensor, choosing: dict[str, Any], may_have_changed: bool) -> Sequence[Tensor]:
         """Feeds one token of each sequence, and gives the results of `choose`."""
         length = self._layers[0].length
         self._start.fill_(length)
@@ -284,10 +284,10 @@ class Stride:
         if "position_ids" in self._tokens:
             self._tokens["position_ids"].add_(1)
         with FailingTogether(lambda: set(self._steps.ranks)):
-            chosen = self._bound() if self._bound and length < self._layers[0].capacity else None
+            chosen = self._bound(may_have_changed) if self._bound and length < self._layers[0].capacity else None
             if chosen is None:
                 self._bound = self._bind(choosing)
-                chosen = self._bound()
+                chosen = self._bound(False)
         for layer in self._layers:
             layer.length = length + 1
         return chosen

@@ -20,6 +20,12 @@ MAX_CELL_BYTES = 128 << 10  # beside the work on a larger value, making a tensor
 ALIGNMENT = 64
 
 
+def tensor_slots(instructions: Sequence[Instruction], actions: Sequence[Action]) -> set[int]:
+    """Gives the slots that something other than a kernel reads."""
+    kernels = {n for n, action in enumerate(actions) if isinstance(getattr(action, "action", action), RunKernel)}
+    return {slot for x in instructions if x.action not in kernels for slot in x.operands}
+
+
 def with_buffers(
     instructions: Sequence[Instruction], actions: Sequence[Action], outputs: Collection[int]
 ) -> tuple[tuple[Instruction, ...], tuple[Cell, ...]]:
@@ -27,15 +33,9 @@ def with_buffers(
 
     A cell is reused only for values whose sizes are the same expression, so that this holds at all sizes.
     """
-    last_use: dict[int, int] = {}
-    tensors, summed = set(outputs), set[int]()
-    for at, (number, operands, results, _, _) in enumerate(instructions):
-        for slot in (*operands, *results):
-            last_use[slot] = at
-        if isinstance(actions[number], Sum):
-            summed.update(operands)
-        elif not isinstance(getattr(actions[number], "action", actions[number]), RunKernel):
-            tensors.update(operands)
+    last_use = {slot: at for at, x in enumerate(instructions) for slot in (*x.operands, *x.results)}
+    summed = {slot for x in instructions if isinstance(actions[x.action], Sum) for slot in x.operands}
+    tensors = tensor_slots([x for x in instructions if not isinstance(actions[x.action], Sum)], actions).union(outputs)
     dying: dict[int, list[int]] = defaultdict(list)
     for slot in sorted(last_use.keys() - set(outputs)):
         dying[last_use[slot]].append(slot)

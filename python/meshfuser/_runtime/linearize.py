@@ -14,7 +14,7 @@ from meshfuser._lowering.localize import Exchange, has_effect
 from meshfuser._lowering.steps import Alias, CallWrapper, HostProgram, Invocation, Library, Step
 from meshfuser._ops.random import Seed
 from meshfuser._runtime import instructions as ins
-from meshfuser._runtime.buffers import with_buffers
+from meshfuser._runtime.buffers import tensor_slots, with_buffers
 from meshfuser._runtime.instructions import Action, Instruction, Listing
 from meshfuser._sharding.overlap import Phase
 
@@ -57,11 +57,12 @@ class _Writer:
         self.instructions: list[Instruction] = []
         self._slots = {val: number for number, val in enumerate(host.inputs)}
         self.slot_count = len(host.inputs)
+        self._views: dict[Val, Alias] = {}  # those that start where their base does, and so serve a kernel unmade
         for step in host.steps:
             self._add(step)
         for pair in host.write_backs:
             self._emit(ins.WriteBack(), pair, [], is_effect=True)
-        self.outputs = tuple(self._slots[val] for val in host.outputs)
+        self.outputs = tuple(map(self._operand, host.outputs))
 
     def _emit(
         self, action: Action, operands: Sequence[Val], results: Sequence[Val], is_effect: bool = False, applies: int = 1
@@ -81,7 +82,15 @@ class _Writer:
     def _operand(self, val: Val) -> int:
         if val not in self._slots and val.value is not None:
             self._emit(ins.Constant(val.value), [], [val])
+        elif val not in self._slots:
+            self._add_view(self._views[val])
         return self._slots[val]
+
+    def _add_view(self, step: Alias) -> None:
+        self._emit(ins.MakeView(tuple(step.val.shape), step.strides, step.offset), step.reads, step.writes)
+
+    def _at_address_of(self, val: Val) -> Val:
+        return self._at_address_of(self._views[val].reads[0]) if val in self._views else val
 
     def _write_out(self, step: Invocation) -> None:
         """Adds the instructions of a call's body, over slots of their own."""
@@ -118,8 +127,10 @@ class _Writer:
             self._add_kernel(step, kernel)
         elif isinstance(step, Library):
             self._add_op(step.expr)
+        elif isinstance(step, Alias) and step.base and always_equal(step.offset, 0):
+            self._views[step.val] = step
         elif isinstance(step, Alias) and step.base:
-            self._emit(ins.MakeView(tuple(step.val.shape), step.strides, step.offset), step.reads, step.writes)
+            self._add_view(step)
         else:
             self._emit(ins.Allocate(self._type(step.writes[0])), [], step.writes)
         if label := _label(step, kernel):
@@ -128,15 +139,16 @@ class _Writer:
     def _add_kernel(self, step: Step, kernel: Generated, applies: int = 1) -> None:
         written = [*step.writes, *kernel.workspaces]
         if kernel.in_place:
-            self._slots[written.pop(0)] = self._slots[step.reads[0]]
+            self._slots[written.pop(0)] = self._operand(step.reads[0])
         for val in written:
             if val not in self._slots:
                 self._emit(ins.Allocate(self._type(val)), [], [val], applies=applies)
         is_effect = kernel.in_place or any(val in self._host.inputs for val in written)
         reads = [val for val in step.reads if val.value is None and val not in written]
+        operands = [*map(self._at_address_of, reads), *written]
         for launch in kernel.launches:
             self._tables.functions[launch.name] = Function(launch.name, launch.definition, launch.word_count)
-            self._emit(self._launch(launch, reads, written), [*reads, *written], [], is_effect, launch.applies)
+            self._emit(self._launch(launch, reads, written), operands, [], is_effect, launch.applies)
 
     def _launch(self, launch: Launch, reads: Sequence[Val], writes: Sequence[Val]) -> ins.RunKernel:
         operands, tiling = [*reads, *writes], launch.tiling
@@ -166,14 +178,24 @@ class _Writer:
         self._emit(action, operands, results, has_effect(op), applies)
 
 
-def linearize(host: HostProgram, kernels: Kernels, unresolved: Collection[int], wrapper: CallWrapper | None) -> Listing:
-    """Makes a listing that first resolves the inputs at the `unresolved` positions."""
+def linearize(
+    host: HostProgram,
+    kernels: Kernels,
+    unresolved: Collection[int],
+    copied: Collection[int],
+    wrapper: CallWrapper | None,
+) -> Listing:
+    """Makes a listing that first resolves the inputs at the `unresolved` positions.
+
+    A kernel takes just an address, so one that only kernels read is left as it is, unless it must be `copied`.
+    """
     tables = _Tables(kernels, wrapper)
     writer = _Writer(host, tables)
     body = writer.instructions
     first_effect = next((at for at, x in enumerate(body) if x.action in tables.effects), len(body))
     body.insert(first_effect, Instruction(tables.number(ins.Settle()), (), ()))
-    body[:0] = [Instruction(tables.number(ins.Resolve()), (slot,), (slot,)) for slot in unresolved]
+    needed = tensor_slots(body, tuple(tables.actions)).union(writer.outputs, copied)
+    body[:0] = [Instruction(tables.number(ins.Resolve()), (slot,), (slot,)) for slot in unresolved if slot in needed]
     actions = tuple(tables.actions)
     instructions, cells = with_buffers(body, actions, writer.outputs)
     whole = ins.Segment("views", "expr_eval", _bytes(host.inputs), _bytes(host.outputs))

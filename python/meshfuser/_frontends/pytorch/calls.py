@@ -256,15 +256,18 @@ class CompiledCall:
                     write.apply(returned)
         return result
 
-    def repeated(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Callable[[], Any]:
-        """Gives a function that makes this call on these very tensors. It gives None once the trace is outdated."""
+    def repeated(self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None) -> Callable[[bool], Any]:
+        """Gives a function that makes this call on these very tensors.
+
+        If it is told that state may have changed, it checks the guards, and gives None if the trace is outdated.
+        """
         trace, is_first = self.trace, True
         is_plain = not (self._is_differentiable or trace.writes or trace.copied_back)
         is_plain = is_plain and all(place < len(trace.results) for place in trace.returned)
 
-        def call() -> Any:
+        def call(may_have_changed: bool) -> Any:
             nonlocal is_first
-            if not is_first and self.compiled.shards_if_valid(tensors) is None:
+            if (may_have_changed or not is_plain) and not is_first and self.compiled.shards_if_valid(tensors) is None:
                 return None
             if is_first or not is_plain:
                 is_first = False
