@@ -128,7 +128,7 @@ test-gpu-speed:
 	$(LAUNCH) 2 benchmarks/gpu_calls.py
 	$(PYTHON) benchmarks/gpu.py
 
-# JAX is a peer if it is installed. Both kernel caches start empty, so that first calls can be compared.
+# JAX and llama.cpp are peers if they are installed. Both kernel caches start empty, so that first calls can be compared.
 bench: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/bench/kernels
 bench: export TORCHINDUCTOR_CACHE_DIR := $(CURDIR)/build/bench/inductor
 bench: build
@@ -136,7 +136,8 @@ bench: build
 	rm -rf build/bench
 	$(BIN)/python benchmarks/fusions.py
 	$(BIN)/meshfuser run -n 2 benchmarks/peers.py build/bench
-	$(BIN)/meshfuser run -n 2 benchmarks/decoding.py
+	$(BIN)/python benchmarks/decoding.py
+	$(BIN)/python benchmarks/quantizing.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/meshfuser run -n 2 benchmarks/cpu.py
 	$(BIN)/python benchmarks/planning.py

@@ -25,7 +25,7 @@ def test_a_llama_planned_for_cuda_has_a_peak_that_is_linear_in_its_length(line, 
     model = meshfuser.parallelize(tiny("LlamaForCausalLM", **DEEP), line)
     use_backend(ShimBackend())
     plans = [model.plan(**padded(length, line.device_type))._lowered for length in (1024, 4096)]
-    short, long = (peak_bytes(linearize(plan.host, plan.generated, (), None)) for plan in plans)
+    short, long = (peak_bytes(linearize(plan.host, plan.generated)) for plan in plans)
     assert long <= 4.01 * short
 
 

@@ -41,7 +41,7 @@ def forms():
     )
     source = list(kernels.values())[-1].launches[0].definition
     yield textwrap.dedent(source[source.index("  team.template") : source.index("\n}(")])
-    listing = linearize(host, kernels, (), None)
+    listing = linearize(host, kernels)
     kinds = [type(listing.actions[x.action]).__name__ for x in listing.instructions]
     yield "\n".join(
         f"{kind:9} {list(x.operands)} -> {list(x.results)}, frees {list(x.frees)}, cell {x.cell}"

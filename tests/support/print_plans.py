@@ -34,7 +34,7 @@ def move_addresses():
 
 
 def describe(plan):
-    listing = linearize(plan.host, plan.generated, (), None)
+    listing = linearize(plan.host, plan.generated)
     sources = [kernel.source[kernel.source.index("namespace mf::in_") :] for kernel in Plan(plan).kernels]
     lines.extend([str(Plan(plan)), str(listing.instructions), *sources])
 

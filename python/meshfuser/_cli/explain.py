@@ -74,7 +74,7 @@ def explain(
     title = f"{name} on {'x'.join(map(str, shape))} ranks"
     summary = (
         f"memory per rank: {_bytes(held)} of {_bytes(total)} of weights ({held / total:.1%}), "
-        f"and {_bytes(peak_bytes(linearize(plan.host, plan.generated, (), None)))} of activations\n"
+        f"and {_bytes(peak_bytes(linearize(plan.host, plan.generated)))} of activations\n"
         f"estimated time of a forward pass of {tokens} tokens on {device}: {(computing + communicating) * 1e3:.3g} ms, "
         f"of which {communicating * 1e3:.3g} ms are collectives"
     )

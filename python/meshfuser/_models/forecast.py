@@ -101,7 +101,7 @@ class _StoreTraffic:
 
 
 def _listing(lowered: Lowered) -> Listing:
-    return linearize(lowered.host, lowered.generated, (), None)
+    return linearize(lowered.host, lowered.generated)
 
 
 def forecast(

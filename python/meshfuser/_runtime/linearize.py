@@ -181,9 +181,9 @@ class _Writer:
 def linearize(
     host: HostProgram,
     kernels: Kernels,
-    unresolved: Collection[int],
-    copied: Collection[int],
-    wrapper: CallWrapper | None,
+    unresolved: Collection[int] = (),
+    copied: Collection[int] = (),
+    wrapper: CallWrapper | None = None,
 ) -> Listing:
     """Makes a listing that first resolves the inputs at the `unresolved` positions.
 
