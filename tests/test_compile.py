@@ -298,3 +298,14 @@ def test_a_repeated_call_runs_natively_until_anything_changes(monkeypatch):
     with torch.no_grad():
         assert_right(x)
     assert_right(x)
+
+
+def test_a_library_op_gets_dense_operands_where_eager_would():
+    """This one reads its gradient as if it were dense."""
+
+    def gradients(gradient, v, g):
+        norms = torch.ops.aten._weight_norm_interface(v, g, 2)[1]
+        return torch.ops.aten._weight_norm_interface_backward((gradient.mT * 2).contiguous(), v, g, norms, 2)
+
+    given = torch.randn(6, 5, 4), torch.randn(6, 4, 5), torch.randn(1, 1, 5)
+    torch.testing.assert_close(meshfuser.compile(gradients)(*given), gradients(*given))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from meshfuser._base import _torch
+from meshfuser._base.strides import dense_strides, same_strides
 from meshfuser._base.symbols import current, is_symbolic, pinned
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.batching import Batching, batching
@@ -127,8 +128,12 @@ def foreign(
     shapes = [*_symbolic_shapes(c, now[:returned], vals, axes.labels), *(vals[i].shape for i in written)]
     results = [(data_type(x.dtype), tuple(shape)) for x, shape in zip(outputs, shapes, strict=True)]
 
+    geometries = [geometry_of(x).mapped(current) for x in operands]
+    were_dense = [same_strides(x.shape, x.strides, dense_strides(x.shape)) for x in geometries]
+
     def call(device: torch.device, shapes: Shapes, *given: Tensor) -> list[Tensor]:
-        tensors = list(given[:count])
+        # Some of torch's kernels take for granted that an operand is dense, as it was for the caller.
+        tensors = [x.contiguous() if is_dense else x for x, is_dense in zip(given, were_dense, strict=False)]
         for position in written:  # in one order, since a fused optimizer pairs elements by their place in memory
             tensors[position] = tensors[position].clone(memory_format=torch.contiguous_format)
         # A tensor that comes twice and is only read may be sharded in two ways.
