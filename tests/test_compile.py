@@ -305,7 +305,7 @@ def test_a_library_op_gets_dense_operands_where_eager_would():
 
     def gradients(gradient, v, g):
         norms = torch.ops.aten._weight_norm_interface(v, g, 2)[1]
-        return torch.ops.aten._weight_norm_interface_backward((gradient.mT * 2).contiguous(), v, g, norms, 2)
+        return torch.ops.aten._weight_norm_interface_backward(gradient.mT.contiguous(), v, g, norms, 2)
 
     given = torch.randn(6, 5, 4), torch.randn(6, 4, 5), torch.randn(1, 1, 5)
     torch.testing.assert_close(meshfuser.compile(gradients)(*given), gradients(*given))

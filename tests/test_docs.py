@@ -101,7 +101,7 @@ def test_the_api_page_lists_exactly_the_public_names(module):
 
 
 def test_the_ops_page_lists_exactly_the_ops():
-    assert names_in_first_column((ROOT / "docs/ops.md").read_text()) == meshfuser.ops.__all__
+    assert names_in_first_column((ROOT / "docs/ops.md").read_text().partition("\n## ")[0]) == meshfuser.ops.__all__
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

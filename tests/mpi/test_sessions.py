@@ -1,6 +1,7 @@
 """The loop behind generate gives what transformers' own does."""
 
 import inspect
+import queue
 
 import pytest
 import torch
@@ -119,3 +120,5 @@ def test_which_callbacks_may_change_a_model():
     rules = [transformers.MaxLengthCriteria(3), lambda ids, scores: seen.append(ids)]
     assert not any(map(may_change_a_model, [None, Streamer([IDS]), *rules]))
     assert all(map(may_change_a_model, [Closing(), Importing(), holding, Streamer([vars(model)]), model.eval]))
+    commands = queue.SimpleQueue()
+    assert may_change_a_model(lambda ids, scores: commands.get()())

@@ -1,7 +1,9 @@
 """Tells the streamers and stopping rules that only look at tokens from those that may also change a model."""
 
-import sys
-from types import BuiltinFunctionType, FunctionType, ModuleType
+import math
+import time
+from collections import deque
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 from torch import Tensor
@@ -9,31 +11,41 @@ from torch import Tensor
 from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.state.usage import is_installed, usage_of
 
-_INERT_PACKAGES = sys.stdlib_module_names - {"sys", "gc", "inspect", "importlib", "weakref", "_weakref"}
-
-
-def _package(kind: Any) -> str:
-    return str(kind.__name__ if isinstance(kind, ModuleType) else kind.__module__).partition(".")[0]
+# Nothing can hide in these. A dict is not among them, since it may be a module's own.
+_DATA = {NoneType, bool, int, float, str, list, tuple, set, frozenset, deque, Tensor}
+_BUILTINS = {
+    "print",
+    "len",
+    "range",
+    "any",
+    "all",
+    "min",
+    "max",
+    "sum",
+    "isinstance",
+    "super",
+    *(x.__name__ for x in _DATA),
+}
 
 
 def _is_inert(x: Any) -> bool:
-    """Tells whether something is plain data or Python's own, or is code whose variables `reachable` follows."""
+    """Tells whether something is plain data, or is code all of whose variables `reachable` follows."""
     if isinstance(x, FunctionType):
         usage = usage_of(x.__code__)
         is_followed = not (is_installed(x.__code__.co_filename) or usage.imports or usage.is_reflective)
-        return is_followed or _package(x) in _INERT_PACKAGES
-    if isinstance(x, dict):  # it may be a module's own
-        return False
-    kind = x if isinstance(x, ModuleType | type | BuiltinFunctionType) else type(x)
-    return kind is Tensor or _package(kind) in _INERT_PACKAGES
+        return is_followed and usage.globals <= _BUILTINS | x.__globals__.keys()
+    module = x.__self__ if isinstance(x, BuiltinFunctionType) else x
+    return type(x) in _DATA or module is time or module is math
 
 
 def may_change_a_model(callback: Any) -> bool:
     """Errs towards True."""
-    kinds = [kind for kind in type(callback).__mro__ if _package(kind) not in {"transformers", *_INERT_PACKAGES}]
-    if not kinds and _package(type(callback)) == "transformers":
+    kinds = [kind for kind in type(callback).__mro__ if kind not in {*_DATA, object, FunctionType}]
+    own = [kind for kind in kinds if not kind.__module__.startswith(("transformers.", "abc"))]
+    if kinds and not own:
         return False
-    members = [x for kind in kinds for name, x in vars(kind).items() if callable(x) or not name.startswith("__")]
-    members = [getattr(x, "fget", getattr(x, "__func__", x)) for x in members]
-    own = {id(x) for x in [callback, *kinds] if kinds}
-    return not all(id(x) in own or _is_inert(x) for x in reachable([callback, *members]))
+    members = [
+        x for kind in own for name, x in vars(kind).items() if callable(x) or not name.startswith(("__", "_abc"))
+    ]
+    known = {id(x) for x in [callback, *own] if own}
+    return not all(id(x) in known or _is_inert(x) for x in reachable([callback, *members]))
