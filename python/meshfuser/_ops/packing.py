@@ -16,8 +16,8 @@ from torch import Tensor
 GROUP = 32
 WORD_BITS = 16
 FORMATS = {"int8": 8, "int4": 4}
-# A group's largest weight is tried this far beyond the lowest code. The trial with the least squared error wins.
-_OVERSHOOTS = {4: (0, -0.9, -0.6, -0.3, 0.3, 0.6, 0.9, 1.3), 8: (0, -3.1, -2.6, -2.1, -1.6, -1.1, -0.6, 0.3)}
+# A group's largest weight is tried this far beyond the lowest code. The trial with the least error wins.
+_OVERSHOOTS = {4: (0, -0.9, -0.6, -0.4, -0.2, 0.2, 0.4, 0.6), 8: (0, -3.1, -2.6, -2.1, -1.6, -1.1, -0.6, 0.3)}
 _PIECE = {"cpu": 1 << 16, "cuda": 1 << 24}  # elements that are rounded at a time; a CPU's stay in its cache
 
 
@@ -53,14 +53,20 @@ def _codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
 
 
 def _best_scales(groups: Tensor, bits: int) -> Tensor:
-    """A scale has the sign that gives a group's largest weight the lowest code, which has no positive counterpart."""
+    """Gives each group the scale with the least squared error, where a weight's error counts by its magnitude.
+
+    Counting all alike would shrink the largest weights, which matter most to a model. A scale has the sign that gives
+    the largest weight the lowest code, which has no positive counterpart.
+    """
     lowest, highest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     largest = torch.where(highest < -lowest, lowest, highest)
+    importance = (groups / largest).abs_().nan_to_num_(0)
     scales, gains = [], []
     for overshoot in _OVERSHOOTS[bits]:
         codes = _codes(groups, largest / -(2 ** (bits - 1) + overshoot), bits)
-        overlap = (codes * groups).sum(-1, keepdim=True)
-        scales.append(overlap / codes.square_().sum(-1, keepdim=True).clamp_(min=1))  # by least squares
+        counted = codes * importance
+        overlap = (counted * groups).sum(-1, keepdim=True)
+        scales.append(overlap / counted.mul_(codes).sum(-1, keepdim=True).clamp_(min=1))  # by least squares
         gains.append(overlap * scales[-1])
     return torch.cat(scales, -1).gather(-1, torch.cat(gains, -1).argmax(-1, keepdim=True)).half()
 
