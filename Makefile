@@ -144,6 +144,7 @@ bench: build
 	$(BIN)/meshfuser run -n 2 benchmarks/shapes.py
 	$(BIN)/python benchmarks/starting.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/sharing.py
 
 lint: build
 	$(BIN)/ruff check .

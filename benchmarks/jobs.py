@@ -1,12 +1,14 @@
 """A contender as a job of its own, which sleeps on a socket while another is timed."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Client, Listener
+from pathlib import Path
 from typing import Any
 
 CORES = 2
@@ -14,6 +16,11 @@ CORES = 2
 
 def own_rank() -> int:
     return int(os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK", "0")))
+
+
+def resident(field: str) -> int:
+    """Gives the bytes of this process's memory: now, for "VmRSS", or at their peak, for "VmHWM"."""
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def serve(folder: str, answer: Callable[..., Any]) -> None:

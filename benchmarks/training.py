@@ -4,10 +4,8 @@ python benchmarks/training.py [MODEL]
 """
 
 import itertools
-import re
 import statistics
 import time
-from pathlib import Path
 
 import jobs
 from timing import Rounds, median_time, speedup
@@ -15,10 +13,6 @@ from timing import Rounds, median_time, speedup
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS, OURS = ("one process", "DDP", "FSDP2"), ("tensor parallel", "data parallel")
 RANKS, ROWS, TOKENS, ROUNDS = 2, 4, 128, 5
-
-
-def resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def predicted_peak(model, who: str) -> int:
@@ -65,7 +59,7 @@ def work(folder: str, name: str, who: str) -> None:
         import meshfuser
 
         meshfuser.Communicator.instance()  # which starts MPI
-    before = resident("VmRSS")
+    before = jobs.resident("VmRSS")
     model = wrapped(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), who, folder, rank)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
@@ -77,7 +71,7 @@ def work(folder: str, name: str, who: str) -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return time.perf_counter() - began, loss.item(), resident("VmHWM"), resident("VmHWM") - before
+        return time.perf_counter() - began, loss.item(), jobs.resident("VmHWM"), jobs.resident("VmHWM") - before
 
     jobs.serve(folder, step)
 

@@ -114,7 +114,17 @@ def test_every_op_that_a_definition_can_hold_has_samples():
     concrete = {cls for cls in op_classes() if cls.__module__.startswith("meshfuser._ops")}
     # These come only from the expansion of others, give scalars, or have no reference of their own.
     unsampled = {cls.__name__ for cls in concrete - {type(case.op) for case in cases(False)}}
-    assert unsampled == {"Attention", "AttentionBackward", "Seed", "Candidates", "Foreign", "Relabel"}
+    assert unsampled == {
+        "Attention",
+        "AttentionBackward",
+        "Seed",
+        "GroupBounds",
+        "GroupedProduct",
+        "GroupedSum",
+        "Candidates",
+        "Foreign",
+        "Relabel",
+    }
     assert set(FUNCTIONS) <= sampled
 
 

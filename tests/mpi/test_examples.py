@@ -2,14 +2,16 @@
 
 import pytest
 
+import experts
 import fsdp
+import long_context
 import overlap
 import pipeline
 import transformer
 from support.programs import assert_matches, kinds
 
 pytestmark = pytest.mark.mpi(min_size=2)
-GATHER, SCATTER, REDUCE = "all_gather", "reduce_scatter", "all_reduce"
+GATHER, SCATTER, REDUCE, SWAP = "all_gather", "reduce_scatter", "all_reduce", "all_to_all"
 
 
 @pytest.fixture
@@ -50,3 +52,16 @@ def test_pipeline(check, mesh):
 
 def test_overlapped_matmuls(check, mesh):
     check(overlap.build(mesh), ["send_recv"] * (mesh.size - 1) + [SCATTER] * overlap.CHUNKS)
+
+
+def test_experts_of_replicated_tokens(check, mesh):
+    check(experts.build(mesh), [REDUCE])
+
+
+def test_long_context(device, mesh, sent):
+    """Queries are dealt out and results sent back, and keys and values are gathered. Gradients go the opposite way."""
+    fd, inputs, expected = long_context.build(mesh)
+    assert_matches(device.execute(fd, inputs), expected, tolerance=2e-4)
+    forward = [SWAP, GATHER, GATHER, SWAP, SWAP]
+    assert kinds(fd.plan(inputs)) == forward + [SWAP] * 4 + [GATHER, GATHER, SCATTER, SCATTER, SWAP]
+    assert sent.count(SWAP) == len(kinds(fd.plan(inputs)))  # each travels as an all-to-all of its pieces

@@ -69,6 +69,7 @@ class Cpu:
         "cpu/quantized.h",
         "cpu/routines.h",
         "cpu/attention.h",
+        "cpu/grouped.h",
     )
 
     @staticmethod
@@ -133,14 +134,15 @@ class Cpu:
         node = matmul_of(nest)
         if node is None:
             return []
-        matmul, lanes = node.detail, self.vector_bytes // 4
-        element, along_depth = C_TYPE[matmul.dtype], str(matmul.is_along_depth).lower()
+        return [
+            f"using Multiplier = Tiles<{C_TYPE[node.detail.dtype]}, {self.method(node.detail, tiling.matmul_rows)}>;"
+        ]
+
+    def method(self, matmul: MatmulProblem, rows: int) -> str:
+        """Names the class that fills a tile of a matmul, if that has so many rows."""
+        element, lanes = C_TYPE[matmul.dtype], self.vector_bytes // 4
         if matmul.bits:
-            method = (
-                f"Quantized{'Gradients' if matmul.is_along_depth else 'Products'}<{element}, {lanes}, {matmul.bits}>"
-            )
-        elif matmul.dtype is DataType.Float and tiling.matmul_rows > FEW_ROWS:
-            method = f"Panels<{lanes}>"
-        else:
-            method = f"Products<{element}, {lanes}, {1 if tiling.matmul_rows == 1 else 4}, {along_depth}>"
-        return [f"using Multiplier = Tiles<{element}, {method}>;"]
+            return f"Quantized{'Gradients' if matmul.is_along_depth else 'Products'}<{element}, {lanes}, {matmul.bits}>"
+        if matmul.dtype is DataType.Float and rows > FEW_ROWS:
+            return f"Panels<{lanes}>"
+        return f"Products<{element}, {lanes}, {1 if rows == 1 else 4}, {str(matmul.is_along_depth).lower()}>"

@@ -6,16 +6,19 @@ from collections.abc import Mapping, Sequence
 
 from meshfuser._base.dtypes import itemsize, widened
 from meshfuser._base.strides import Strides, dense_strides, same_strides
-from meshfuser._base.symbols import pinned
-from meshfuser._codegen.cpu import Cpu
+from meshfuser._base.symbols import is_symbolic, pinned
+from meshfuser._codegen.cpu import MATMUL_TASK, Cpu
 from meshfuser._codegen.expressions import Word
 from meshfuser._codegen.kernel import Generated, Launch, function
 from meshfuser._codegen.tiling import C_TYPE, Target, Tiling
 from meshfuser._core import DataType, Expr, PatchKind, Val
 from meshfuser._ir.factors import Factor
 from meshfuser._ir.graph import Graph
+from meshfuser._loops.matmuls import FEW_ROWS, MatmulProblem, Matrix
 from meshfuser._loops.nest import Axis
 from meshfuser._ops.decoding import CachedAttention
+from meshfuser._ops.grouped import GroupedProduct
+from meshfuser._ops.packing import bits_of
 from meshfuser._ops.writing import IndexAdd, IndexCopy
 
 WIDEST_HEAD = 512
@@ -92,6 +95,42 @@ def _index_add(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Gener
     return Generated("index_add", [linking, summing], lists)
 
 
+def _grouped(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Generated | None:
+    op, (rows, weights, bounds), (result,) = expr.call.op, expr.inputs, expr.outputs
+    (count, depth), columns, (apart, *steps) = rows.shape, result.shape[1], strides[weights]
+    if op.depth is None:
+        right = own = (steps[1], steps[0]) if op.is_transposed else (steps[0], steps[1])
+    elif steps[2] == 1 and steps[0] == steps[1] * weights.shape[2]:
+        right, own = (steps[1], 1) if op.is_transposed else (1, steps[1]), (steps[1], 0)
+    else:
+        return None
+    if 0 in (*rows.shape, *weights.shape) or 1 not in right or depth < 2 or columns < 2 or any(result.broadcast[1:]):
+        return None
+    each = count // weights.shape[0] if not is_symbolic(count) else 2**30
+    left, bits = (
+        Matrix(rows, 0, (strides[rows][0], strides[rows][1])),
+        0 if op.depth is None else bits_of(weights.shape),
+    )
+    problem = MatmulProblem(left, Matrix(weights, 0, right), each, columns, depth, bits)
+    if not target.multiplies(problem):
+        return None
+    most = FEW_ROWS + 1 if each > FEW_ROWS else FEW_ROWS  # each method adds to the time that compiling takes
+    methods = ", ".join(target.method(problem, n) for n in (1, FEW_ROWS, most))
+    name = f"GroupedProducts<{C_TYPE[rows.dtype]}, {target.vector_bytes // 4}, {methods}>"
+    words: list[Word] = [
+        *_words([rows], strides),
+        (weights, PatchKind.address),
+        *own,
+        *_words([bounds, result], strides),
+    ]
+    words += [weights.shape[0], apart, op.first, count, columns, depth]
+    body = f"  read_vector<{name}>(args).run(first_task, last_task);"
+    tasks, work = -(-columns // MATMUL_TASK[1]), count * columns * depth
+    return Generated(
+        "grouped_matmul", [Launch(*function([], body, len(words)), words, Tiling(Axis(1), 1), tasks, work)]
+    )
+
+
 def routine(expr: Expr, strides: Mapping[Val, Strides], target: Target) -> Generated | None:
     if not isinstance(target, Cpu):
         return None
@@ -100,6 +139,8 @@ def routine(expr: Expr, strides: Mapping[Val, Strides], target: Target) -> Gener
             return _attention(expr, strides, target)
         case IndexCopy(dim=2, in_place=True):
             return _cache_write(expr, strides, target)
+        case GroupedProduct():
+            return _grouped(expr, strides, target)
         case IndexAdd():
             return _index_add(expr, strides, target)
     return None

@@ -18,7 +18,7 @@ from meshfuser._lowering.confirms import with_confirms
 from meshfuser._ops.placing import Relabel, is_replicated
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import Set
-from meshfuser._sharding.overlap import Phase, sends
+from meshfuser._sharding.overlap import Phase, communicates
 
 # What must be the same on all ranks, and a function that gives it as a sentence which follows "rank 1".
 Fact = tuple[Any, Callable[[], str]]
@@ -36,7 +36,7 @@ def _shared(sharded: Fusion, dtensors: set[Val]) -> set[Expr]:
         elif (
             reached.intersection(expr.inputs)
             or not all(is_replicated(val.layout) for val in expr.outputs)
-            or sends(expr)
+            or communicates(expr)
         ):
             found.add(expr)
             reached.update(expr.outputs)
@@ -140,7 +140,7 @@ def _graph_facts(sharded: Fusion, inputs: Sequence[Val], exprs: Sequence[Expr]) 
             yield _said("checks for an op that may refuse its values")
         elif isinstance(step[0].call.op, Seed):
             yield _said("draws random values")
-        elif sends(step[0]):
+        elif communicates(step[0]):
             yield _said(f"has {'a' if step[1] is Phase.WHOLE else 'an overlapped'} collective")
 
 

@@ -62,6 +62,9 @@ class Division:
     operands: tuple[Placement, ...]
     results: tuple[Placement, ...]
     carries: bool = False  # each piece's result needs a summary of the others, such as the totals before it
+    is_joint: bool = False  # the ranks exchange data within the op
+    # The op is divided so if an operand or its result lies so. But nvFuser's rules do not infer one from the other.
+    is_optional: bool = False
 
     @property
     def reduces(self) -> bool:
@@ -153,6 +156,14 @@ class Op:
         """The division under which an operand or, counting on from those, a result has `cut`."""
         factors: Factors = expr.call.factors
         return divide_factor(factors, factors.axes(port)[cut.dim], cut)
+
+    def divide_jointly(self, placements: Sequence[Placement]) -> Division | None:
+        """Gives the joint division, if there is one, that leaves operands and results with these placements."""
+        return None
+
+    def joint_factors(self, factors: Factors) -> Factors:
+        """Gives the factors of a rank's own operands and results under a joint division."""
+        return factors
 
     def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
         """The op as `rank` applies it. `shapes` are those of its local results."""

@@ -9,7 +9,7 @@ from meshfuser._ir.op import Op
 from meshfuser._ops.placing import has_local_work
 from meshfuser._ops.random import Seed
 from meshfuser._ops.writing import IndexCopy
-from meshfuser._sharding.overlap import Phase, overlapped, sends
+from meshfuser._sharding.overlap import Phase, communicates, overlapped
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def with_confirms(sharded: Fusion) -> Iterator[tuple[Expr, Phase] | None]:
         op = expr.call.op
         may_write = isinstance(op, IndexCopy) and expr.inputs[0] in sharded.aliases
         call_has_effect = isinstance(op, PlannedCall) and (op.sends or bool(op.written))
-        has_effect = sends(expr) or isinstance(op, Seed) or may_write or call_has_effect
+        has_effect = communicates(expr) or isinstance(op, Seed) or may_write or call_has_effect
         if is_in_doubt and phase is not Phase.FINISH and has_effect:
             is_in_doubt = is_always_in_doubt
             yield None

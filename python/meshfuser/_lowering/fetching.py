@@ -15,19 +15,23 @@ tensor-parallel ranks share, since they must put the store's steps and their own
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from meshfuser._core import Expr, Fusion, Val
 from meshfuser._ir.op import Op
+from meshfuser._lowering.routing import Routes, is_grouped_sum, is_only_multiplied
+from meshfuser._ops.grouped import GroupedProduct, GroupedSum
 from meshfuser._ops.views import View
 from meshfuser._sharding.overlap import Phase
 
 NEGLIGIBLE = 100  # a fetch joins the next if that is this many times as large, as a final norm's joins the head's
+Bounds = Sequence[tuple[int, int]]
 
 
 class Store(Protocol):
@@ -37,8 +41,14 @@ class Store(Protocol):
 
     def fetch(self, numbers: tuple[int, ...]) -> list[Tensor]: ...
 
-    def deliver(self, numbers: tuple[int, ...], gradients: Sequence[Tensor]) -> None:
-        """Takes gradients, which it must not write to."""
+    def deliver(self, numbers: tuple[int, ...], gradients: Sequence[Tensor], routed: Collection[int]) -> None:
+        """Takes gradients, which it must not write to. Those whose numbers are `routed` are tickets from `defer`."""
+
+    def route(self, op: GroupedProduct, rows: Tensor, number: int, bounds: Bounds) -> Tensor:
+        """Multiplies rows by their experts, on the ranks that store those."""
+
+    def defer(self, left: Tensor, right: Tensor, bounds: Bounds) -> int:
+        """Keeps the operands of a gradient of experts, which is `left.T @ right` for each group, and gives a ticket."""
 
 
 current_store = ContextVar[Store]("current_store")
@@ -51,12 +61,21 @@ class Remote:
     position: int
     number: int
     bucket: int  # the parameters of one bucket travel together
+    is_routable: bool = False  # it is stored as whole matrices of a stack
 
 
 @dataclass(frozen=True)
 class Remotes:
     fetched: tuple[Remote, ...] = ()  # among a program's inputs, which are then given as placeholders
     delivered: tuple[Remote, ...] = ()  # among its outputs, which are then returned empty
+
+    def routes(self, sharded: Fusion) -> Routes:
+        weights = [sharded.inputs[x.position] for x in self.fetched if x.is_routable]
+        gradients = [sharded.outputs[x.position] for x in self.delivered if x.is_routable]
+        return Routes.of(
+            [val for val in weights if is_only_multiplied(val, sharded)],
+            {val: False for val in gradients if is_grouped_sum(val, sharded)},
+        )
 
 
 @dataclass(frozen=True)
@@ -79,8 +98,34 @@ class Fetch(StoreOp):
 
 @dataclass(frozen=True)
 class Deliver(StoreOp):
+    routed: tuple[int, ...] = field(default=(), repr=False)
+
     def reference(self, *operands: Any) -> None:
-        current_store.get().deliver(self.numbers, operands)
+        current_store.get().deliver(self.numbers, operands, self.routed)
+
+
+@dataclass(frozen=True)
+class Route(StoreOp):
+    """A grouped matmul whose second operand is the number of its weights."""
+
+    op: GroupedProduct = field(repr=False)
+
+    def reference(self, *operands: Any) -> Tensor:
+        rows, number, bounds = operands
+        return current_store.get().route(self.op, rows, int(number), self.op.own_bounds(bounds, len(rows)))
+
+
+@dataclass(frozen=True)
+class Defer(StoreOp):
+    """A grouped sum whose result is a ticket."""
+
+    op: GroupedSum = field(repr=False)
+    is_transposed: bool = field(repr=False)
+
+    def reference(self, *operands: Any) -> Tensor:
+        left, right, bounds = operands
+        pair = (right, left.T) if self.is_transposed else (left.T, right)
+        return bounds.new_tensor([current_store.get().defer(*pair, self.op.own_bounds(bounds, len(right)))])
 
 
 @dataclass(frozen=True)
@@ -94,7 +139,7 @@ class Errand:
 Scheduled = tuple[Expr, Phase] | None
 
 
-def _errand(kind: type[StoreOp], remotes: dict[Val, Remote]) -> Errand:
+def _errand(kind: Callable[[tuple[int, ...]], StoreOp], remotes: dict[Val, Remote]) -> Errand:
     vals = sorted(remotes, key=lambda val: remotes[val].number)
     return Errand(kind(tuple(remotes[val].number for val in vals)), vals)
 
@@ -155,7 +200,8 @@ def with_errands(sharded: Fusion, steps: Iterable[Scheduled], remotes: Remotes) 
     inputs, outputs = sharded.inputs, sharded.outputs
     delivered = {outputs[remote.position]: remote for remote in remotes.delivered}
     steps = _with_early_views(list(steps), delivered)
-    fetches = _fetches(steps, {inputs[remote.position]: remote for remote in remotes.fetched})
+    routes = remotes.routes(sharded)
+    fetches = _fetches(steps, {inputs[x.position]: x for x in remotes.fetched if inputs[x.position] not in routes})
     deliveries, coming = _deliveries(steps, delivered), list(fetches.values())
     for at, step in enumerate(steps):
         if at in fetches:
@@ -164,4 +210,6 @@ def with_errands(sharded: Fusion, steps: Iterable[Scheduled], remotes: Remotes) 
                 yield _errand(Prefetch, coming[0])
         yield step
         for bucket in deliveries.get(at, ()):
-            yield _errand(Deliver, bucket)
+            yield _errand(
+                partial(Deliver, routed=tuple(x.number for val, x in bucket.items() if val in routes)), bucket
+            )

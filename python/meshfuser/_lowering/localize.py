@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from meshfuser._base.dtypes import Kind, kind, widened
 from meshfuser._base.strides import Strides, dense_strides
@@ -11,13 +12,17 @@ from meshfuser._ir.factors import Factor, Factors
 from meshfuser._ir.graph import Graph
 from meshfuser._ir.op import Application, Op
 from meshfuser._lowering.confirms import Confirm, with_confirms
-from meshfuser._lowering.fetching import Deliver, Errand, Fetch, Remotes, StoreOp, with_errands
+from meshfuser._lowering.fetching import Defer, Deliver, Errand, Fetch, Remotes, Route, StoreOp, with_errands
+from meshfuser._lowering.joint import LocalJoint, local_joint
+from meshfuser._lowering.routing import Routes
 from meshfuser._ops.assembly import Cat
 from meshfuser._ops.factories import Full
+from meshfuser._ops.grouped import GroupedProduct
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import Expand, Set, Slice, viewed
 from meshfuser._ops.writing import IndexCopy
+from meshfuser._sharding.joint import Joint
 from meshfuser._sharding.overlap import Phase, overlapped
 from meshfuser._sharding.reshard import Join, Reshard, sent_dtype
 
@@ -92,7 +97,7 @@ class Absent(Op):
 def has_effect(op: Op) -> bool:
     """It runs even if nothing here uses its result: other ranks wait for it, or it writes an input."""
     return (
-        isinstance(op, Seed | Confirm | StoreOp)
+        isinstance(op, Seed | Confirm | StoreOp | LocalJoint)
         or (isinstance(op, Exchange) and op.communicates)
         or (isinstance(op, IndexCopy) and op.in_place)
         or (isinstance(op, PlannedCall) and (op.sends or bool(op.in_place)))
@@ -192,11 +197,11 @@ def _written_in_place(sharded: Fusion) -> dict[Val, Val]:
     return found
 
 
-def _local_call(op: PlannedCall, rank: int, confirms: bool) -> PlannedCall:
+def _local_call(op: PlannedCall, rank: int, confirms: bool, routes: Routes) -> PlannedCall:
     # Only the strides of what it writes to matter here, and that is always dense.
     strides = [dense_strides(val.layout.local_shape(val.shape, rank)) for val in op.body.inputs]
     seed = next((val for val in op.body.inputs if val.is_scalar), None)
-    body = localize(op.body, rank, strides, confirms, Remotes(), seed)
+    body = localize(op.body, rank, strides, confirms, Remotes(), seed, routes)
     return replace(op, body=body, sends=any(has_effect(x.call.op) for x in body.live_exprs()))
 
 
@@ -207,18 +212,22 @@ def localize(
     confirms: bool,
     remotes: Remotes,
     seed: Val | None = None,
+    given_routes: Routes | None = None,
 ) -> Fusion:
-    """It `confirms` if the call has several ranks. The body of a call may have a `seed` among its inputs."""
+    """It `confirms` if the call has several ranks. The body of a call is given its routes, and perhaps a `seed`."""
+    routes = remotes.routes(sharded) if given_routes is None else given_routes
     graph = Graph(prefix="e")
     twins: dict[Val, Val] = {}
     requests: dict[Expr, Val] = {}
-    calls: dict[Op, PlannedCall] = {}
+    calls: dict[tuple[Op, Routes], PlannedCall] = {}
 
     def twin(val: Val) -> Val:
         if val in twins:
             return twins[val]
         if val.is_scalar and (val is seed or (val.definition and isinstance(val.definition.call.op, Seed))):
             twins[val] = graph.tensor(val.dtype, [], val.name)  # a CUDA graph would fix a scalar's value
+        elif val in routes:
+            twins[val] = graph.tensor(DataType.Int, [Factor(1, broadcast=True)], val.name)
         else:
             twins[val] = graph.like(val, shape=val.layout.local_shape(val.shape, rank))
         return twins[val]
@@ -234,7 +243,13 @@ def localize(
         graph.fusion.add_expr(Application(errand.op, Factors([], [])), operands, list(map(twin, fetched)), True)
 
     for val in sharded.inputs:
-        graph.fusion.add_input(twin(val))
+        is_placeholder = val in routes and given_routes is None
+        graph.fusion.add_input(
+            graph.like(val, shape=val.layout.local_shape(val.shape, rank)) if is_placeholder else twin(val)
+        )
+    for remote in remotes.fetched:
+        if (val := sharded.inputs[remote.position]) in routes:
+            twins[val] = graph.apply(Full((1,), DataType.Int), remote.number)
     strides = dict(zip(sharded.inputs, input_strides, strict=True))
     in_place = {val: x for val, x in _written_in_place(sharded).items() if strides[x] == dense_strides(twin(x).shape)}
     overwritten = set(in_place.values())
@@ -248,9 +263,9 @@ def localize(
         expr, phase = step
         op, operands, results = expr.call.op, here(expr.inputs), here(expr.outputs)
         if isinstance(op, PlannedCall):
-            if op not in calls:
-                calls[op] = _local_call(op, rank, confirms)
-            op = replace(calls[op], in_place=tuple(i for i in op.written if expr.inputs[i] in overwritten))
+            if (key := (op, routes.within(expr))) not in calls:
+                calls[key] = _local_call(op, rank, confirms, key[1])
+            op = replace(calls[key], in_place=tuple(i for i in op.written if expr.inputs[i] in overwritten))
             operands, results = list(map(twin, expr.inputs)), list(map(twin, expr.outputs))
         elif isinstance(op, Reshard) and op.kind == "to_partial" and results:
             op, operands = _local_piece(graph, op, expr.outputs[0].layout, operands[0], rank)
@@ -260,6 +275,21 @@ def localize(
             continue
         elif isinstance(op, Join):
             op, operands = _local_join(expr, operands, results[0], rank)
+        elif isinstance(op, Joint):
+            op, operands = (
+                local_joint(expr, [val.shape for val in results], rank),
+                _stretched(graph, expr, operands, results),
+            )
+        elif routes.takes(expr):
+            local: Any = op.localized(expr, [val.shape for val in results], rank)
+            op = (
+                Route((), local)
+                if isinstance(op, GroupedProduct)
+                else Defer((), local, routes.gradients[expr.outputs[0]])
+            )
+        elif expr.outputs[0] in routes:  # a copy or a view
+            twins[expr.outputs[0]] = operands[0]
+            continue
         else:
             operands = _stretched(graph, expr, operands, results)
             op = (

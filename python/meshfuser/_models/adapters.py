@@ -7,12 +7,13 @@ from typing import Any
 from torch import nn
 
 from meshfuser._models import checkpoints, hugging_face
+from meshfuser._models.forward import Options
 from meshfuser._models.imports import when_imported
 from meshfuser._models.sharded import hiding_shards
 from meshfuser._models.spec import MARK, model_mesh, spec_of
 
-# Gives a module the methods of a sharded model. It also takes a mesh, its data-parallel axes and a memory limit.
-ReplaceMethods = Callable[[nn.Module, Any, tuple[int, ...], float], None]
+# Gives a module the methods of a sharded model. It also takes a mesh.
+ReplaceMethods = Callable[[nn.Module, Any, Options], None]
 
 
 def _note_lost_tie(model: Any) -> None:
@@ -29,7 +30,7 @@ def _unload(tuner: Any, forward: Any, replace_methods: ReplaceMethods, /, *args:
     model = type(tuner)._unload_and_optionally_merge(tuner, *args, **kwargs)
     _note_lost_tie(model)
     if MARK not in vars(model):
-        replace_methods(model, forward.mesh, forward.data_axes, forward.memory_limit)
+        replace_methods(model, forward.mesh, forward.options)
     return model
 
 

@@ -76,7 +76,8 @@ class _StoreTraffic:
         """Counts a step's time, and gives the bytes of its working tensors."""
         sizes: dict[tuple[str, tuple[int, ...]], int] = {}
         total = 0
-        for x, stored in map(self._parameters.__getitem__, op.numbers):
+        routed = op.routed if isinstance(op, Deliver) else ()
+        for x, stored in (self._parameters[number] for number in op.numbers if number not in routed):
             (cut, replicated), whole = self._axes.cut_and_replicated(stored), _bytes(x, self._axes.gathered(stored))
             total += whole
             steps = [("all_gather", cut, whole)] * (not isinstance(op, Prefetch))

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from meshfuser._models.budget import Budget
 from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._models.data_parallel.eager import is_data_parallel
 from meshfuser._models.data_parallel.store import Store
+from meshfuser._models.sequences import with_shared_sequences
 from meshfuser._models.sharded import as_sharded, running_a_model
 from meshfuser._models.spec import alike_on_all_ranks, from_first_rank, shard_of, spec_of
 from meshfuser._runtime.heap import HEAP
@@ -155,19 +157,20 @@ class CompiledOrEager(CompiledModel):
         return self._ranks.eagerly(reason, args, kwargs, call)
 
 
+@dataclass(frozen=True)
+class Options:
+    """Holds the arguments of `parallelize` that matter to a model's calls."""
+
+    data_axes: tuple[int, ...] = ()
+    context_axes: tuple[int, ...] = ()
+    memory_limit: float = math.inf
+
+
 class Forward:
     """Takes the place of a model's `forward`. A copy of the model gets one of its own."""
 
-    def __init__(
-        self,
-        model: Any,
-        function: Callable[..., Any],
-        mesh: DeviceMesh,
-        data_axes: tuple[int, ...] = (),
-        memory_limit: float = math.inf,
-    ) -> None:
-        self.model, self.function, self.mesh = model, function, mesh
-        self.data_axes, self.memory_limit = data_axes, memory_limit
+    def __init__(self, model: Any, function: Callable[..., Any], mesh: DeviceMesh, options: Options) -> None:
+        self.model, self.function, self.mesh, self.options = model, function, mesh, options
         self._outermost = model
         self._known: set[int] = set()  # the ids of the parameters that the ranks have alike
         self._depth = 0
@@ -177,7 +180,7 @@ class Forward:
 
     @functools.cached_property
     def _axes(self) -> Axes:
-        return Axes(dtensors.mesh_of(self.mesh), self.data_axes, world().rank)
+        return Axes(dtensors.mesh_of(self.mesh), self.options.data_axes, world().rank, self.options.context_axes)
 
     @functools.cached_property
     def ranks(self) -> Ranks:
@@ -192,7 +195,9 @@ class Forward:
         return self._compiled(self.function)
 
     def _compiled(self, function: Callable[..., Any]) -> CompiledOrEager:
-        budget = Budget(self.model, self._axes, self.memory_limit)
+        budget = Budget(self.model, self._axes, self.options.memory_limit)
+        if self._axes.context:
+            function = functools.partial(with_shared_sequences, function, self.ranks.mesh, self._axes.replica_context)
         return CompiledOrEager(function, self.model, self.ranks, budget)
 
     @functools.cached_property
@@ -258,10 +263,10 @@ class Forward:
         return self.whole.plan(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self.function, self.mesh, self.data_axes, self.memory_limit)
+        return type(self), (self.model, self.function, self.mesh, self.options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Forward":
         model, function = copy.deepcopy((self.model, self.function), memo)
-        twin = memo.setdefault(id(self), type(self)(model, function, self.mesh, self.data_axes, self.memory_limit))
+        twin = memo.setdefault(id(self), type(self)(model, function, self.mesh, self.options))
         twin._outermost = memo.get(id(self._outermost), model)
         return twin

@@ -35,6 +35,18 @@ def is_conv1d(module: nn.Module) -> bool:
     return utilities is not None and isinstance(module, utilities.Conv1D)
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Tells whether a module holds a layer's experts as stacks, for transformers' grouped matmuls."""
+    return hasattr(module, "num_experts") and hasattr(module, "is_transposed")
+
+
+def prefer_grouped_experts(model: nn.Module) -> None:
+    """Left to choose on a GPU, transformers may copy each token's experts, which would send sharded weights."""
+    for config in (x.config for x in model.modules() if is_experts(x)):
+        if getattr(config, "_experts_implementation", None) == "auto":
+            config._experts_implementation = "grouped_mm"  # type: ignore[union-attr]
+
+
 def is_pretrained_model(model: nn.Module) -> bool:
     """Tells whether `from_pretrained` could build this model: one of transformers' own, with no adapter or wrapper."""
     module = sys.modules.get("transformers.modeling_utils")

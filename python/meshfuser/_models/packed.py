@@ -188,7 +188,7 @@ def _packed_class(plain: type[nn.Module], packings: Packings) -> type[nn.Module]
     return type(plain.__name__, (_Packed, plain), members | details)
 
 
-packed_class: Callable[[type[nn.Module], Packings], type[nn.Module]] = functools.cache(_packed_class)
+packed_class: Callable[..., type[nn.Module]] = functools.cache(_packed_class)
 
 
 def _new(plain: type[nn.Module], packings: Packings) -> nn.Module:

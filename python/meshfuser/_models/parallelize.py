@@ -20,12 +20,13 @@ from meshfuser._comm.world import world
 from meshfuser._compiler import dtensors
 from meshfuser._core import Layout
 from meshfuser._frontends.pytorch.values import Untraceable
-from meshfuser._models import adapters, checkpoints, hugging_face, quantizing, trainer, wrappers
+from meshfuser._models import adapters, checkpoints, hugging_face, quantizing, sequences, trainer, wrappers
 from meshfuser._models.data_parallel.axes import Axes, named_axes
-from meshfuser._models.forward import Forward
+from meshfuser._models.forward import Forward, Options
 from meshfuser._models.planning import (
     Pins,
     example_arguments,
+    expert_pins,
     held_bytes,
     input_layouts,
     is_hugging_face,
@@ -53,7 +54,7 @@ def _replica_layouts(
     """Gives the parameters' layouts on one replica's mesh. With no `pins`, the user has asked for a search."""
     pinned = pins or {}
     fixed = {key: pin.layout for key, pin in pinned.items()}
-    if len(axes.replica.ranks) == 1 and axes.data:
+    if (axes.data or axes.context) and all(axes.mesh.shape[a] == 1 or a in axes.context for a in axes.others):
         return fixed
     arguments = example_arguments(model, example_inputs)
     if arguments is None and (pins is None or memory_limit is not None or any(pin.open for pin in pinned.values())):
@@ -68,7 +69,7 @@ def _replica_layouts(
     machine = MACHINES[mesh.device_type]
     if world().is_one_host:
         machine = replace(machine, ranks_per_host=world().size)
-    layouts = input_layouts(model, trace, axes.replica, machine, pinned, limit)
+    layouts = input_layouts(model, trace, axes.replica, machine, pinned, limit, axes.replica_context)
     return fixed | {id(x.captured): layout for x, layout in zip(trace.inputs, layouts, strict=True)}
 
 
@@ -83,8 +84,11 @@ def _layouts(
         model, mesh, axes, None if plan == "auto" else pins.replica, example_inputs, memory_limit
     )
     if axes.data:
+        defaults = expert_pins(model, axes)
         layouts = {
-            id(x): axes.stored(x.shape, layouts.get(id(x), Layout()), pins.data.get(id(x), {}))
+            id(x): axes.stored(
+                x.shape, layouts.get(id(x), Layout()), defaults.get(id(x), {}) | pins.data.get(id(x), {})
+            )
             for x in model.parameters()
         }
     held = held_bytes(model.parameters(), layouts, axes.mesh.ranks[0])
@@ -147,21 +151,21 @@ def _make_buffers(model: Any, mesh: DeviceMesh) -> None:
             hugging_face.initialize(model, module)  # the parameters are still on the meta device, so this costs nothing
 
 
-def _replace_methods(model: Any, mesh: DeviceMesh, data_axes: tuple[int, ...], memory_limit: float) -> None:
+def _replace_methods(model: Any, mesh: DeviceMesh, options: Options) -> None:
     """They become attributes of the instance, whose class stays what it was."""
     methods: dict[str, Any] = {}
     if is_hugging_face(model):
         from meshfuser._models.generation import TransformersForward  # it imports transformers
 
-        forward = methods["forward"] = TransformersForward(model, model.forward, mesh, data_axes, memory_limit)
+        forward = methods["forward"] = TransformersForward(model, model.forward, mesh, options)
         methods["save_pretrained"] = functools.partial(checkpoints.save_pretrained, model)
         if model.can_generate():
             methods["generate"] = functools.partial(forward.generate, model.generate)
     else:
-        methods["forward"] = Forward(model, model.forward, mesh, data_axes, memory_limit)
+        methods["forward"] = Forward(model, model.forward, mesh, options)
     if not hasattr(model, "plan"):
         methods["plan"] = methods["forward"].plan
-    if data_axes and not hasattr(model, "no_sync"):
+    if options.data_axes and not hasattr(model, "no_sync"):
         methods["no_sync"] = methods["forward"].no_sync
     vars(model).update(methods | {MARK: methods["forward"]})
     methods["forward"].note_parameters()
@@ -184,6 +188,7 @@ def parallelize(
     plan: str | Mapping[str, Any] = "auto",
     *,
     data_parallel: str | Sequence[str] | None = None,
+    context_parallel: str | Sequence[str] | None = None,
     quantize: str | None = None,
     example_inputs: Tensor | tuple[Any, ...] | Mapping[str, Any] | None = None,
     memory_limit: float | None = None,
@@ -191,7 +196,8 @@ def parallelize(
 ) -> Any:
     """Shards `model` over `mesh`, in place, compiles its forward, and returns it.
 
-    Along the `data_parallel` axes, each rank passes a batch of its own, and gradients are averaged. With
+    Along the `data_parallel` axes, each rank passes a batch of its own, and gradients are averaged. Along
+    the `context_parallel` axes, ranks pass the same batch and share out its sequences. With
     `quantize`, "int8" or "int4", the weights of linear layers, experts and embeddings are rounded to that and frozen.
     """
     if not isinstance(model, nn.Module) or not isinstance(mesh, DeviceMesh):
@@ -212,11 +218,20 @@ def parallelize(
         checkpoint = checkpoints.Checkpoint(weights, model) if weights else None
         if checkpoint:
             checkpoint.adapt(model)
-        axes = Axes(dtensors.mesh_of(mesh), named_axes(mesh, data_parallel), world().rank)
+        data, context = named_axes(mesh, data_parallel), named_axes(mesh, context_parallel, "context_parallel")
+        if set(data) & set(context):
+            raise RuntimeError(
+                f"data_parallel={data_parallel!r} and context_parallel={context_parallel!r} share a mesh axis. "
+                "Give each an axis of its own"
+            )
+        if context:
+            sequences.require_tokens(model)
+        axes = Axes(dtensors.mesh_of(mesh), data, world().rank, context)
+        hugging_face.prefer_grouped_experts(model)
         floats = undoing.enter_context(quantizing.packing_weights(model, bits))
         layouts = _layouts(model, mesh, axes, plan, example_inputs, memory_limit)
         agreed += ["parallelizes a model", checkpoint.summary if checkpoint else "loads no weights"]
-        agreed.append(f"has the data-parallel axes {list(axes.data)}")
+        agreed.append(f"has the data-parallel axes {list(data)} and the context-parallel axes {list(context)}")
         agreed += [
             f"has {name} as {x.dtype} {layouts.get(id(x), Layout()).describe(x.shape)}{', with no values' * x.is_meta}"
             for name, x in [*model.named_parameters(), *model.named_buffers()]
@@ -232,6 +247,6 @@ def parallelize(
     elif floats:
         with failures.together(ranks):
             quantizing.fill_from_floats(model, floats, mesh)
-    _replace_methods(model, mesh, axes.data, _least(memory_limit, mesh))
+    _replace_methods(model, mesh, Options(data, context, _least(memory_limit, mesh)))
     wrappers.allow_wrapping(model)
     return model

@@ -18,6 +18,7 @@ from meshfuser._core import DeviceMesh, Layout
 from meshfuser._frontends.pytorch.layers.body import CallsDoNotSuit
 from meshfuser._frontends.pytorch.structures import flatten
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
+from meshfuser._models import hugging_face
 from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._models.packed import Packing, packed_parameters
 from meshfuser._search.choose import Pin, Request, choose_layouts
@@ -187,11 +188,18 @@ def input_layouts(
     machine: Machine,
     pinned: Mapping[int, Pin],
     memory_limit: float | None,
+    reserved: Sequence[int] = (),
 ) -> list[Layout]:
     """Those of the trace's inputs. Only parameters are sharded."""
     parameters = set(map(id, model.parameters()))
     ids = {position: id(x.captured) for position, x in enumerate(trace.inputs) if id(x.captured) in parameters}
     free = [position for position, key in ids.items() if key not in pinned]
     fixed = {position: pinned[key] for position, key in ids.items() if key in pinned}
-    request = Request(mesh, machine, free, fixed, memory_limit)
+    request = Request(mesh, machine, free, fixed, memory_limit, reserved)
     return choose_layouts(trace.definition, [x.val.shape for x in trace.inputs], request)
+
+
+def expert_pins(model: nn.Module, axes: Axes) -> dict[int, dict[int, int | None]]:
+    """Stores whole experts on data-parallel ranks, even if they do not divide, so that tokens can travel to them."""
+    stacks = [x for module in model.modules() if hugging_face.is_experts(module) for x in module.parameters(False)]
+    return {id(x): dict.fromkeys(axes.data, 0) for x in stacks if x.ndim > 2 and len(x) >= axes.replica_count}

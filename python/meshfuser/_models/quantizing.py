@@ -25,7 +25,7 @@ def _candidates(model: nn.Module) -> Iterator[tuple[Tensor, bool]]:
         is_table = isinstance(module, nn.Embedding) and module.embedding_dim >= GROUP  # narrower ones hold biases
         if "weight" in own and (is_table or isinstance(module, nn.Linear) or hugging_face.is_conv1d(module)):
             yield own["weight"], hugging_face.is_conv1d(module)
-        elif hasattr(module, "num_experts") and hasattr(module, "is_transposed"):
+        elif hugging_face.is_experts(module):
             yield from ((x, bool(module.is_transposed)) for x in own.values() if x.ndim == 3)
 
 

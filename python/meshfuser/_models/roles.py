@@ -20,7 +20,7 @@ from meshfuser._models.budget import revised
 from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._models.data_parallel.members import bucket_of, layers
 from meshfuser._models.forecast import Forecast, forecast
-from meshfuser._models.planning import Arguments, example_arguments, input_layouts, traced, traced_as_it_is
+from meshfuser._models.planning import Arguments, example_arguments, expert_pins, input_layouts, traced, traced_as_it_is
 from meshfuser._search.costs import MACHINES
 from meshfuser._sharding.propagate import cuts
 
@@ -52,7 +52,9 @@ class _Outline:
             working = axes.working(stored[id(x)])
             spec = OwnSpec(mesh, working) if cuts(working) and len(axes.replica.ranks) > 1 else None
             bucket = buckets.setdefault(bucket_of(name, paths), len(buckets))
-            self._entries[id(x)] = Entry(number, bucket, spec, bool(axes.cut_and_replicated(stored[id(x)])[0]))
+            is_fetched = bool(axes.cut_and_replicated(stored[id(x)])[0])
+            is_routable = axes.stores_whole_matrices(x.shape, stored[id(x)])
+            self._entries[id(x)] = Entry(number, bucket, spec, is_fetched, is_routable)
 
     def entry(self, x: Tensor) -> Entry | None:
         return self._entries.get(id(x))
@@ -94,7 +96,11 @@ def candidates(
         axes = Axes(mesh, tuple(axis for axis, role in enumerate(roles) if role is not Role.TENSOR), 0)
         pins = dict.fromkeys(axis for axis, role in enumerate(roles) if role is Role.REPLICATED)
         working, rows = working_layouts(axes), -(-batch // axes.replica_count)
-        stored = {id(x): axes.stored(x.shape, working.get(id(x), Layout()), pins) for x in named.values()}
+        experts = expert_pins(model, axes)
+        stored = {
+            id(x): axes.stored(x.shape, working.get(id(x), Layout()), experts.get(id(x), {}) | pins)
+            for x in named.values()
+        }
         store: Any = _Outline(model, axes, stored)
         outputs, parameters = Outputs(gathers=True, store=store), [(x, stored[id(x)]) for x in named.values()]
         while True:

@@ -22,7 +22,7 @@ from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.pipelines import allow_sharded_stages
 from meshfuser._frontends.pytorch.structures import constants, flatten
 from meshfuser._frontends.pytorch.values import Untraceable
-from meshfuser._models.forward import Forward
+from meshfuser._models.forward import Forward, Options
 from meshfuser._models.sharded import as_sharded
 from meshfuser._models.spec import MARK, Spec, model_mesh, shard_of, spec_of
 
@@ -108,7 +108,7 @@ def _wrap_modules(original: Callable[..., None], state: Any, modules: Any, *args
     original(state, modules, *args, **kwargs)
     for module in modules:
         if MARK not in vars(module) and (mesh := _mesh_around(module)) is not None:
-            vars(module)["forward"] = _LayerForward(module, module.forward, mesh)
+            vars(module)["forward"] = _LayerForward(module, module.forward, mesh, Options())
 
 
 def _before_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

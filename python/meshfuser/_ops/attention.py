@@ -1,9 +1,9 @@
-"""Defines scaled dot-product attention. Batch and head axes shard with no communication."""
+"""Defines scaled dot-product attention. Batch and head axes shard with no communication, a sequence jointly."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,10 +11,10 @@ from torch import Tensor
 from meshfuser._base import _torch
 from meshfuser._base.dtypes import Kind, kind, widened
 from meshfuser._base.strides import Strides, memory_order
-from meshfuser._core import DataType, Expr, Val
+from meshfuser._core import Cut, DataType, Expr, Replicate, Val
 from meshfuser._ir.factors import Factor, Factors, match
 from meshfuser._ir.graph import Graph
-from meshfuser._ir.op import Op, Ref, Sample
+from meshfuser._ir.op import Division, Op, Placement, Ref, Sample
 from meshfuser._ops import attention_kernels as kernels
 from meshfuser._ops.assembly import Cat, one_dtype
 from meshfuser._ops.factories import Full
@@ -52,32 +52,64 @@ def _order_like(val: Val, strides: Mapping[Val, Strides]) -> list[int] | None:
     return memory_order(strides[val]) if val in strides else None
 
 
-def _four_axes(x: Tensor, trailing: int = 3) -> Tensor:
+def four_axes(x: Tensor, trailing: int = 3) -> Tensor:
     x = x.flatten(0, -trailing - 1)
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
 @dataclass(frozen=True)
-class _Attending(Op):
+class Attending(Op):
     """Holds what attention and its backward share. With dropout, the last operand says which scores are kept."""
 
     dropout_p: float
     is_causal: bool
     scale: float
 
+    query_port: ClassVar[int]  # the key and the value follow it
+    tensor_count: ClassVar[int]  # of the operands before the bias
+
+    def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
+        """Along a sequence, it cuts queries and keys alike. A bias keeps the scores of all keys."""
+        factors: Factors = expr.call.factors
+        rows, keys, values = (factors.axes(self.query_port + i)[-2] for i in range(3))
+        factor, count = factors.axes(port)[cut.dim], len(expr.inputs)
+        extras = range(self.tensor_count, count)
+        if rows is None or keys is None or values is None or rows.broadcast or keys.broadcast:
+            return super().divide(expr, port, cut)
+        if factor is not rows and (factor is not keys or port in extras):
+            return super().divide(expr, port, cut)
+        other = cut if rows.extent == keys.extent else Cut(0, [], None, cut.cause)
+
+        def placement(at: int) -> Placement:
+            axes = factors.axes(at)
+            own = rows if rows in axes else keys if keys in axes and at not in extras else None
+            return Replicate() if own is None else (cut if own is factor else other).on(axes.index(own))
+
+        placements = tuple(map(placement, range(count + len(expr.outputs))))
+        return Division(placements[:count], placements[count:], is_joint=True, is_optional=True)
+
+    def joint_factors(self, factors: Factors) -> Factors:
+        """A rank needs the bias of other ranks' keys and queries too, so it is not stretched to its own."""
+        count, ndim = self.tensor_count, len(factors.operands[0])
+        extras = [[*axes[:-2], *map(replace, axes[-2:])] for axes in factors.operands[count:]]
+        stretched = {(port, dim) for port, dim in factors.stretched if port < count or dim < ndim - 2}
+        return Factors([*factors.operands[:count], *extras], factors.results, stretched)
+
     def is_capturable(self, dtype: DataType) -> bool:
         return True
 
     def _kernel(self, query: Tensor, key: Tensor, value: Tensor, extras: Sequence[Tensor]) -> kernels.Kernel:
-        bias = _four_axes(extras[0]) if len(extras) > bool(self.dropout_p) else None
-        keep = _four_axes(extras[-1]) if self.dropout_p else None
+        bias = four_axes(extras[0]) if len(extras) > bool(self.dropout_p) else None
+        keep = four_axes(extras[-1]) if self.dropout_p else None
         kind = kernels.chosen(query, key, value, self.is_causal, bias, keep is not None)
         return kind(self.is_causal, self.scale, bias, keep, self.dropout_p)
 
 
 @dataclass(frozen=True)
-class Attention(_Attending):
+class Attention(Attending):
     """Takes query, key, value and perhaps a bias, and gives the output and the logsumexp of the scores."""
+
+    query_port, tensor_count = 0, 3
 
     def factors(self, *operands: Val) -> Factors:
         return _factors(
@@ -91,19 +123,20 @@ class Attention(_Attending):
         return [_order_like(expr.inputs[0], strides), None]
 
     def reference(self, *operands: Any) -> Any:
-        rows, (query, key, value) = operands[0].shape[:-1], map(_four_axes, operands[:3])
+        rows, (query, key, value) = operands[0].shape[:-1], map(four_axes, operands[:3])
         output, logsumexp = self._kernel(query, key, value, operands[3:]).forward(query, key, value)
         return output.reshape(*rows, value.shape[-1]), logsumexp.reshape(rows)
 
 
 @dataclass(frozen=True)
-class AttentionBackward(_Attending):
+class AttentionBackward(Attending):
     """Gives the gradients of query, key and value.
 
     The operands are the output's gradient, then query, key, value, output, logsumexp and perhaps a bias.
     """
 
     has_replicas: bool = field(default=False, repr=False)
+    query_port, tensor_count = 1, 6
 
     def factors(self, *operands: Val) -> Factors:
         roles = ["output", "query", "key", "value", "output", "logsumexp", "scores", "scores"]
@@ -123,7 +156,7 @@ class AttentionBackward(_Attending):
         return _torch.deterministic(self.reference, only_warns=False) if is_at_risk else self.reference
 
     def reference(self, *operands: Any) -> Any:
-        tensors, logsumexp = list(map(_four_axes, operands[:5])), _four_axes(operands[5], 2).contiguous()
+        tensors, logsumexp = list(map(four_axes, operands[:5])), four_axes(operands[5], 2).contiguous()
         _, query, key, value, _ = tensors
         gradients = self._kernel(query, key, value, operands[6:]).backward(tensors, logsumexp)
         return [gradient.reshape(x.shape) for gradient, x in zip(gradients, operands[1:4], strict=True)]

@@ -108,13 +108,6 @@ def _wide(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float64 else x.float()
 
 
-def _weights(scores: Tensor, logsumexp: Tensor) -> Tensor:
-    """If a whole row has a huge bias, its logsumexp has lost the number of terms to rounding, so this divides."""
-    weights = (scores - logsumexp.unsqueeze(-1)).exp()
-    total = weights.sum(-1, keepdim=True)
-    return weights / total.where(logsumexp.abs().unsqueeze(-1) > HUGE_BIAS, 1)
-
-
 class InBlocks(Kernel):
     """Serves dropout, since the mask of torch's kernels would depend on the sharding, and whatever else they refuse."""
 
@@ -129,6 +122,13 @@ class InBlocks(Kernel):
                 scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(first + 1), -math.inf)
             yield rows, scores if self.bias is None else scores.add_(self.bias[:, :, rows])
 
+    def _weights(self, scores: Tensor, logsumexp: Tensor) -> Tensor:
+        """If a whole row has a huge bias, its logsumexp has lost the number of terms to rounding, so this divides."""
+        weights = (scores - logsumexp.unsqueeze(-1)).exp()
+        if self.bias is None:  # then these may be only some of the row's scores
+            return weights
+        return weights / weights.sum(-1, keepdim=True).where(logsumexp.abs().unsqueeze(-1) > HUGE_BIAS, 1)
+
     def _dropped(self, x: Tensor, rows: slice) -> Tensor:
         if self.keep is None:
             return x
@@ -140,14 +140,14 @@ class InBlocks(Kernel):
         logsumexp = query.new_empty(query.shape[:-1])
         for rows, scores in self._blocks(query, key):
             logsumexp[:, :, rows] = scores.logsumexp(-1).nan_to_num(math.nan, math.inf, 0)
-            output[:, :, rows] = self._dropped(_weights(scores, logsumexp[:, :, rows]), rows) @ value
+            output[:, :, rows] = self._dropped(self._weights(scores, logsumexp[:, :, rows]), rows) @ value
         return output, logsumexp
 
     def backward(self, tensors: Sequence[Tensor], logsumexp: Tensor) -> Sequence[Tensor]:
         gradient, query, key, value, output = map(_wide, tensors)
         of_query, of_key, of_value = gradients = [x.new_zeros(x.shape) for x in (query, key, value)]
         for rows, scores in self._blocks(query, key):
-            weights, of_output = _weights(scores, logsumexp[:, :, rows]), gradient[:, :, rows]
+            weights, of_output = self._weights(scores, logsumexp[:, :, rows]), gradient[:, :, rows]
             mean = (of_output * output[:, :, rows]).sum(-1, keepdim=True)
             of_scores = weights * (self._dropped(of_output @ value.mT, rows) - mean) * self.scale
             of_query[:, :, rows] = of_scores @ key

@@ -11,7 +11,7 @@ from meshfuser._base.dtypes import DATA_TYPE, Kind, kind
 from meshfuser._core import Cut, DataType, Expr, Val
 from meshfuser._ir.factors import DYNAMIC, Factor, Factors, match, own_factors
 from meshfuser._ir.graph import Graph
-from meshfuser._ir.op import Division, Extent, Integers, Op, Ref, Sample, static
+from meshfuser._ir.op import ADDITIVE, Division, Extent, Integers, Op, Ref, Sample, static
 from meshfuser._loops.builder import NestBuilder, Point
 from meshfuser._loops.nest import Index, Node, index_of
 from meshfuser._ops.factories import positions
@@ -38,6 +38,9 @@ class Lookup(Op):
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         require_indices(operands[1])
         return [operands[0].dtype]
+
+    def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
+        return operator in ADDITIVE and not partial[1]
 
     def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
         division = super().divide(expr, port, cut)

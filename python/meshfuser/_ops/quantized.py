@@ -37,7 +37,7 @@ def _require_float(dtype: DataType, what: object) -> None:
         raise RuntimeError(f"a quantized weight stands for floats, but got {what}")
 
 
-def _divide(expr: Expr, port: int, cut: Cut, packed_port: int, depth: Factor) -> Division | None:
+def divide_packed(expr: Expr, port: int, cut: Cut, packed_port: int, depth: Factor) -> Division | None:
     """Divides an op whose factor `depth` is stored as the groups of a packed operand."""
     factors, packed = expr.call.factors, expr.inputs[packed_port]
     factor, dim = factors.axes(port)[cut.dim], packed.ndim - 3
@@ -82,7 +82,7 @@ class Dequantize(Op):
         return [self.dtype]
 
     def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
-        return _divide(expr, port, cut, 0, expr.call.factors.results[0][-1])
+        return divide_packed(expr, port, cut, 0, expr.call.factors.results[0][-1])
 
     def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
         return replace(self, depth=shapes[0][-1])
@@ -129,7 +129,8 @@ class QuantizedLinear(Contraction):
         _require_packed(packed, x.shape[-1] if self.depth is None else self.depth)
         rows = list(range(x.ndim - 1))
         summed, kept = ("k", "n") if self.depth is None else ("n", Factor(self.depth, self.depth == 1))
-        labels: list[list[Hashable]] = [[*rows, summed], ["groups", "words", "n"], *[["n"]] * len(bias)]
+        labels: list[list[Hashable]] = [[*rows, summed], ["groups", "words", "n"]]
+        labels += [["n"] for _ in bias]
         factors = match(operands, labels, [[*rows, kept, summed]], {summed: "sum"}, whole=["words"])
         return without_stretching(factors, operands, weight=1)
 
@@ -147,7 +148,7 @@ class QuantizedLinear(Contraction):
         return 2 if count == 3 else None
 
     def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
-        return _divide(expr, port, cut, 1, expr.call.factors.results[0][-1 if self.depth is None else -2])
+        return divide_packed(expr, port, cut, 1, expr.call.factors.results[0][-1 if self.depth is None else -2])
 
     def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
         return self if self.depth is None else replace(self, depth=shapes[0][-1])

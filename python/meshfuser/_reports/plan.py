@@ -8,11 +8,13 @@ from typing import Protocol
 
 from meshfuser._codegen.kernel import translation_unit
 from meshfuser._compiler.pipeline import Lowered
-from meshfuser._core import Fusion, Val
+from meshfuser._core import Fusion, Val, mesh_axis_name
 from meshfuser._ir.call import PlannedCall
 from meshfuser._lowering.fetching import Errand, Fetch, Prefetch, Remotes, StoreOp, with_errands
+from meshfuser._lowering.routing import Routes
 from meshfuser._lowering.steps import Alias, Invocation, Library, Step
 from meshfuser._reports.page import page
+from meshfuser._sharding.joint import Joint, Message, messages, travelling_rows
 from meshfuser._sharding.overlap import Phase, overlapped, sends
 from meshfuser._sharding.propagate import cuts
 from meshfuser._sharding.reshard import size_in_bytes
@@ -47,6 +49,7 @@ class Traffic(Protocol):
     """Describes what a data-parallel model's store sends."""
 
     axis_names: Mapping[str, str]  # the whole mesh's name for each axis of a replica's mesh
+    data_axis_names: tuple[str, ...]
 
     def collectives(self, op: StoreOp) -> list[Collective]: ...
 
@@ -62,8 +65,12 @@ class Plan:
         """Lists them in the order in which they start."""
         found: list[Collective] = []
         names, prefetched = self._traffic.axis_names if self._traffic else {}, None
-        for x in _collectives(self._lowered.sharded, {}, self._lowered.remotes):
-            if isinstance(x, Collective):
+        sharded, remotes = self._lowered.sharded, self._lowered.remotes
+        for x in _collectives(sharded, {}, remotes, remotes.routes(sharded)):
+            if isinstance(x, Message):
+                axes = self._traffic.data_axis_names if self._traffic else ()
+                found.append(Collective(x.kind, str(x.val), axes, x.bytes, "data_parallel"))
+            elif isinstance(x, Collective):
                 found.append(replace(x, mesh_axes=tuple(names.get(axis, axis) for axis in x.mesh_axes)))
             elif isinstance(x, Fetch) and x.numbers == prefetched:
                 prefetched = None
@@ -122,8 +129,13 @@ class Plan:
         return "\n".join("\n  ".join([f"{title}:", *(lines or ["none"])]) for title, lines in sections)
 
 
-def _collectives(sharded: Fusion, given: Mapping[Val, Val], remotes: Remotes) -> Iterator[Collective | StoreOp]:
-    """For the body of a call, `given` has the operand for each input, which is the one to name."""
+def _collectives(
+    sharded: Fusion, given: Mapping[Val, Val], remotes: Remotes, routes: Routes
+) -> Iterator[Collective | StoreOp | Message]:
+    """For the body of a call, `given` has the operand for each input, which is the one to name.
+
+    A Message is one of the rows that go to the experts in a store.
+    """
     for step in filter(None, with_errands(sharded, overlapped(sharded), remotes)):
         if isinstance(step, Errand):
             yield step.op
@@ -131,7 +143,14 @@ def _collectives(sharded: Fusion, given: Mapping[Val, Val], remotes: Remotes) ->
         expr, phase = step
         op = expr.call.op
         if isinstance(op, PlannedCall):
-            yield from _collectives(op.body, dict(zip(op.body.inputs, expr.inputs, strict=True)), Remotes())
+            yield from _collectives(
+                op.body, dict(zip(op.body.inputs, expr.inputs, strict=True)), Remotes(), routes.within(expr)
+            )
+        elif routes.takes(expr):
+            yield from travelling_rows(expr, op)
+        elif isinstance(op, Joint):
+            for kind, val, size in messages(expr):
+                yield Collective(kind, str(given.get(val, val)), tuple(map(mesh_axis_name, op.axes)), size, op.cause)
         elif sends(expr) and phase is not Phase.FINISH:
             tensor, cause = given.get(expr.inputs[0], expr.inputs[0]), op.cause
             for inner, outer in given.items():

@@ -15,7 +15,9 @@ from meshfuser._base.symbols import Template
 from meshfuser._comm import world
 from meshfuser._comm.consistency import ConsistencyCheck
 from meshfuser._core import Code, KernelCall, Patch, Program, Values
+from meshfuser._ir.op import Op
 from meshfuser._lowering.confirms import Confirm
+from meshfuser._lowering.joint import LocalJoint
 from meshfuser._lowering.localize import Exchange
 from meshfuser._ops.random import Seed
 from meshfuser._ops.views import View
@@ -23,9 +25,12 @@ from meshfuser._runtime import instructions as ins
 from meshfuser._runtime.backend import backend
 from meshfuser._runtime.buffers import arena
 from meshfuser._runtime.collectives import exchange, summer
+from meshfuser._runtime.context import SharedAttention
 from meshfuser._runtime.instructions import Action, Listing, TensorType
 from meshfuser._runtime.memory import allocator, is_worth_allocating, release_holes
+from meshfuser._runtime.routing import routed_matmul
 from meshfuser._runtime.seeds import Seeds
+from meshfuser._runtime.team import Team
 from meshfuser._sharding.overlap import Phase
 
 NativeAction = KernelCall | Callable[..., Any] | None
@@ -66,13 +71,19 @@ def _takes_our_memory(kind: TensorType) -> bool:
     return is_worth_allocating(kind.bytes) and kind.strides == dense_strides(kind.shape)
 
 
+def _function(op: Op, device: torch.device) -> Callable[..., Any]:
+    if isinstance(op, LocalJoint):
+        return (SharedAttention if op.sharing else routed_matmul)(op, Team(op.group, device, op.title))
+    return exchange(op, device) if isinstance(op, Exchange) else op.on(device)
+
+
 def _library_call(action: ins.RunOp, device: torch.device, check: ConsistencyCheck | None) -> NativeAction:
     op = action.op
     if isinstance(op, Confirm):
         return check.confirm_values if check else None
     if isinstance(op, Seed):
         return Seeds(op, device)
-    function = exchange(op, device) if isinstance(op, Exchange) else op.on(device)
+    function = _function(op, device)
     if device.type == "cpu" and (into := op.into()) and (kind := action.results[0]) and _takes_our_memory(kind):
         allocate = _allocator(kind, device)
 
@@ -122,7 +133,7 @@ class Assembler:
         """Makes the connections in the order of the collectives, which is the one order that all ranks share."""
         for action in self.listing.actions:
             op = action.exchange if isinstance(action, ins.Sum) else getattr(action, "op", None)
-            if isinstance(op, Exchange) and op.communicates:
+            if isinstance(op, Exchange | LocalJoint) and op.communicates:
                 world.world().transport(op.group, self.device)
             elif isinstance(op, Seed) and len(op.group) > 1 and world.world().rank in op.group:
                 world.world().transport(op.group)

@@ -40,7 +40,9 @@ class Pieces:
     def unpack(self, flat: Tensor) -> Tensor:
         if self._in_order:
             return flat.view(self._shape)
-        tensor = flat.new_empty(self._shape)
+        return self.unpack_into(flat, flat.new_empty(self._shape))
+
+    def unpack_into(self, flat: Tensor, tensor: Tensor) -> Tensor:
         for index, part in self._with_parts(flat):
             tensor[index] = part
         return tensor

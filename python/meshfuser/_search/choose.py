@@ -37,6 +37,7 @@ class Request:
     free: Collection[int]  # the positions of the inputs whose layouts are to be chosen
     pinned: Mapping[int, Pin]
     memory_limit: float | None = None  # on the bytes of the free and the pinned inputs that one rank holds
+    reserved: Collection[int] = ()  # the mesh axes along which nothing is to be cut
 
 
 class _Search:
@@ -181,7 +182,8 @@ def choose_layouts(
     """That of each input, if outputs are wanted whole. The choice depends on nothing that differs between ranks."""
     sample = sampled(definition, request.pinned)
     fusion = bind(sample.definition, shapes, scalars or {}, {}).fusion
-    shape, limit, machine = request.mesh.shape, request.memory_limit, request.machine
+    limit, machine = request.memory_limit, request.machine
+    shape = [1 if axis in request.reserved else parts for axis, parts in enumerate(request.mesh.shape)]
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     # A group may cut unevenly, as it does three heads. If that breaks the limit, the outer axes only store in parts.
     for count in reversed(range(len(axes) + 1)):

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from meshfuser._base.dtypes import itemsize
 from meshfuser._core import Expr, Val
-from meshfuser._ops.attention import Attention, AttentionBackward
+from meshfuser._ops.attention import Attending, Attention
+from meshfuser._ops.grouped import GroupedProduct, GroupedSum
 from meshfuser._ops.indexing import Lookup
 from meshfuser._ops.matmul import Contraction
 from meshfuser._ops.views import View
+from meshfuser._sharding.joint import Joint
 
 BETWEEN_HOSTS = 4  # a link is this many times as slow there
 
@@ -28,12 +30,24 @@ class Machine:
     def compute(self, expr: Expr, share: Callable[[Val], float]) -> float:
         """`share` is the part of a value that the busiest rank has."""
         op, vals = expr.call.op, expr.inputs + expr.outputs
+        op = op.op if isinstance(op, Joint) else op
         if isinstance(op, View):
             return 0
-        if isinstance(op, Contraction | Attention | AttentionBackward):
-            ports = expr.call.factors.results if isinstance(op, Contraction) else expr.call.factors.operands
+        if isinstance(op, GroupedProduct):  # a row meets one expert, and only those that have rows are read
+            (rows, weights, _), (result,) = expr.inputs, expr.outputs
+            operations = 2 * math.prod(rows.shape) * result.shape[1] * min(map(share, vals))
+            read = size(weights) * share(weights) * min(rows.shape[0] / max(weights.shape[0], 1), 1)
+            return max(operations / self.operations, read / self.memory)
+        if isinstance(op, Contraction | Attending):
+            ports = (
+                expr.call.factors.operands[: op.tensor_count]
+                if isinstance(op, Attending)
+                else expr.call.factors.results
+            )
             factors = {factor for axes in ports for factor in axes}
             operations = 2 * math.prod(factor.extent for factor in factors) * min(map(share, vals))
+            if isinstance(op, GroupedSum):
+                operations /= max(vals[-1].shape[0], 1)
             if not isinstance(op, Contraction):  # two products or five, each of which lacks one of the two head sizes
                 operations *= (2 if isinstance(op, Attention) else 5) / max(vals[0].shape[-1], 1)
             return max(operations / self.operations, sum(size(val) * share(val) for val in vals) / self.memory)

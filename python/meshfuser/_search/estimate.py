@@ -4,6 +4,7 @@ import math
 
 from meshfuser._core import Fusion, Val
 from meshfuser._search.costs import Machine, size
+from meshfuser._sharding.joint import Joint, messages
 from meshfuser._sharding.overlap import sends, written_out
 from meshfuser._sharding.reshard import Reshard
 
@@ -24,5 +25,9 @@ def seconds(sharded: Fusion, machine: Machine) -> tuple[float, float]:
             moved = size(before) * max(_share(before), _share(after))
             communicating += machine.collective(step.kind, moved, group)
         elif not isinstance(expr.call.op, Reshard):
+            if isinstance(expr.call.op, Joint):
+                mesh = expr.outputs[0].layout.mesh
+                group = mesh.peers(mesh.ranks[0], expr.call.op.axes)
+                communicating += sum(machine.collective(x.kind, x.bytes, group) for x in messages(expr))
             computing += machine.compute(expr, _share)
     return computing, communicating

@@ -22,6 +22,8 @@ class Group:
 def _division(expr: Expr, port: int, cut: Cut) -> Division | None:
     op = expr.call.op
     division = op.divide(expr, port, cut)
+    if division and division.is_optional:  # it shares out tokens, and no weight
+        return None
     if division is None and isinstance(op, Slice) and port == 1:
         # One of several equal pieces, as of a fused QKV: the whole is cut in the same way within each.
         whole, piece = (val.shape[cut.dim] for val in (*expr.inputs, *expr.outputs))

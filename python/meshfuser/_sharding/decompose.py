@@ -16,7 +16,9 @@ from meshfuser._ops.views import Broadcast, Permute, Set
 from meshfuser._sharding.bind import Bound
 from meshfuser._sharding.dtensor_forms import nearest_form
 from meshfuser._sharding.emitter import Emitter
-from meshfuser._sharding.overlap import sends
+from meshfuser._sharding.experts import without_needless_sums
+from meshfuser._sharding.joint import Joint
+from meshfuser._sharding.overlap import communicates
 from meshfuser._sharding.partials import carry_partials
 from meshfuser._sharding.propagate import cuts, divisions
 from meshfuser._sharding.reshard import Join, partial_axes
@@ -29,6 +31,7 @@ class _Decomposer:
         self.bound, self.graph = bound, Emitter()
         self.chunkings = chunked_ops(bound)
         works = {expr: self._choose(expr) for expr in bound.fusion.live_exprs()}
+        works = without_needless_sums(bound, works)
         self.works, self.partial = carry_partials(bound, works, excluded=set(self.chunkings))
         # A value of the bound graph as it was computed or passed in; in its own layout; and chunk by chunk.
         self.raw: dict[Val, Val] = {}
@@ -108,6 +111,9 @@ class _Decomposer:
             # Partial results stay wide: they may overflow a small float although their total does not.
             operands, dtype = [graph.cast(operands[0], op.dtype)], op.accumulator
             call = replace(call, op=replace(op, dtype=dtype))
+        if axes := work.joint_axes:
+            cause = next(p.cause for p in work.divisions[axes[0]].operands if isinstance(p, Cut))
+            call = Application(Joint(op, axes, cause), op.joint_factors(call.factors), call.origin)
 
         raws = [
             graph.like(val, dtype=dtype, layout=work.result(i).within(windows[count + i]))
@@ -141,7 +147,7 @@ class _Decomposer:
         body, graph = self.bound.bodies[expr], self.graph
         if body.fusion not in self._calls:
             sharded, annotated = decompose(body)
-            has_collectives = any(map(sends, sharded.live_exprs()))
+            has_collectives = any(map(communicates, sharded.live_exprs()))
             written = tuple(sharded.inputs.index(alias) for alias in sharded.aliases if alias)
             title = expr.call.op.title
             self._calls[body.fusion] = PlannedCall(sharded, title, has_collectives, tuple(annotated), written)

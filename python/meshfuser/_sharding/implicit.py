@@ -7,6 +7,7 @@ from meshfuser._core import Expr, Fusion, Val
 from meshfuser._ir.call import PlannedCall
 from meshfuser._ops.placing import Place
 from meshfuser._ops.views import Set, View
+from meshfuser._sharding.joint import Joint, messages
 from meshfuser._sharding.reshard import Reshard, size_in_bytes
 
 
@@ -52,6 +53,9 @@ def implicit_moves(sharded: Fusion, annotated: Iterable[Val]) -> list[ImplicitMo
         step = expr.call.op
         if isinstance(step, PlannedCall):
             found += implicit_moves(step.body, step.annotated)
+        if isinstance(step, Joint):
+            moves = (f"{x.kind} of {x.val}, {x.bytes:,} bytes" for x in messages(expr))
+            found += [ImplicitMove(f"{expr.call.origin}: {move}", True) for move in moves]
         if not isinstance(step, Reshard) or expr in written:
             continue
         (before,), (after,) = expr.inputs, expr.outputs

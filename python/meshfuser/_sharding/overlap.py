@@ -11,6 +11,7 @@ from meshfuser._core import Expr, Fusion, Val
 from meshfuser._ir.call import PlannedCall
 from meshfuser._ops.matmul import Contraction
 from meshfuser._ops.views import View
+from meshfuser._sharding.joint import Joint
 from meshfuser._sharding.reshard import Reshard
 
 
@@ -22,6 +23,10 @@ class Phase(Enum):
 
 def sends(expr: Expr) -> bool:
     return isinstance(expr.call.op, Reshard) and expr.call.op.sends
+
+
+def communicates(expr: Expr) -> bool:
+    return sends(expr) or isinstance(expr.call.op, Joint)
 
 
 def written_out(sharded: Fusion) -> Iterator[Expr]:
@@ -109,7 +114,7 @@ def overlapped(sharded: Fusion) -> list[tuple[Expr, Phase]]:
         awaited.clear()
 
     for expr in _hoisted(sharded.live_exprs()):
-        is_matmul = isinstance(expr.call.op, Contraction | PlannedCall)
+        is_matmul = isinstance(expr.call.op, Contraction | PlannedCall | Joint)
         inputs = expr.inputs
         if not (is_matmul or sends(expr)) and any(val in flying or val in awaited for val in inputs):
             postponed.append(expr)

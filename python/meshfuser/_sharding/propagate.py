@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from meshfuser._core import Cut, DeviceMesh, Expr, Layout, Replicate, Val
 from meshfuser._ir.call import Call
 from meshfuser._ir.op import Division, Placement
+from meshfuser._ops.grouped import GroupedProduct, GroupedSum
 from meshfuser._ops.matmul import Contraction
 from meshfuser._ops.views import Reshape
 from meshfuser._sharding.bind import Bound, bind
@@ -44,9 +45,13 @@ class AsAnnotated:
         """Gives a key by which the highest of an op's operands, or of its results, is followed first."""
         return len(cuts(val.layout)) + (val in self._bound.streams), val.layout.mesh.ndim
 
+    def inferred(self, options: Divisions) -> Divisions:
+        """Gives the divisions by which cuts pass through an op."""
+        return {axis: division for axis, division in options.items() if not division.is_optional}
+
     def followed(self, expr: Expr, port: int, chosen: Divisions) -> tuple[Divisions, bool]:
         """Gives the divisions that an operand suggests, and whether those that reduce may join the `chosen` ones."""
-        options = divisions(expr, port, expr.inputs[port])
+        options = self.inferred(divisions(expr, port, expr.inputs[port]))
         return options, all(options.get(axis) == division for axis, division in chosen.items())
 
     def passed_back(self, operand: Val, wanted: dict[int, Placement]) -> dict[int, Placement]:
@@ -70,6 +75,9 @@ class LeastMovement(AsAnnotated):
         # Sizes may be symbolic, so they are compared only where that can change a layout.
         matters = cuts(val.layout) or any(other.layout.mesh and other.layout.mesh != val.layout.mesh for other in among)
         return math.prod(val.shape) if matters and val.layout.mesh else 0, *super().rank(val, among)
+
+    def inferred(self, options: Divisions) -> Divisions:
+        return options
 
     def followed(self, expr: Expr, port: int, chosen: Divisions) -> tuple[Divisions, bool]:
         options = divisions(expr, port, expr.inputs[port])
@@ -162,12 +170,22 @@ def _shard_sequence(bound: Bound, reshape: Expr) -> None:
                 _offer(bound, val, flat, {axis: Cut(1, [], block, "sequence parallelism")})
 
 
+def _follow_experts(bound: Bound, gradient: Expr) -> None:
+    """Cuts the gradient of experts as the weights are that have the same groups. No operand of its own shows that."""
+    for expr in gradient.inputs[2].uses:
+        if isinstance(expr.call.op, GroupedProduct) and (weights := expr.inputs[1]).layout.mesh:
+            by_expert = {axis: cut for axis, cut in cuts(weights.layout).items() if cut.dim == 0}
+            _offer(bound, gradient.outputs[0], weights, by_expert)
+
+
 def _forward(bound: Bound, policy: AsAnnotated, bodies: _Bodies, exprs: Iterable[Expr]) -> None:
     for expr in exprs:
         if isinstance(expr.call.op, Call):
             bodies.forward(expr)
             continue
         results = [(i, val) for i, val in enumerate(expr.outputs) if val not in bound.fixed and not val.is_scalar]
+        if bound.is_from_torch and isinstance(expr.call.op, GroupedSum):
+            _follow_experts(bound, expr)
         for port, reference in references(bound, expr) if results else ():
             mesh, layout = reference.layout.mesh, results[0][1].layout
             reductions = bound.reductions.setdefault(expr, {})
@@ -196,7 +214,8 @@ def _backward(bound: Bound, policy: AsAnnotated, exprs: Iterable[Expr]) -> None:
         position = _highest_first(policy, results)[0]
         if not results[position].layout.mesh:
             continue
-        options = divisions(expr, len(operands) + position, results[position]) | bound.reductions.get(expr, {})
+        options = policy.inferred(divisions(expr, len(operands) + position, results[position]))
+        options |= bound.reductions.get(expr, {})
         for port, operand in enumerate(operands):
             if operand not in bound.fixed and not operand.is_scalar:
                 wanted = {} if operand in inputs else {axis: d.operands[port] for axis, d in options.items()}

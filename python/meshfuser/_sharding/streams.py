@@ -21,7 +21,7 @@ class Chunking:
 def _chunking(expr: Expr, port: int, window: Window) -> Chunking | None:
     """Divides an op into chunks as it would be among ranks, except that chunks never split a reduction or a scan."""
     division = expr.call.op.divide(expr, port, window.cut)
-    if division is None or division.reduces or division.carries:
+    if division is None or division.reduces or division.carries or division.is_optional:
         return None
     ports = [window.cutting(p) if isinstance(p, Cut) else None for p in (*division.operands, *division.results)]
     return Chunking(window, tuple(ports)) if all(ports[len(division.operands) :]) else None

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from meshfuser._core import DeviceMesh, Expr, Layout, Replicate
 from meshfuser._ir.op import Division, Placement
+from meshfuser._ops.attention import Attending
+from meshfuser._ops.grouped import Grouped
 from meshfuser._sharding.bind import Bound
 from meshfuser._sharding.propagate import agree_on, cuts, divisions, references
 
@@ -16,6 +18,10 @@ class Work:
     @property
     def reduces(self) -> bool:
         return any(division.reduces for division in self.divisions.values())
+
+    @property
+    def joint_axes(self) -> tuple[int, ...]:
+        return tuple(sorted(axis for axis, division in self.divisions.items() if division.is_joint))
 
     def operand(self, port: int) -> Layout:
         return layout_of(self.mesh, {axis: division.operands[port] for axis, division in self.divisions.items()})
@@ -44,6 +50,13 @@ def _contractions_in_place(bound: Bound, expr: Expr, mesh: DeviceMesh) -> dict[i
     }
 
 
+def _joint_divisions(expr: Expr, mesh: DeviceMesh) -> dict[int, Division]:
+    """Gives those that leave the operands and the results as they lie."""
+    layouts = [val.layout if val.layout.mesh == mesh else Layout(mesh) for val in expr.inputs + expr.outputs]
+    options = {axis: expr.call.op.divide_jointly([x.at(axis) for x in layouts]) for axis in range(-mesh.ndim, 0)}
+    return {axis: division for axis, division in options.items() if division}
+
+
 def choose_work(bound: Bound, expr: Expr, follow_result: bool = False) -> Work:
     """Chooses an op's mesh and divisions. A lone tensor operand stays where it is; several move to suit the result."""
     if expr in bound.bodies:
@@ -66,13 +79,17 @@ def choose_work(bound: Bound, expr: Expr, follow_result: bool = False) -> Work:
     chosen |= {
         axis: d for axis, d in bound.reductions.get(expr, {}).items() if agree_on(axis, mesh, result.layout.mesh)
     }
+    if isinstance(expr.call.op, Attending | Grouped):
+        for port, operand in (pair for pair in references(bound, expr) if pair[1].layout.mesh == mesh):
+            chosen = {axis: d for axis, d in divisions(expr, port, operand).items() if d.is_optional} | chosen
+        chosen |= _joint_divisions(expr, mesh)
 
     for axis in [axis for axis, division in chosen.items() if division.carries][1:]:
         del chosen[axis]  # totals are carried along one mesh axis only
     for axis, division in chosen.items():
         if mesh.shape[axis] == 1:  # a lone rank has the total already
             results = (Replicate(),) * len(division.results) if division.reduces else division.results
-            chosen[axis] = replace(division, results=results, carries=False)
+            chosen[axis] = replace(division, results=results, carries=False, is_joint=False)
     return Work(mesh, chosen)
 
 

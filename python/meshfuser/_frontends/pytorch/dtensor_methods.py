@@ -109,6 +109,12 @@ class Methods:
         undo, dtype = self._applied(back, x.device_mesh), x.dtype
         return _Step.apply(x, self._applied(there, mesh), lambda grad: undo(grad.to(backward_dtype or dtype)).to(dtype))
 
+    def distribute(self, x: Tensor, mesh: Any, placements: Sequence[Any], cause: str) -> Tensor:
+        """Makes a DTensor of a tensor that all ranks have."""
+        layout = self._layout_for(cause, ours(x.shape), mesh, placements)
+        there, back = (Place(layout=layout, is_written=True) for layout in (layout, Layout(layout.mesh)))
+        return _Step.apply(x, self._applied(there, mesh), self._applied(back, mesh))
+
     def _relabelled(self, x: Tensor, there: Relabel, gradient_layout: Layout, mesh: Any, to_local: bool) -> Tensor:
         whole = Layout(gradient_layout.mesh)
         before, after = (whole, gradient_layout) if to_local else (gradient_layout, whole)

@@ -145,7 +145,16 @@ def _scaled_mm(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return torch.mm(a.float(), b.float()).to(dtype or a.dtype)
 
 
-_META_KERNELS: dict[Any, Callable[..., Any]] = {torch.ops.aten._scaled_mm.default: _scaled_mm}
+def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    """Replaces torch's meta kernel, which takes only bfloat16."""
+    stack = offs.shape if a.ndim == b.ndim == 2 else a.shape[:1] if a.ndim == b.ndim else ()
+    return a.new_empty(*stack, a.shape[-2], b.shape[-1], dtype=out_dtype)
+
+
+_META_KERNELS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten._scaled_mm.default: _scaled_mm,
+    torch.ops.aten._grouped_mm.default: _grouped_mm,
+}
 
 
 def _holds_symbols(x: Any) -> bool:

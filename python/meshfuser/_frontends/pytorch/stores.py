@@ -20,9 +20,10 @@ class Entry:
     bucket: int
     working: OwnSpec | None  # how it lies on the replica's ranks. None is a plain tensor
     is_fetched: bool  # otherwise the rank holds all that it works on
+    is_routable: bool
 
     def at(self, position: int) -> Remote:
-        return Remote(position, self.number, self.bucket)
+        return Remote(position, self.number, self.bucket, self.is_routable)
 
 
 class ParameterStore(Store, Traffic, Protocol):

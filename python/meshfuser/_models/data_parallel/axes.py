@@ -12,19 +12,19 @@ from meshfuser._core import Cut, DeviceMesh, Layout, Replicate, mesh_axis_name
 PREFERENCE = 0.95
 
 
-def named_axes(mesh: Any, data_parallel: str | Sequence[str] | None) -> tuple[int, ...]:
+def named_axes(mesh: Any, given: str | Sequence[str] | None, argument: str = "data_parallel") -> tuple[int, ...]:
     """Finds the axes of a torch mesh that have these names."""
-    names = [data_parallel] if isinstance(data_parallel, str) else data_parallel
+    names = [given] if isinstance(given, str) else given
     if names is None:
         return ()
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"data_parallel takes the name of a mesh axis, or a list of names, but got {data_parallel!r}")
+        raise TypeError(f"{argument} takes the name of a mesh axis, or a list of names, but got {given!r}")
     known = mesh.mesh_dim_names or ()
     for name in names:
         if name not in known:
             has = f"are named {', '.join(map(repr, known))}" if known else "have no names"
             raise RuntimeError(
-                f"data_parallel names the axis {name!r}, but the mesh's axes {has}. "
+                f"{argument} names the axis {name!r}, but the mesh's axes {has}. "
                 "Name them with init_device_mesh(shape, mesh_dim_names=...)"
             )
     return tuple(sorted(set(map(known.index, names))))
@@ -49,6 +49,12 @@ class Axes:
     mesh: DeviceMesh
     data: tuple[int, ...]
     rank: int
+    context: tuple[int, ...] = ()  # the axes along which a replica shares out its sequences
+
+    @cached_property
+    def replica_context(self) -> tuple[int, ...]:
+        """Gives the context axes as those of a replica's mesh."""
+        return tuple(map(self.others.index, self.context))
 
     @cached_property
     def others(self) -> list[int]:
@@ -76,6 +82,11 @@ class Axes:
         axes = [axis for axis in self.data if self.mesh.shape[axis] > 1]
         cut = tuple(axis for axis in axes if stored.mesh and isinstance(stored.at(axis), Cut))
         return cut, tuple(axis for axis in axes if axis not in cut)
+
+    def stores_whole_matrices(self, shape: Sequence[int], stored: Layout) -> bool:
+        """Tells whether the data-parallel axes cut a stack, such as one of experts, only between its matrices."""
+        placements = map(stored.at, self.cut_and_replicated(stored)[0])
+        return len(shape) > 2 and {cut.dim for cut in placements if isinstance(cut, Cut)} == {0}
 
     def gathered(self, stored: Layout) -> Layout:
         """Gives how a parameter lies on the whole mesh while the replicas work on it."""

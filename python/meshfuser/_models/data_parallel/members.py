@@ -56,7 +56,8 @@ class Member:
         is_cut = bool(cuts(layout)) and len(layout.mesh.ranks) > 1
         self.working = Spec(self.replica_mesh, layout, self.shape) if is_cut else None
         self.working_shape = tuple(self.working.local_shape) if self.working else self.shape
-        self.entry = Entry(self.number, self.bucket, self.working, bool(self.cut_axes))
+        is_routable = self.axes.stores_whole_matrices(self.shape, self.stored)
+        self.entry = Entry(self.number, self.bucket, self.working, bool(self.cut_axes), is_routable)
 
     @cached_property
     def pieces(self) -> Pieces:

@@ -1,10 +1,10 @@
 """Holds the parameters of a data-parallel model for this rank's programs, and averages their gradients."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,13 @@ from meshfuser._base import _torch
 from meshfuser._core import mesh_axis_name
 from meshfuser._frontends.pytorch.backward import gradient_edges
 from meshfuser._frontends.pytorch.stores import Entry
-from meshfuser._lowering.fetching import Deliver, StoreOp
-from meshfuser._models.data_parallel import transfers
+from meshfuser._lowering.fetching import Bounds, Deliver, StoreOp
+from meshfuser._models.data_parallel import experts, transfers
 from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._models.data_parallel.members import Member, bucket_of, layers, state_of
 from meshfuser._models.data_parallel.votes import Kind, Request, Session
 from meshfuser._models.spec import shard_of, spec_of
+from meshfuser._ops.grouped import GroupedProduct
 from meshfuser._reports.plan import Collective
 
 STORES = weakref.WeakSet["Store"]()
@@ -65,7 +66,8 @@ class Store:
         self._ending: Callable[[], object] | None = None  # a weak reference to what ends the running backward
         self._gathers: dict[tuple[int, ...], tuple[Iterator[None], dict[int, Tensor]]] = {}
         self._reductions: list[tuple[Iterator[None], tuple[int, ...]]] = []
-        self._offered: dict[int, Tensor] = {}  # the gradients that this rank's request is about
+        self._offered: dict[int, Any] = {}  # the gradients or the rows that this rank's request is about
+        self._deferred: list[experts.Rows | None] = []  # by ticket
         self._left: dict[int, Tensor] = {}  # those that autograd must see
         self._changed: set[int] = set()  # the parameters whose gradients this backward has added to
         self._unsynced: set[int] = set()
@@ -73,6 +75,7 @@ class Store:
         self.axis_names: Mapping[str, str] = {
             mesh_axis_name(i): axes.name(a) for i, a in enumerate(axes.others, -len(axes.others))
         }
+        self.data_axis_names = tuple(map(axes.name, axes.data))
         STORES.add(self)
 
     # Parameters
@@ -118,7 +121,8 @@ class Store:
 
     def collectives(self, op: StoreOp) -> list[Collective]:
         found = []
-        for parcel in transfers.parcels(self._members[number] for number in op.numbers):
+        routed = op.routed if isinstance(op, Deliver) else ()
+        for parcel in transfers.parcels(self._members[number] for number in op.numbers if number not in routed):
             first, size = parcel[0], sum(x.working_bytes for x in parcel)
             title = first.name if len(parcel) == 1 else f"{first.name} and {len(parcel) - 1} more"
             steps = [("all_gather", first.cut_axes)]
@@ -142,6 +146,7 @@ class Store:
                 pass
         self._gathers, self._reductions, self._offered = {}, [], {}
         self._left.clear()
+        self._deferred.clear()
 
     @contextmanager
     def _failing_together(self) -> Iterator[None]:
@@ -224,6 +229,12 @@ class Store:
 
     def _serve(self, request: Request, is_mine: bool) -> None:
         members = [self._members[number] for number in request.numbers]
+        if request.kind == Kind.ROUTE:
+            (member,) = members
+            product = experts.product(member, request.details, self._offered[member.number] if is_mine else None)
+            if is_mine:
+                self._offered[member.number] = product
+            return
         if request.kind == Kind.GATHER:
             results: dict[int, Tensor] = {}
             transfers.advance(transfer := transfers.gather(members, results))
@@ -237,7 +248,8 @@ class Store:
                 while transfers.advance(transfer):
                     pass
         syncs = request.kind == Kind.REDUCE
-        self._reductions.append((transfers.reduce(members, self._offered if is_mine else {}, syncs), request.numbers))
+        reduction = transfers.reduce(members, self._offered if is_mine else {}, request.details, syncs)
+        self._reductions.append((reduction, request.numbers))
         self._reductions = [pair for pair in self._reductions if transfers.advance(pair[0])]
         self._changed.update(request.numbers)
         if syncs:
@@ -258,15 +270,27 @@ class Store:
         transfers.advance(transfer)
         return [results.pop(number) for number in numbers]
 
-    def deliver(self, numbers: tuple[int, ...], gradients: Sequence[Tensor]) -> None:
+    def route(self, op: GroupedProduct, rows: Tensor, number: int, bounds: Bounds) -> Tensor:
+        assert self._session is not None
+        self._offered = {number: experts.Rows([rows], bounds)}
+        self._session.ask(Request(Kind.ROUTE, (number,), experts.product_details(op, rows)))
+        return self._offered.pop(number)
+
+    def defer(self, left: Tensor, right: Tensor, bounds: Bounds) -> int:
+        self._deferred.append(experts.Rows([left, right], bounds))
+        return len(self._deferred) - 1
+
+    def deliver(self, numbers: tuple[int, ...], gradients: Sequence[Tensor], routed: Collection[int]) -> None:
         taken = {}
-        for number, gradient in zip(numbers, gradients, strict=True):
-            node = self._accumulators.get(number)
+        for number, given in zip(numbers, gradients, strict=True):
+            node, gradient = self._accumulators.get(number), cast(Any, given)
+            if number in routed:
+                gradient, self._deferred[int(given)] = self._deferred[int(given)], None
             if node and _torch.will_accumulate(node) and not _torch.gradient_hooks(self._members[number].parameter):
                 taken[number] = gradient
             else:
-                self._left[number] = gradient.clone()
-        self._offer(taken, list(taken))
+                self._left[number] = gradient.summed() if number in routed else gradient.clone()
+        self._offer(taken, list(taken), tuple(number for number in taken if number in routed))
 
     def receive(self, number: int, gradient: Any) -> None:
         """Takes a gradient that has come through autograd."""
@@ -285,7 +309,7 @@ class Store:
                 gradient = member.working.part_of(whole) if member.working else whole
             self._offer({number: gradient}, [number])
 
-    def _offer(self, gradients: dict[int, Tensor], numbers: list[int]) -> None:
+    def _offer(self, gradients: dict[int, Any], numbers: list[int], routed: tuple[int, ...] = ()) -> None:
         kept = [] if self._syncs else [number for number in numbers if not self._members[number].cut_axes]
         for number in kept:
             self._members[number].accumulate(gradients[number].clone(memory_format=torch.contiguous_format))
@@ -294,5 +318,5 @@ class Store:
         if sent := tuple(number for number in numbers if number not in kept):
             assert self._session is not None
             self._offered = gradients
-            self._session.ask(Request(Kind.REDUCE if self._syncs else Kind.REDUCE_WITHOUT_SYNC, sent))
+            self._session.ask(Request(Kind.REDUCE if self._syncs else Kind.REDUCE_WITHOUT_SYNC, sent, routed))
             self._offered = {}

@@ -4,8 +4,9 @@ Each transfer is a generator, which starts its collectives and yields before it 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from meshfuser._comm.transport import Group, Transport
 from meshfuser._comm.watch import Waiting
 from meshfuser._comm.world import world
+from meshfuser._models.data_parallel import experts
 from meshfuser._models.data_parallel.members import Member
 from meshfuser._runtime.memory import allocator
 
@@ -148,6 +150,12 @@ def _reduce(parcel: Sequence[Member], gradients: Mapping[int, Tensor], syncs: bo
         yield from _synchronize(parcel, new)
 
 
+def _reduce_routed(member: Member, rows: experts.Rows | None, syncs: bool) -> Transfer:
+    member.accumulate(experts.mean_gradient(member, rows))
+    if member.replicated_axes and syncs:
+        yield from _synchronize([member], [None])
+
+
 def _in_step(transfers: list[Transfer]) -> Iterator[None]:
     while transfers := [transfer for transfer in transfers if advance(transfer)]:
         yield
@@ -164,6 +172,12 @@ def gather(members: Iterable[Member], results: dict[int, Tensor]) -> Iterator[No
     return _in_step([_gather(parcel, results) for parcel in parcels(members)])
 
 
-def reduce(members: Iterable[Member], gradients: Mapping[int, Tensor], syncs: bool) -> Iterator[None]:
-    """Adds the replicas' mean gradient to each parameter's. A gradient that this rank lacks counts as zeros."""
-    return _in_step([_reduce(parcel, gradients, syncs) for parcel in parcels(members)])
+def reduce(
+    members: Sequence[Member], gradients: Mapping[int, Any], routed: Collection[int], syncs: bool
+) -> Iterator[None]:
+    """Adds the replicas' mean gradient to each parameter's. A gradient that this rank lacks counts as zeros.
+
+    Those whose numbers are `routed` are still rows, which go to their experts.
+    """
+    dense = [_reduce(parcel, gradients, syncs) for parcel in parcels(x for x in members if x.number not in routed)]
+    return _in_step(dense + [_reduce_routed(x, gradients.get(x.number), syncs) for x in members if x.number in routed])

@@ -21,11 +21,13 @@ class Kind(IntEnum):
     GATHER = 1
     REDUCE = 2
     REDUCE_WITHOUT_SYNC = 3  # only along the axes that cut the parameters
+    ROUTE = 4
 
 
 class Request(NamedTuple):
     kind: int
     numbers: tuple[int, ...] = ()
+    details: tuple[int, ...] = ()  # of a routed product. For a reduction, the numbers of the routed gradients
 
 
 class _AnyThreads(Fingerprint):
@@ -47,7 +49,9 @@ class Session:
 
     def _requests(self, mine: Request) -> list[Request]:
         with world().turn(self._group) as check:
-            check.wish(hash((int(mine.kind), mine.numbers)) % 2**64 | 1)  # numbers hash alike in every process
+            check.wish(
+                hash((int(mine.kind), mine.numbers, mine.details)) % 2**64 | 1
+            )  # numbers hash alike in every process
             try:
                 check.confirm(self._fingerprint, self._waiting)
             except Disagreement:
@@ -58,7 +62,7 @@ class Session:
             transport = world().transport(self._group)
             with self._waiting:
                 texts = gather_text(transport, len(self._group), json.dumps(mine))
-        return [Request(kind, tuple(numbers)) for kind, numbers in map(json.loads, dict.fromkeys(texts))]
+        return [Request(kind, *map(tuple, rest)) for kind, *rest in map(json.loads, dict.fromkeys(texts))]
 
     def ask(self, mine: Request) -> bool:
         """Carries out this rank's request and those of the others. It tells whether there was any."""

@@ -159,7 +159,7 @@ def _forward_of(model: nn.Module) -> Any:
             f"Trainer needs a model on all {world().size} ranks, but this one's mesh has {first.mesh.size()}. "
             "Give parallelize the whole mesh, and name its other axes in data_parallel="
         )
-    if any((x.mesh, x.data_axes) != (first.mesh, first.data_axes) for x in others):
+    if any((x.mesh, x.options.data_axes) != (first.mesh, first.options.data_axes) for x in others):
         raise RuntimeError("parts of this model differ in their mesh or data_parallel. Parallelize it as one module")
     return first
 
@@ -172,7 +172,7 @@ def convert(trainer: Any, model: nn.Module, args: Any) -> Any:
             "Install transformers 5.27"
         )
     forward = _forward_of(model)
-    replicas = Replicas(forward.mesh, forward.data_axes)
+    replicas = Replicas(forward.mesh, forward.options.data_axes)
     device = next(forward.model.parameters()).device
     with failures.together(replicas.ranks) as agreed:
         args = TrainingArguments("tmp_trainer") if args is None else args

@@ -8,6 +8,7 @@ from meshfuser._frontends.nvfuser import arguments
 from meshfuser._frontends.nvfuser.values import Scalar, TensorView, apply, apply_many, setting, tensor
 from meshfuser._ops import attention, quantized
 from meshfuser._ops import matmul as products
+from meshfuser._ops.grouped import GroupedMm
 from meshfuser._ops.scaled_mm import ScaledMm
 
 __all__ = ["dequantize", "grouped_mm", "linear", "matmul", "quantized_linear", "scaled_mm", "sdpfa_bwd", "sdpfa_fwd"]
@@ -33,7 +34,7 @@ def dequantize(packed: TensorView, depth: int, dtype: DataType = DataType.Float)
 
 
 def grouped_mm(mat1: TensorView, mat2: TensorView, offsets: TensorView) -> TensorView:
-    return apply(products.GroupedMm(), tensor(mat1), tensor(mat2), tensor(offsets))
+    return apply(GroupedMm(), tensor(mat1), tensor(mat2), tensor(offsets))
 
 
 def scaled_mm(

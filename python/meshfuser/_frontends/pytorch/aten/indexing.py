@@ -20,7 +20,8 @@ def _bounds(index: Val) -> tuple[Any, Any] | None:
     """Gives the lowest and the highest value of an index that has just been counted out or clamped."""
     if (expr := index.definition) is None or index.dtype is not DataType.Int:
         return None
-    op, numbers = expr.call.op, [val.value for val in expr.inputs]
+    op = expr.call.op
+    numbers: list[Any] = [val.value for val in expr.inputs]
     if isinstance(op, Broadcast) or (op == add and numbers[1] is not None and always_equal(numbers[1], 0)):
         return _bounds(expr.inputs[0])
     if isinstance(op, Iota) and None not in numbers and always_equal(numbers[1], 1):

@@ -17,6 +17,7 @@ from meshfuser._ops.attention_kernels import Efficient
 from meshfuser._ops.decoding import CachedAttention
 from meshfuser._ops.factories import Full
 from meshfuser._ops.functions import where
+from meshfuser._ops.grouped import GroupedMm
 from meshfuser._ops.matmul import Linear, Matmul
 from meshfuser._ops.pointwise import Cast
 from meshfuser._ops.quantized import Dequantize, QuantizedLinear
@@ -78,6 +79,13 @@ def addmm(c: Context, bias: Val, x: Val, y: Val, out_dtype: Any = None, beta: An
     product = matmul(c, x, y, out_dtype)
     product = product if alpha == 1 else scaled(c, product, alpha)
     return product if beta == 0 else c.b.add(product, scaled(c, bias, beta))  # with no weight, even NaN is ignored
+
+
+@rule("_grouped_mm")
+def grouped_mm(c: Context, x: Val, y: Val, offs: Val | None = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    if bias is not None or c.dtype is not x.dtype:
+        return NotImplemented
+    return c.b.apply(Matmul(), x, y) if offs is None else c.b.apply(GroupedMm(), x, y, offs)
 
 
 def _repeated(c: Context, x: Val, heads: int) -> Val:
