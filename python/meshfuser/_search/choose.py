@@ -139,6 +139,10 @@ class _Search:
                 own < members[x] and weights[x][1] >= 0.95 * saved and len(x.reduced) <= len(group.reduced)
                 for x in others
             )
+            # A lone last layer gives way to the pair that it ends, or the first would be left with a worse cut.
+            is_part |= not self.outputs.isdisjoint(group.cuts) and any(
+                own < members[x] and weights[x][0] <= 1.05 * price and len(x.reduced) == 1 for x in others
+            )
             if not is_part and self.stored.isdisjoint(group.gathered):
                 ranked[bool(group.gathered), float(f"{price:.6g}")].append(group)
         return sorted(ranked.items())

@@ -34,9 +34,11 @@ class Machine:
         if isinstance(op, View):
             return 0
         if isinstance(op, GroupedProduct):  # a row meets one expert, and only those that have rows are read
-            (rows, weights, _), (result,) = expr.inputs, expr.outputs
-            operations = 2 * math.prod(rows.shape) * result.shape[1] * min(map(share, vals))
-            read = size(weights) * share(weights) * min(rows.shape[0] / max(weights.shape[0], 1), 1)
+            (rows, weights, bounds), (result,) = expr.inputs, expr.outputs
+            experts, count = max(weights.shape[0], 1), _busiest(rows.shape[0], share(bounds))
+            within = share(weights) / share(bounds)  # of one expert
+            operations = 2 * count * rows.shape[1] * result.shape[1] * within
+            read = size(weights) / experts * within * min(count, experts * share(bounds))
             return max(operations / self.operations, read / self.memory)
         if isinstance(op, Contraction | Attending):
             ports = (
@@ -65,6 +67,11 @@ class Machine:
 
 
 MACHINES = {"cpu": Machine(5e10, 1e10, 3e9, 1e-5, 32e9), "cuda": Machine(4e14, 2.5e12, 2e11, 5e-6, 80e9)}
+
+
+def _busiest(rows: int, share: float) -> float:
+    """Estimates the most rows that any rank gets, if each has that share of the experts: one deviation over the mean."""
+    return rows * share + math.sqrt(rows * share * (1 - share))
 
 
 def size(val: Val) -> int:

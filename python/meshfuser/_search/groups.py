@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from meshfuser._core import Cut, Expr, Val
 from meshfuser._ir.op import Division
+from meshfuser._ops.grouped import GroupedProduct
 from meshfuser._ops.views import Slice
 
 
@@ -16,7 +17,13 @@ class Group:
 
     @property
     def reduced(self) -> list[Val]:
-        return [val for expr, division in self.divisions.items() if division.reduces for val in expr.outputs]
+        """Lists the partial sums. Of a layer's matmuls that are cut by expert, only the last leaves one."""
+        last: dict[Expr | Val, Expr] = {}
+        for expr in sorted(self.divisions, key=lambda expr: expr.outputs[0].id):
+            if self.divisions[expr].reduces:
+                is_by_expert = isinstance(expr.call.op, GroupedProduct) and expr.inputs[2] in self.cuts
+                last[expr.inputs[2] if is_by_expert else expr] = expr
+        return [val for expr in last.values() for val in expr.outputs]
 
 
 def _division(expr: Expr, port: int, cut: Cut) -> Division | None:

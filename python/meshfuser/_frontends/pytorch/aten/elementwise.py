@@ -7,6 +7,7 @@ from typing import Any
 from meshfuser._base.dtypes import TORCH_DTYPE, Kind, converted, itemsize, kind, widened
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.making import full
+from meshfuser._frontends.pytorch.aten.ranges import is_never_negative
 from meshfuser._frontends.pytorch.aten.table import Context, rule
 from meshfuser._ops.functions import FUNCTIONS
 from meshfuser._ops.promotion import common
@@ -138,7 +139,7 @@ def div(c: Context, x: Any, y: Any, rounding_mode: str | None = None) -> Val:
     if kind(c.dtype) is not Kind.INTEGER:
         return NotImplemented
     x, y = _rounded(c, x), _divisor(c, y)
-    if rounding_mode == "trunc":
+    if rounding_mode == "trunc" or (is_never_negative(x) and type(y) is int and y > 0):
         return b.div(x, y)
     # The two remainders differ just where truncation has rounded up. No step here can overflow.
     return b.sub(b.div(x, y), b.ne(b.fmod(x, y), b.remainder(x, y)))

@@ -4,34 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from meshfuser._base.symbols import always_equal
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.elementwise import factor_of, scaled
+from meshfuser._frontends.pytorch.aten.ranges import range_of
 from meshfuser._frontends.pytorch.aten.table import Context, rule
 from meshfuser._ops.checks import InRange
-from meshfuser._ops.factories import Iota, positions
-from meshfuser._ops.functions import add, clamp
+from meshfuser._ops.factories import positions
 from meshfuser._ops.indexing import Gather, IndexSelect
-from meshfuser._ops.views import Broadcast, Set
+from meshfuser._ops.views import Set
 from meshfuser._ops.writing import IndexAdd, IndexCopy, IndexPutAccumulate
-
-
-def _bounds(index: Val) -> tuple[Any, Any] | None:
-    """Gives the lowest and the highest value of an index that has just been counted out or clamped."""
-    if (expr := index.definition) is None or index.dtype is not DataType.Int:
-        return None
-    op = expr.call.op
-    numbers: list[Any] = [val.value for val in expr.inputs]
-    if isinstance(op, Broadcast) or (op == add and numbers[1] is not None and always_equal(numbers[1], 0)):
-        return _bounds(expr.inputs[0])
-    if isinstance(op, Iota) and None not in numbers and always_equal(numbers[1], 1):
-        return numbers[0], numbers[0] + index.shape[0] - 1
-    return (min(numbers[1:]), numbers[2]) if op == clamp and None not in numbers[1:] else None
 
 
 def _checked(c: Context, index: Val, extent: int, wraps: bool = False) -> Val:
     """Checks an index, which takes a library call, unless it is known to be in range."""
-    bounds = _bounds(index)
+    bounds = range_of(index)
     if bounds and bounds[0] >= 0 and bounds[1] < extent:
         return index
     return c.b.apply(InRange(extent, wraps, c.b.origin), index)

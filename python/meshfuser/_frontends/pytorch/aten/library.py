@@ -1,8 +1,8 @@
 """An op with no rule becomes a call of the op itself."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -25,6 +25,16 @@ from meshfuser._ops.reductions import Reduction
 
 _CODES = 2**32  # how many values the `info` of a linear algebra op can have
 _NO_FAILURE = 2**63 - 1
+
+
+@contextmanager
+def _seeded(device: torch.device, uniform: Tensor) -> Iterator[None]:
+    """Seeds torch's generator for a while by a number that all ranks have alike, so that they draw the same."""
+    is_cuda = device.type == "cuda"
+    with torch.random.fork_rng([device] * is_cuda):
+        generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+        generator.manual_seed(int(uniform.item() * 2**53))
+        yield
 
 
 def _batching(
@@ -144,12 +154,7 @@ def foreign(
                 if label is not None:
                     kwargs[axes.sizes][dim] = shapes[0][dim]
         args = [kwargs.pop(name) for name in by_position]
-        with torch.random.fork_rng([device] * (device.type == "cuda"), enabled=is_random):
-            if is_random:  # every rank draws the same
-                generator = (
-                    torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-                )
-                generator.manual_seed(int(given[-1].item() * 2**53))
+        with _seeded(device, given[-1]) if is_random else nullcontext():
             results = tensors_in(op(*args, **on_device(op, kwargs, device)))
         results = [x.clone() if op.is_view else x.resolve_conj().resolve_neg() for x in results]
         return [*results, *(tensors[position] for position in written)] or [torch.zeros((), device=device)]

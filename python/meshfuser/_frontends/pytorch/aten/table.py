@@ -1,5 +1,6 @@
 """The table of rules, and what a rule is given."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,8 +41,13 @@ def data_type(dtype: torch.dtype) -> DataType:
     return DATA_TYPE[dtype]
 
 
+@functools.cache
+def _takes_device(op: _torch.OpOverload) -> bool:
+    return any(x.name == "device" and x.kwarg_only for x in _torch.schema(op).arguments)
+
+
 def on_device(op: _torch.OpOverload, kwargs: dict[str, Any], device: torch.device | str) -> dict[str, Any]:
-    if not any(x.name == "device" and x.kwarg_only for x in _torch.schema(op).arguments):
+    if not _takes_device(op):
         return kwargs
     return {name: value for name, value in kwargs.items() if name != "pin_memory"} | {"device": torch.device(device)}
 
