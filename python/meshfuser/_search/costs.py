@@ -70,8 +70,8 @@ MACHINES = {"cpu": Machine(5e10, 1e10, 3e9, 1e-5, 32e9), "cuda": Machine(4e14, 2
 
 
 def _busiest(rows: int, share: float) -> float:
-    """Estimates the most rows that any rank gets, if each has that share of the experts: one deviation over the mean."""
-    return rows * share + math.sqrt(rows * share * (1 - share))
+    """Estimates the most rows that any rank gets, if each has that share of the experts."""
+    return rows * share + math.sqrt(rows * share * (1 - share))  # a standard deviation over the mean
 
 
 def size(val: Val) -> int:
