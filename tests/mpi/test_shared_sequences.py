@@ -62,6 +62,28 @@ def test_only_some_operands_are_sharded(line, cut):
     check(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), wholes, sharded)
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_keys_whose_scores_are_all_minus_infinity(line, method, is_causal):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+
+    for hidden in [slice(6), slice(6, 12), slice(12)]:
+        wholes = [torch.rand(1, line.size(), 12, 4, dtype=torch.float64) + 0.1 for _ in range(3)]
+        wholes[1][:, :, hidden, 0] = -math.inf
+        check(attend, wholes, [placed(x, line, Shard(2)) for x in wholes])
+
+
+@pytest.mark.parametrize("value_size", [4, 12])
+def test_values_of_another_head_size(line, value_size):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    wholes = [random(2, 1, 13, size) for size in (8, 8, value_size)]
+    sharded = [placed(x, line, Shard(2)) for x in wholes]
+    check(attend, wholes, sharded)
+    assert "joint attention" in str(meshfuser.compile(attend).plan(*sharded))
+
+
 @pytest.mark.parametrize("form", ["padding", "window", "huge"])
 def test_masks(line, method, form):
     length, heads = 150, line.size()

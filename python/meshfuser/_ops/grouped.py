@@ -42,7 +42,7 @@ class GroupBounds(Op):
         ends = operands[0].tolist()
         bounds = list(itertools.pairwise([0, *ends]))
         if any(not start <= end <= self.rows for start, end in bounds):
-            raise RuntimeError(f"grouped_mm: the offsets {ends} must rise from 0 to at most {self.rows}")
+            raise RuntimeError(f"grouped_mm: the offsets {ends} must rise or stay level, within 0 to {self.rows}")
         return operands[0].new_tensor(bounds, dtype=torch.int64).view(-1, 2)
 
 

@@ -84,6 +84,10 @@ def _add(total: Tensor | None, like: Tensor, at: slice, term: Tensor) -> Tensor:
     return total
 
 
+def _zero_for_empty(logsumexp: Tensor) -> Tensor:
+    return logsumexp.nan_to_num(math.nan, math.inf, 0)
+
+
 class ForwardTotals:
     """Merges the outputs of tiles, each weighted by its share of the softmax."""
 
@@ -91,23 +95,36 @@ class ForwardTotals:
         self._op, (self._query,), self._size = op, by_query, size
         self._totals: list[Tensor] = []
 
-    def results(self) -> list[Tensor]:
-        """Gives the output and the logsumexp so far."""
+    def _so_far(self) -> list[Tensor]:
         if not self._totals:
             rows = self._query.shape[:3]
             self._totals = [wide_zeros(self._query, (*rows, self._size)), wide_zeros(self._query, (*rows, 1)).log_()]
         return self._totals
 
+    def results(self) -> list[Tensor]:
+        """Gives the output and the logsumexp."""
+        output, logsumexp = self._so_far()
+        return [output, _zero_for_empty(logsumexp)]
+
+    def _attend(self, tile: Tile, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Torch's kernels give zeros for a row whose scores are all -inf. Its logsumexp must give it no weight."""
+        query, key, value = self._query[:, :, tile.rows], key[:, :, tile.keys], value[:, :, tile.keys]
+        output, logsumexp = replace(self._op, is_causal=tile.is_causal).reference(query, key, value, *tile.extras)
+        logsumexp = logsumexp.unsqueeze(3)
+        first_score = query.to(logsumexp.dtype) @ key[:, :, :1].mT.to(logsumexp.dtype) * self._op.scale
+        is_empty = first_score.isneginf() & (logsumexp == 0) & ~output.any(3, keepdim=True)
+        return output, logsumexp.masked_fill(is_empty, -math.inf)
+
     def add(self, found: Iterator[Tile], key: Tensor, value: Tensor) -> list[Tensor]:
-        for rows, keys, is_causal, extras in found:
-            operands = self._query[:, :, rows], key[:, :, keys], value[:, :, keys], *extras
-            output, logsumexp = replace(self._op, is_causal=is_causal).reference(*operands)
+        for tile in found:
+            output, logsumexp = self._attend(tile, key, value)
             if not self._totals and output.shape[2] == self._query.shape[2]:
-                self._totals = [output.to(logsumexp.dtype), logsumexp.unsqueeze(3)]
+                self._totals = [output.to(logsumexp.dtype), logsumexp]
                 continue
-            total, earlier = (x[:, :, rows] for x in self.results())
-            merged = torch.logaddexp(earlier, logsumexp.unsqueeze(3))
-            total.mul_((earlier - merged).exp()).addcmul_(output, (logsumexp.unsqueeze(3) - merged).exp())
+            total, earlier = (x[:, :, tile.rows] for x in self._so_far())
+            merged = torch.logaddexp(earlier, logsumexp)
+            base = _zero_for_empty(merged)
+            total.mul_((earlier - base).exp()).addcmul_(output, (logsumexp - base).exp())
             earlier.copy_(merged)
         return []
 

@@ -7,6 +7,7 @@ Torch's choice depends on the card, the dtype and the mask. Ours is made when th
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -80,7 +81,16 @@ def fused(
     mask = None if attn_mask is None else _autocast(attn_mask)
     if not _are_usual(query, key, value, mask, enable_gqa) or (is_causal and mask is not None):
         return None
-    is_plain = not dropout_p and query.shape[3] == value.shape[3]
+    size, value_size = query.shape[3], value.shape[3]
+    if size != value_size and not dropout_p and query.device.type not in EFFICIENT_DEVICES and query.shape[2] != 1:
+        # The CPU's kernel takes one head size. Zeros change no score, and cost less than writing all scores out.
+        widest, scale = max(size, value_size), size**-0.5 if scale is None else scale
+        query, key, value = (
+            x if x.shape[3] == widest else F.pad(x, (0, widest - x.shape[3])) for x in (query, key, value)
+        )
+        output = fused(recorder, query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return None if output is None else output[..., :value_size].contiguous()
+    is_plain = not dropout_p and size == value_size
     if not is_plain and (query.device.type not in EFFICIENT_DEVICES or query.dtype is torch.float64):
         return None
     is_whole = isinstance(mask, Traced) and mask.shape[2:] == (query.shape[2], key.shape[2])  # and not stretched

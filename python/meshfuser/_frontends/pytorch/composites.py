@@ -39,7 +39,7 @@ class Composites(TorchFunctionMode):
             with mock.patch.object(F, "scaled_dot_product_attention", self._attention):
                 return function(*args, **kwargs)
         if name == "grouped_mm_fallback":  # transformers' own op, which no sharding would pass through
-            return torch._grouped_mm(*args, **kwargs)
+            return torch.ops.aten._grouped_mm(*args, **kwargs)
         if name == "tensor_split":
             return _tensor_split(function, args, kwargs)
         attribute = getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else ""  # type: ignore[attr-defined]
