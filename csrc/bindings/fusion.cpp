@@ -56,7 +56,18 @@ void bind_domains(nb::module_& m) {
       .value("reduction", IterType::reduction)
       .value("broadcast", IterType::broadcast);
 
-  nb::class_<IterDomain>(m, "IterDomain")
+  nb::class_<IterDomain> iter_domain(m, "IterDomain");
+  nb::class_<IterDomain::Logical>(m, "LogicalSource").def_ro("position", &IterDomain::Logical::position);
+  nb::class_<IterDomain::Split>(m, "SplitSource")
+      .def_ro("parent", &IterDomain::Split::parent)
+      .def_ro("factor", &IterDomain::Split::factor)
+      .def_ro("factor_is_inner", &IterDomain::Split::factor_is_inner)
+      .def_ro("is_inner", &IterDomain::Split::is_inner);
+  nb::class_<IterDomain::Merge>(m, "MergeSource")
+      .def_ro("outer", &IterDomain::Merge::outer)
+      .def_ro("inner", &IterDomain::Merge::inner);
+
+  iter_domain.def_prop_ro("source", [](const IterDomain& axis) { return axis.source; })
       .def_ro("extent", &IterDomain::extent)
       .def_ro("type", &IterDomain::type)
       .def_rw("parallel_type", &IterDomain::parallel_type)

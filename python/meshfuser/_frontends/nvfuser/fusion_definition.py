@@ -24,7 +24,7 @@ from meshfuser._frontends.nvfuser.executors import Fusion, FusionExecutorCache, 
 from meshfuser._frontends.nvfuser.mesh import DeviceMesh, Sharding
 from meshfuser._frontends.nvfuser.ops.reshaping import stride_order as ordered
 from meshfuser._frontends.nvfuser.profiler import PythonProfiler
-from meshfuser._frontends.nvfuser.script import describe_input, function_source, repro_script
+from meshfuser._frontends.nvfuser.script import call_lines, function_source, repro_script
 from meshfuser._frontends.nvfuser.validation import compare, with_noise
 from meshfuser._frontends.nvfuser.values import Scalar, TensorView, Val, Vector, opened, tensor, usable
 from meshfuser._ir.definition import Definition
@@ -48,7 +48,7 @@ class _State:
         self.is_defined = False
         self.is_scheduled = False
         self.id: int | None = None
-        self.repro_inputs: list[str] | None = None
+        self.repro_call: list[str] | None = None
         self.profile: FusionProfile | None = None
         self.debug_output: str | None = None
 
@@ -294,9 +294,9 @@ class FusionDefinition:
                 raise TypeError(f"execute takes a list of inputs, but got a {type(inputs).__name__}")
             state, executable, options = self.__state, self._executable_in_use(), _context(global_shapes, device)
             if save_repro_inputs:
-                state.repro_inputs = list(map(describe_input, inputs))
+                state.repro_call = call_lines(state.definition, inputs, global_shapes)
             if print_repro:
-                print(self.repro_script_for(inputs))
+                print(repro_script(state.definition, call_lines(state.definition, inputs, global_shapes)))
         if profile:
             with PythonProfiler() as profiler:
                 outputs = executable.run(inputs, options)
@@ -391,11 +391,12 @@ class FusionDefinition:
         return function_source(state.definition, "nvfuser_fusion" + ("" if state.id is None else f"_id{state.id}"))
 
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
-        return repro_script(self.__state.definition, None if inputs is None else list(map(describe_input, inputs)))
+        definition = self.__state.definition
+        return repro_script(definition, () if inputs is None else call_lines(definition, inputs))
 
     def last_repro_script(self) -> str:
-        assert self.__state.repro_inputs is not None, "last_repro_script needs an execute(save_repro_inputs=True) first"
-        return repro_script(self.__state.definition, self.__state.repro_inputs)
+        assert self.__state.repro_call is not None, "last_repro_script needs an execute(save_repro_inputs=True) first"
+        return repro_script(self.__state.definition, self.__state.repro_call)
 
     def profile(self) -> FusionProfile:
         if self.__state.profile is None:

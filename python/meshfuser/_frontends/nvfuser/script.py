@@ -8,8 +8,11 @@ from typing import Any
 import torch
 
 from meshfuser._base.dtypes import number_dtype
+from meshfuser._compiler import dtensors
 from meshfuser._core import DataType, Expr, Val
+from meshfuser._frontends.nvfuser.annotations import annotation_lines
 from meshfuser._ir.definition import Definition
+from meshfuser._ir.factors import DYNAMIC
 from meshfuser._ir.graph import Graph
 from meshfuser._ir.op import Ref, operands_of
 from meshfuser._ops import assembly, attention, factories, matmul, random, reductions, scaled_mm, views
@@ -110,8 +113,8 @@ class _Script:
         return f"{', '.join(results)} = {self.call(f'ops.{name}', operands, keywords)}"
 
 
-def function_source(definition: Definition, name: str = "nvfuser_fusion") -> str:
-    """Gives the source of a function that defines the same math. Annotations are not printed."""
+def function_source(definition: Definition, name: str = "nvfuser_fusion", with_annotations: bool = False) -> str:
+    """Gives the source of a function that defines the same math."""
     script = _Script(definition)
     fusion = definition.fusion
     lines = []
@@ -126,13 +129,16 @@ def function_source(definition: Definition, name: str = "nvfuser_fusion") -> str
         script.call("add_output", list(filter(None, pair)), {})
         for pair in zip(fusion.outputs, fusion.aliases, strict=True)
     ]
+    if with_annotations:
+        vals = [*fusion.inputs, *(val for expr in definition.depth_first() for val in expr.outputs)]
+        lines += (x for val in vals if not val.is_scalar for x in annotation_lines(definition, val, script.text(val)))
     return "\n    ".join([f"def {name}(fd : FusionDefinition) -> None :", *(lines or ["pass"])]) + "\n"
 
 
-def describe_input(x: Any) -> str:
+def _made(x: Any) -> str:
     """Gives a Python expression that makes an input like `x`."""
     if isinstance(x, list | tuple):
-        return f"[{', '.join(map(describe_input, x))}]"
+        return f"[{', '.join(map(_made, x))}]"
     if not isinstance(x, torch.Tensor):
         return _number(x)
     shape = tuple(x.shape)
@@ -143,16 +149,37 @@ def describe_input(x: Any) -> str:
     return f"torch.testing.make_tensor(({span},), {options}).as_strided({shape}, {x.stride()})"
 
 
-def repro_script(definition: Definition, inputs: Sequence[str] | None) -> str:
-    """Gives a script that defines the fusion again, and runs it on any `inputs`, which come from `describe_input`."""
+def call_lines(definition: Definition, inputs: Sequence[Any], global_shapes: Sequence[Any] | None = None) -> list[str]:
+    """Gives the statements that execute a fusion on inputs like these. They serve every rank."""
+    vals, lines, position = definition.fusion.inputs, [], 0
+    shapes = list(global_shapes or [None] * len(vals))
+    for x in inputs:
+        text = _made(x)
+        if isinstance(x, torch.Tensor) and position < min(len(vals), len(shapes)) and vals[position].layout.mesh:
+            if dtensors.is_dtensor(x):
+                shapes[position] = tuple(x.shape)
+            if DYNAMIC not in (shape := tuple(shapes[position] or vals[position].shape)):
+                whole = f"torch.testing.make_tensor({shape}, dtype={x.dtype}, device='{x.device.type}')"
+                text = f"multidevice.shard_tensor({whole}, fd.fusion.inputs()[{position}])"
+        lines.append(f"    {text},")
+        position += len(x) if isinstance(x, list | tuple) else 1
+    stated = f", global_shapes={[shape and list(shape) for shape in shapes]}" if any(shapes) else ""
+    seeding = ["torch.manual_seed(0)  # ranks must have replicated inputs alike"] if definition.meshes() else []
+    return ["", *seeding, "inputs = [", *lines, "]", f"fd.execute(inputs{stated})"]
+
+
+def repro_script(definition: Definition, call: Sequence[str] = ()) -> str:
+    """Gives a script that defines the fusion again, with its shardings, and ends with the lines of a `call`."""
+    source = function_source(definition, with_annotations=True)
+    ranks = max(definition.ranks(), default=0) + 1
+    is_annotated = source != function_source(definition)
     lines = [
         f"# torch version: {torch.__version__}",
         "# To run this with meshfuser, call meshfuser.compat.install() first.",
+        *([f"# It needs {ranks} ranks."] if ranks > 1 else []),
         "import torch",
-        "from nvfuser_direct import FusionDefinition, DataType",
-        function_source(definition) + "with FusionDefinition() as fd:",
+        f"from nvfuser_direct import FusionDefinition, DataType{', ParallelType, multidevice' * is_annotated}",
+        source + "with FusionDefinition() as fd:",
         "    nvfuser_fusion(fd)",
     ]
-    if inputs is not None:
-        lines += ["", "inputs = [", *(f"    {x}," for x in inputs), "]", "fd.execute(inputs)"]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *call]) + "\n"
