@@ -29,7 +29,7 @@ def test_explain_needs_only_a_config(tmp_path):
         re.search(r"memory per rank: [\d.]+ MB of [\d.]+ MB of weights \(1\d\.\d%\)", text) and "estimated time" in text
     )
     page = (tmp_path / "plan.html").read_text()
-    assert "<title>rank 7: [512, 1024]</title>" in page and page.count('<li id="s') > 30
+    assert "<title>rank 7: [512, 1024]</title>" in page and page.count('<rect class="collective"') == 8
     assert not re.search("https?:|src=|<script", page)
 
 

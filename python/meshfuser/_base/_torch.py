@@ -49,9 +49,12 @@ empty_strided_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_str
 assert_async: Callable[[Tensor, str], None] = torch._assert_async
 
 
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+
+
 def are_ops_observed() -> bool:
     """Tells whether a dispatch mode or torch's profiler expects to see each op."""
-    return bool(mode_counts()[1]) or torch.autograd._profiler_enabled()
+    return bool(mode_counts()[1]) or is_profiling()
 
 
 def library_settings() -> tuple[object, ...]:

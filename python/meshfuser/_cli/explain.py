@@ -19,6 +19,7 @@ from meshfuser._models.planning import example_arguments, input_layouts, longest
 from meshfuser._models.quantizing import packing_weights
 from meshfuser._models.roles import Candidate, Role, candidates
 from meshfuser._ops.packing import FORMATS
+from meshfuser._reports.figures import bytes_text, time_text
 from meshfuser._reports.names import by_pattern, pattern
 from meshfuser._reports.plan import Plan
 from meshfuser._runtime.buffers import peak_bytes
@@ -45,11 +46,6 @@ def plan_for(model: Any, shape: tuple[int, ...], device: str, tokens: int, memor
     return Executable(trace.definition).plan(shards, options, torch.device(device), rank=0)
 
 
-def _bytes(count: float) -> str:
-    power = min(int(math.log10(max(count, 1))) // 3, 4)
-    return f"{count / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
-
-
 def explain(
     name: str,
     shape: tuple[int, ...],
@@ -73,10 +69,10 @@ def explain(
     )
     title = f"{name} on {'x'.join(map(str, shape))} ranks"
     summary = (
-        f"memory per rank: {_bytes(held)} of {_bytes(total)} of weights ({held / total:.1%}), "
-        f"and {_bytes(peak_bytes(linearize(plan.host, plan.generated)))} of activations\n"
-        f"estimated time of a forward pass of {tokens} tokens on {device}: {(computing + communicating) * 1e3:.3g} ms, "
-        f"of which {communicating * 1e3:.3g} ms are collectives"
+        f"memory per rank: {bytes_text(held)} of {bytes_text(total)} of weights ({held / total:.1%}), "
+        f"and {bytes_text(peak_bytes(linearize(plan.host, plan.generated)))} of activations\n"
+        f"estimated time of a forward pass of {tokens} token{'s' * (tokens != 1)} on {device}: "
+        f"{time_text(computing + communicating)}, of which {time_text(communicating)} are collectives"
     )
     layouts = by_pattern(parameters)
     width = max(map(len, layouts))
@@ -116,7 +112,7 @@ def _savings(candidate: Candidate) -> str:
 
 def _summary(candidate: Candidate, names: list[str]) -> str:
     roles = "; ".join(f"{name} {role.value}" for name, role in zip(names, candidate.roles, strict=True))
-    figures = f"{_bytes(candidate.forecast.peak):>8} {candidate.forecast.seconds * 1e3:9.4g} ms"
+    figures = f"{bytes_text(candidate.forecast.peak):>8} {time_text(candidate.forecast.seconds):>9}"
     return f"{figures}  {roles}{_savings(candidate)}"
 
 
@@ -152,14 +148,14 @@ def explain_training(
     width = max(len(key) for key, _ in layouts)
     print("\n".join(f"  {key:{width}}  {text}" for key, text in layouts))
     print(
-        f"\npeak memory per rank: {_bytes(found.peak)}, of which {_bytes(found.weights)} are weights, "
-        f"{_bytes(found.moments)} AdamW's state, and {_bytes(found.working)} gradients and activations"
+        f"\npeak memory per rank: {bytes_text(found.peak)}, of which {bytes_text(found.weights)} are weights, "
+        f"{bytes_text(found.moments)} AdamW's state, and {bytes_text(found.working)} gradients and activations"
     )
     if found.peak > limit:
-        print(f"  That does not fit into {_bytes(limit)}. Use a smaller batch or more ranks.")
+        print(f"  That does not fit into {bytes_text(limit)}. Use a smaller batch or more ranks.")
     print(
-        f"estimated time of a step on {device}: {found.seconds * 1e3:.4g} ms, "
-        f"of which {found.communicating * 1e3:.4g} ms wait for collectives"
+        f"estimated time of a step on {device}: {time_text(found.seconds)}, "
+        f"of which {time_text(found.communicating)} wait for collectives"
     )
     if others:
         print("\nother roles:", *(f"  {_summary(x, names)}" for x in others), sep="\n")

@@ -38,6 +38,8 @@ def launch(ranks: int, python_arguments: Sequence[str], aborts_on_exit: bool = T
         "OMPI_MCA_hwloc_base_binding_policy": "none",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
         "PRTE_MCA_hwloc_default_binding_policy": "none",
+        # A rank's own stderr is a pipe to mpirun.
+        "MESHFUSER_PROGRESS": str(int(sys.stderr.isatty())),
     }
     # mpi4py's runner ends the whole job when one rank raises or exits with an error.
     runner = ["-m", "mpi4py"] if aborts_on_exit else []

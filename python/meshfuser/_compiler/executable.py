@@ -1,6 +1,5 @@
 """A definition, and the plans and programs that have been made of it so far."""
 
-import logging
 import threading
 import time
 from collections.abc import Collection, Hashable, Sequence
@@ -12,8 +11,9 @@ import torch
 from torch import Tensor
 
 from meshfuser._base.collector import without_garbage_collection
+from meshfuser._base.progress import progress
 from meshfuser._comm import failures, world
-from meshfuser._compiler import dtensors, storage
+from meshfuser._compiler import dtensors, reasons, storage
 from meshfuser._compiler.cache import Recent, Variants
 from meshfuser._compiler.explicit import current_rules
 from meshfuser._compiler.inputs import CallOptions, check_inputs, check_kinds
@@ -28,7 +28,6 @@ from meshfuser._ir.subgraphs import resized
 MAX_PROGRAMS = 256
 PLAIN = CallOptions()
 
-_logger = logging.getLogger("meshfuser")
 _sign = Signer(Tensor).sign
 
 
@@ -67,6 +66,7 @@ class Executable:
         self.definition = definition
         self.latest: Runnable | None = None
         self._compiling = threading.RLock()
+        self._reasons = reasons.Reasons()
         self._start_afresh(-1)
 
     def _start_afresh(self, version: int) -> None:
@@ -135,8 +135,17 @@ class Executable:
             try:
                 return self._planned(checked, options, sizes, changed)
             except Exception:  # if the call is wrong, planning it with plain numbers says why
-                _logger.debug("a plan with symbolic sizes failed", exc_info=True)
+                reasons.logger.debug("a plan with symbolic sizes failed", exc_info=True)
         return self._planned(checked, options, sizes, None)
+
+    def _log_planning(self, inputs: list[Any], options: CallOptions) -> None:
+        if reasons.are_logged():
+            pairs = zip(self.definition.fusion.inputs, inputs, strict=False)
+            facts = {val.name: reasons.described(x) for val, x in pairs if not val.is_scalar}
+            facts |= {f"input {at}": reasons.described(inputs[at]) for at in self._shaping}
+            facts["global_shapes"] = reasons.described(options.global_shapes)
+            facts["the definition"] = f"at version {self.definition.version}"
+            self._reasons.log(f"planning fusion {self.definition.id}", facts)
 
     def compile(self, inputs: list[Any], options: CallOptions) -> Runnable:
         """Makes a program for plain tensors and numbers, from an earlier plan if their sizes meet its conditions."""
@@ -146,8 +155,11 @@ class Executable:
             form, sizes = form_and_sizes(self._signature(inputs), options)
             if (found := next(self._plans.fitting(form, sizes), None)) is None:
                 checked = self._checked(inputs, options)
-                plan = self._new_plan(checked, options, form, sizes)
-                loaded = LoadedPlan(plan, checked.device, checked.ranks, self.definition.id, self._written)
+                self._log_planning(inputs, options)
+                with progress("planning"):
+                    plan = self._new_plan(checked, options, form, sizes)
+                with progress(f"compiling {len(plan.listing.functions)} kernels"):
+                    loaded = LoadedPlan(plan, checked.device, checked.ranks, self.definition.id, self._written)
                 self._plans.add(form, sizes, plan.symbols, (loaded, checked))
                 values = plan.symbols.evaluate(sizes)
                 assert values is not None

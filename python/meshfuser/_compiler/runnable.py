@@ -154,10 +154,13 @@ class Runnable:
         if _torch.is_any_autocast_enabled() and torch.is_autocast_enabled(self._device.type):
             with torch.autocast(self._device.type, enabled=False):  # it would change the dtypes of library calls
                 return self._run(start_check, inputs, compile_seconds)
-        if self._replayer and not profile.state.depth:
+        if profile.state.depth or _torch.is_profiling():
+            start_check(inputs)
+            listing, number = self._loaded.plan.listing, self._loaded.fusion_id
+            if not profile.state.depth:
+                return profile.in_ranges(self._program, listing, self._values, inputs)
+            return profile.profiled(self._program, listing, self._values, self._device, inputs, number, compile_seconds)
+        if self._replayer:
             return self._replayer.run(start_check, inputs)
         start_check(inputs)
-        if profile.state.depth:
-            listing, number = self._loaded.plan.listing, self._loaded.fusion_id
-            return profile.profiled(self._program, listing, self._values, self._device, inputs, number, compile_seconds)
         return self._program.run(inputs)

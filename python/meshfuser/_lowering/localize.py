@@ -262,6 +262,7 @@ def localize(
             continue
         expr, phase = step
         op, operands, results = expr.call.op, here(expr.inputs), here(expr.outputs)
+        graph.origin = expr.call.origin
         if isinstance(op, PlannedCall):
             if (key := (op, routes.within(expr))) not in calls:
                 calls[key] = _local_call(op, rank, confirms, key[1])
@@ -276,17 +277,12 @@ def localize(
         elif isinstance(op, Join):
             op, operands = _local_join(expr, operands, results[0], rank)
         elif isinstance(op, Joint):
-            op, operands = (
-                local_joint(expr, [val.shape for val in results], rank),
-                _stretched(graph, expr, operands, results),
-            )
+            op = local_joint(expr, [val.shape for val in results], rank)
+            operands = _stretched(graph, expr, operands, results)
         elif routes.takes(expr):
             local: Any = op.localized(expr, [val.shape for val in results], rank)
-            op = (
-                Route((), local)
-                if isinstance(op, GroupedProduct)
-                else Defer((), local, routes.gradients[expr.outputs[0]])
-            )
+            is_product = isinstance(op, GroupedProduct)
+            op = Route((), local) if is_product else Defer((), local, routes.gradients[expr.outputs[0]])
         elif expr.outputs[0] in routes:  # a copy or a view
             twins[expr.outputs[0]] = operands[0]
             continue
@@ -308,9 +304,9 @@ def localize(
             op, results = replace(op, phase=phase), [requests[expr]]
         elif phase is Phase.FINISH:
             op, operands = replace(op, phase=phase), [requests[expr]]
-        graph.fusion.add_expr(Application(op, expr.call.factors), operands, results, has_effect=has_effect(op))
+        graph.fusion.add_expr(replace(expr.call, op=op), operands, results, has_effect=has_effect(op))
         if narrow and phase is not Phase.START:
-            graph.fusion.add_expr(Application(Cast(narrow.dtype), expr.call.factors), results, [narrow])
+            graph.fusion.add_expr(replace(expr.call, op=Cast(narrow.dtype)), results, [narrow])
     delivered = {remote.position for remote in remotes.delivered}
     for position, (val, alias) in enumerate(zip(sharded.outputs, sharded.aliases, strict=True)):
         if val in in_place:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshfuser._base.progress import progress
 from meshfuser._models import hugging_face
 from meshfuser._models.checkpoints.deferred import copy_region
 from meshfuser._models.checkpoints.rounding import fill_packed
@@ -76,13 +77,15 @@ def packing_weights(model: nn.Module, bits: int | None) -> Iterator[dict[Tensor,
 def fill_from_floats(model: nn.Module, floats: dict[Tensor, Tensor], mesh: Any) -> None:
     """Quantizes the first rank's values. It empties `floats`, so that each is freed when it has been read."""
     failures = []
-    for name, packed, packing in packed_parameters(model):
-        if (weight := floats.pop(packed, None)) is not None:
-            is_alike = weight.is_cpu and alike_on_all_ranks([weight], mesh)[0]
-            whole = weight.detach() if is_alike else from_first_rank(weight.detach(), mesh)
-            try:
-                fill_packed(name, packed, packing, partial(copy_region, whole))
-            except RuntimeError as error:  # of this rank's part, so the others go on to the next comparison
-                failures.append(error)
+    with progress("quantizing weights", len(floats)) as count:
+        for name, packed, packing in packed_parameters(model):
+            if (weight := floats.pop(packed, None)) is not None:
+                is_alike = weight.is_cpu and alike_on_all_ranks([weight], mesh)[0]
+                whole = weight.detach() if is_alike else from_first_rank(weight.detach(), mesh)
+                try:
+                    fill_packed(name, packed, packing, partial(copy_region, whole))
+                except RuntimeError as error:  # of this rank's part, so the others go on to the next comparison
+                    failures.append(error)
+                count.done += 1
     if failures:
         raise failures[0]

@@ -1,7 +1,7 @@
 """The public description of what a call does."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
@@ -13,7 +13,10 @@ from meshfuser._ir.call import PlannedCall
 from meshfuser._lowering.fetching import Errand, Fetch, Prefetch, Remotes, StoreOp, with_errands
 from meshfuser._lowering.routing import Routes
 from meshfuser._lowering.steps import Alias, Invocation, Library, Step
+from meshfuser._reports.names import folded_text
 from meshfuser._reports.page import page
+from meshfuser._runtime.buffers import memory_by_step
+from meshfuser._runtime.linearize import linearize
 from meshfuser._sharding.joint import Joint, Message, messages, travelling_rows
 from meshfuser._sharding.overlap import Phase, overlapped, sends
 from meshfuser._sharding.propagate import cuts
@@ -97,23 +100,36 @@ class Plan:
             return f"{results or 'nothing'} = {step.expr.call.describe(step.reads)}"
         return f"{results} = {self._lowered.generated[step].kind} kernel({operands})"
 
+    def _programs(self) -> dict[str, Sequence[Step]]:
+        """Gives this rank's steps, and then those of each body that they call, by title."""
+        host = self._lowered.host
+        programs: dict[str, Sequence[Step]] = {f"steps of rank {self._lowered.rank}": host.steps}
+        bodies = {x.program: x.expr.call.op.title for x in host.steps if isinstance(x, Invocation)}
+        for number, (body, title) in enumerate(bodies.items(), 1):
+            name = f"steps within {title}"
+            programs[f"{name} ({number})" if name in programs else name] = body.steps
+        return programs
+
+    def _kind(self, step: Step) -> str:
+        if isinstance(step, Invocation):
+            return "call"
+        op = step.expr.call.op if isinstance(step, Library) else None
+        if isinstance(op, StoreOp) or getattr(op, "communicates", False):
+            return "collective"
+        return "kernel" if step in self._lowered.generated else "library"
+
     def write_html(self, path: str | os.PathLike[str], *, title: str = "A meshfuser plan", summary: str = "") -> None:
-        """One self-contained page that draws which rank holds which part, and this rank's steps."""
-
-        def kind(step: Step) -> str:
-            op = step.expr.call.op if isinstance(step, Library) else None
-            sends = isinstance(op, StoreOp) or getattr(op, "communicates", False)
-            return "collective" if sends else "kernel" if step in self._lowered.generated else "library"
-
-        steps = [
-            (kind(step), self._describe(step))
-            for step in self._lowered.host.written_out()
-            if not isinstance(step, Alias)
-        ]
-        Path(path).write_text(page(title, summary, self._lowered.sharded.inputs, steps), encoding="utf-8")
+        """Writes one self-contained page, which draws each rank's parts, and this rank's memory and steps."""
+        lowered = self._lowered
+        programs = {
+            name: [(self._kind(step), self._describe(step)) for step in steps if not isinstance(step, Alias)]
+            for name, steps in self._programs().items()
+        }
+        memory = memory_by_step(linearize(lowered.host, lowered.generated))
+        Path(path).write_text(page(title, summary, lowered.sharded.inputs, memory, programs), encoding="utf-8")
 
     def __str__(self) -> str:
-        sharded, host = self._lowered.sharded, self._lowered.host
+        sharded = self._lowered.sharded
         exprs = sharded.live_exprs()
         vals = sharded.inputs + [val for expr in exprs for val in expr.outputs]
         meshes = dict.fromkeys(str(val.layout.mesh) for val in vals if val.layout.mesh)
@@ -121,12 +137,8 @@ class Plan:
         for op in dict.fromkeys(expr.call.op for expr in exprs if isinstance(expr.call.op, PlannedCall)):
             sections.append((f"shardings within {op.title}", str(op.body).splitlines()))
         sections.append(("collectives", list(map(str, self.collectives))))
-        sections.append((f"steps of rank {self._lowered.rank}", list(map(self._describe, host.steps))))
-        for program, title in {
-            x.program: x.expr.call.op.title for x in host.steps if isinstance(x, Invocation)
-        }.items():
-            sections.append((f"steps within {title}", list(map(self._describe, program.steps))))
-        return "\n".join("\n  ".join([f"{title}:", *(lines or ["none"])]) for title, lines in sections)
+        sections += [(title, list(map(self._describe, steps))) for title, steps in self._programs().items()]
+        return "\n".join("\n  ".join([f"{title}:", *(folded_text(lines) or ["none"])]) for title, lines in sections)
 
 
 def _collectives(

@@ -13,6 +13,7 @@ from meshfuser._runtime.instructions import (
     MakeView,
     RunKernel,
     RunOp,
+    Segment,
     Sum,
 )
 
@@ -105,9 +106,25 @@ class Ledger:
             elif isinstance(action, MakeView) and (base := blocks.get(operands[0])):
                 blocks[results[0]] = base
                 base.users += 1
-            self.peak = max(self.peak, self._held + self._outside(action))
+            outside = self._outside(action)
+            self.peak = max(self.peak, self._held + outside)
             self.release([blocks.pop(slot, None) for slot in frees])
         return [blocks.pop(slot, None) for slot in listing.outputs]
+
+
+def memory_by_step(listing: Listing) -> list[tuple[Segment, int]]:
+    """Gives each step of a listing with plain sizes, and the most that is held during it, besides the inputs."""
+    steps: list[tuple[Segment, int]] = []
+
+    def note(action: Action) -> int:
+        if isinstance(action, Segment):
+            steps.append((action, ledger.peak))
+            ledger.peak = 0
+        return 0
+
+    ledger = Ledger(note)
+    ledger.run(listing)
+    return steps
 
 
 def peak_bytes(listing: Listing) -> int:

@@ -107,6 +107,25 @@ class Segment:
     scheduler: str
     input_bytes: int
     output_bytes: int
+    origin: str = ""  # the user's op and line
+
+    @property
+    def is_collective(self) -> bool:
+        return self.scheduler == "communication"
+
+    @property
+    def is_generated(self) -> bool:
+        return self.scheduler not in ("communication", "expr_eval")
+
+    @property
+    def bytes(self) -> int:
+        """Counts the larger buffer of a collective, or all that another step reads and writes."""
+        sizes = self.input_bytes, self.output_bytes
+        return max(sizes) if self.is_collective else sum(sizes)
+
+    @property
+    def title(self) -> str:
+        return f"{self.scheduler} kernel" if self.is_generated else self.name
 
 
 @dataclass(frozen=True)

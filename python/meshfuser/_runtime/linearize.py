@@ -10,6 +10,8 @@ from meshfuser._base.symbols import always_equal
 from meshfuser._codegen.kernel import Function, Generated, Kernels, Launch
 from meshfuser._core import Expr, Val
 from meshfuser._loops.builder import ON_HOST
+from meshfuser._lowering.fetching import StoreOp
+from meshfuser._lowering.joint import LocalJoint
 from meshfuser._lowering.localize import Exchange, has_effect
 from meshfuser._lowering.steps import Alias, CallWrapper, HostProgram, Invocation, Library, Step
 from meshfuser._ops.random import Seed
@@ -32,7 +34,15 @@ def _label(step: Step, kernel: Generated | None) -> tuple[str, str] | None:
     op = step.expr.call.op
     if isinstance(op, Exchange) and op.communicates:
         return None if op.phase is Phase.START else (op.kind, "communication")
+    if isinstance(op, LocalJoint | StoreOp):
+        return op.name, "communication"
     return None if isinstance(op, Seed) or all(val.is_scalar for val in step.writes[:1]) else (op.name, "expr_eval")
+
+
+def _origin(step: Step) -> str:
+    """Gives the user's line for a step. For a kernel, that is the line of the last value which it stores."""
+    exprs = [step.expr] if isinstance(step, Library) else [val.definition for val in reversed(step.writes)]
+    return next((expr.call.origin for expr in exprs if expr and expr.call.origin), "")
 
 
 class _Tables:
@@ -134,7 +144,7 @@ class _Writer:
         else:
             self._emit(ins.Allocate(self._type(step.writes[0])), [], step.writes)
         if label := _label(step, kernel):
-            self._emit(ins.Segment(*label, _bytes(step.reads), _bytes(step.writes)), [], [])
+            self._emit(ins.Segment(*label, _bytes(step.reads), _bytes(step.writes), _origin(step)), [], [])
 
     def _add_kernel(self, step: Step, kernel: Generated, applies: int = 1) -> None:
         written = [*step.writes, *kernel.workspaces]

@@ -1,14 +1,15 @@
-"""Times each step of an execution, in the form of nvFuser's profiler."""
+"""Shows each step of an execution to nvFuser's profiler and to torch's."""
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from meshfuser._base import _torch
 from meshfuser._base.symbols import Template
 from meshfuser._core import Program, Values
 from meshfuser._runtime.instructions import Listing, Segment
@@ -63,6 +64,38 @@ def profiling() -> Iterator[None]:
         state.depth -= 1
 
 
+def _range_name(step: Segment) -> str:
+    symbol = f" {step.name}" if step.is_generated else ""  # as a GPU's own trace names it
+    origin = f", {step.origin}" if step.origin else ""
+    return f"meshfuser::{step.title}{symbol} ({step.bytes:,} bytes{origin})"
+
+
+def in_ranges(
+    program: Program,
+    listing: Listing,
+    values: Values,
+    inputs: list[Any],
+    observe: Callable[[int], None] = lambda number: None,
+) -> list[torch.Tensor]:
+    """Runs a program with a range of torch's profiler around each step. Under `emit_nvtx`, those are NVTX ranges."""
+    names = {n: _range_name(Template(x).at(values)) for n, x in enumerate(listing.actions) if isinstance(x, Segment)}
+    coming = (names[x.action] for x in listing.instructions if x.action in names)
+    with ExitStack() as current:
+
+        def begin_next() -> None:
+            current.close()
+            if name := next(coming, None):
+                current.enter_context(torch.profiler.record_function(name))
+
+        def after(number: int) -> None:
+            observe(number)
+            if number in names:
+                begin_next()
+
+        begin_next()
+        return program.run(inputs, after)
+
+
 def profiled(
     program: Program,
     listing: Listing,
@@ -86,7 +119,9 @@ def profiled(
             ends.append((action, now()))
 
     start = previous = now()
-    results = program.run(inputs, observe)
+    results = (
+        in_ranges(program, listing, values, inputs, observe) if _torch.is_profiling() else program.run(inputs, observe)
+    )
     finish, kernels = now(), list[KernelProfile]()
     for segment, end in ends or [(listing.whole, finish)]:
         x = Template(segment).at(values)

@@ -53,6 +53,7 @@ def _modes() -> list[Getter]:
         partial(vars(profile.state).get, "depth", 0),
         _torch.explicit_context_getter(),
         _torch.is_any_autocast_enabled,
+        _torch.is_profiling,
     ]
 
 

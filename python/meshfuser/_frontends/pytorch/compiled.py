@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import logging
 import operator
 import sys
 import threading
@@ -18,9 +17,10 @@ from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, Placement
 
 from meshfuser._base import _torch
+from meshfuser._base.progress import progress
 from meshfuser._comm import failures
 from meshfuser._comm.consistency import PlannedApart
-from meshfuser._compiler import dtensors
+from meshfuser._compiler import dtensors, reasons
 from meshfuser._compiler.cache import Recent, Variants
 from meshfuser._compiler.explicit import Rules, current_rules
 from meshfuser._core import Symbols, checks_started
@@ -45,9 +45,6 @@ MAX_STATES = 8  # of what a function reads besides its arguments, such as a modu
 TRACES_BEFORE_WARNING = 3  # in a row, each because the call before had changed what it reads
 
 
-_logger = logging.getLogger("meshfuser")
-
-
 def _names(function: Any, watched: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, str]:
     """Gives, by id, the names of the tensors that are arguments or belong to the module."""
     named: dict[str, Any] = {}
@@ -57,6 +54,14 @@ def _names(function: Any, watched: Sequence[Any], args: Sequence[Any], kwargs: d
     with suppress(TypeError, ValueError):  # the call will say what is wrong
         named |= inspect.signature(getattr(function, "forward", function)).bind(*args, **kwargs).arguments
     return {id(x): name for name, x in (named | kwargs).items() if isinstance(x, Tensor)}
+
+
+def _call_facts(names: dict[int, str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, str]:
+    """Describes a call for the log."""
+    named = {names.get(id(x), f"argument {position}"): x for position, x in enumerate(args)} | kwargs
+    titles = "grad mode", "the default dtype", "autocast", "the choice of attention kernels"
+    facts = {name: reasons.described(x) for name, x in named.items()}
+    return facts | {title: str(setting) for title, setting in zip(titles, settings(), strict=True)}
 
 
 def _may_include_other_threads(trace: Trace, earlier: Trace | None) -> bool:
@@ -85,7 +90,13 @@ class Compiled:
         self._fixed_forms: set[Hashable] = set()  # those that could not be traced with symbols
         self._flat_forms: set[Hashable] = set()  # and those that could not be traced with calls
         self._is_starting_again = False
+        self._reasons = reasons.Reasons()
         self._forget()
+
+    @property
+    def _title(self) -> str:
+        owner = next((x for x in self._watched or () if isinstance(x, torch.nn.Module)), self._function)
+        return getattr(owner, "__qualname__", type(owner).__name__)
 
     def _forget(self) -> None:
         self._traces = Variants[CompiledTrace]()
@@ -129,11 +140,15 @@ class Compiled:
             if calls:
                 self._warn_if_always_outdated(calls[0].trace)
             names = _names(self._function, self._watched or (), args, kwargs)
+            if reasons.are_logged():
+                changed = calls[0].trace.guards.first_broken() if calls else None
+                facts = _call_facts(names, args, kwargs) | {"explicit mode": str(rules is not None)}
+                self._reasons.log(f"tracing {self._title}", facts, changed and f"`{changed}` has changed")
             try:
-                with ONE_AT_A_TIME:
+                with ONE_AT_A_TIME, progress(f"tracing {self._title}"):
                     trace = self._trace(form, sizes, structure, tensors, names, rules is None)
             except CallsDoNotSuit:
-                _logger.debug("a trace starts again, with each layer by itself", exc_info=True)
+                reasons.logger.debug("a trace starts again, with each layer by itself", exc_info=True)
                 self._flat_forms.add(form)
                 return self.prepare(args, kwargs, kept)
             except IdentityMatters as matter:
@@ -196,7 +211,7 @@ class Compiled:
         except IdentityMatters:
             raise
         except Exception:  # parts of torch take only plain sizes. If the call itself is wrong, it will raise again
-            _logger.debug("a trace with symbolic sizes failed", exc_info=True)
+            reasons.logger.debug("a trace with symbolic sizes failed", exc_info=True)
         fixed = trace()
         self._fixed_forms.add(form)
         return fixed

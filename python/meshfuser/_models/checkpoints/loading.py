@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshfuser._base.progress import progress
 from meshfuser._compiler import dtensors
 from meshfuser._models import hugging_face
 from meshfuser._models.checkpoints import fp8, nested, sources
@@ -293,13 +294,14 @@ class Checkpoint:
         owned = {id(x) for x in [*model.parameters(), *model.buffers()]}
         indirect = dict(self._extra_state)
         packings = {name: packing for name, _, packing in packed_parameters(model)}
-        for name, value in self._values.items():
-            if name in packings:
-                fill_packed(name, state[name], packings[name], value.copy)
-                continue
-            if id(state[name]) not in owned:  # a hook has made it for the state dict, and another must take it back
-                state[name] = indirect[name] = torch.empty_like(state[name])
-            value.read_into(state[name])
+        with progress("loading weights", len(self._values)) as count:
+            for count.done, (name, value) in enumerate(self._values.items()):
+                if name in packings:
+                    fill_packed(name, state[name], packings[name], value.copy)
+                    continue
+                if id(state[name]) not in owned:  # a hook has made it for the state dict; another must take it back
+                    state[name] = indirect[name] = torch.empty_like(state[name])
+                value.read_into(state[name])
         if indirect:
             model.load_state_dict(indirect, strict=False)
         if self._generation_config is not None:
