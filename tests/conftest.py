@@ -1,3 +1,4 @@
+import io
 import math
 import os
 import platform
@@ -8,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from meshfuser import Communicator
+from meshfuser._base.progress import launched_rank
 from meshfuser._codegen import cpu, cxx, nvrtc
 from meshfuser._codegen.cpu import Cpu
 from meshfuser._compiler import pipeline, storage
@@ -27,6 +29,7 @@ if "MESHFUSER_CACHE_DIR" not in os.environ:
     CACHE = tempfile.TemporaryDirectory()
     os.environ["MESHFUSER_CACHE_DIR"] = CACHE.name
 
+OWN_REPORT = io.StringIO()
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
@@ -41,6 +44,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow or --full, or on a GPU")
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
     config.addinivalue_line("markers", "nvrtc: needs NVRTC, but no GPU")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_sessionstart(session):
+    """Only the first rank reports as it goes. Another keeps its report, to show it if it has failures."""
+    if launched_rank():
+        session.config.get_terminal_writer()._file = OWN_REPORT
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_sessionfinish(exitstatus):
+    yield
+    if exitstatus and launched_rank():
+        print(f"\nThe report of rank {launched_rank()}:\n{OWN_REPORT.getvalue()}", flush=True)
 
 
 def pytest_runtest_setup(item):

@@ -25,7 +25,7 @@ def names_in_first_column(text):
     return sorted(name for cell in cells for name in re.findall(r"`(\w+)`", cell))
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [x for x in PAGES if examples(x) and x.stem != "tutorial"], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     """Each has a process of its own, forked from one that has imported torch."""
     processes = multiprocessing.get_context("forkserver")
@@ -41,7 +41,7 @@ def test_examples_run(page, tmp_path):
 
 
 @needs_mpirun
-@pytest.mark.parametrize("position", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("position", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_the_readmes_examples_on_three_ranks(tmp_path, position):
     path = script(tmp_path, examples(PAGES[0])[position])
     assert run(*MESHFUSER, "run", "-n", 3, path).stdout.count("all_reduce of") == 3
@@ -52,6 +52,15 @@ def test_the_debugging_page_shows_the_real_message(tmp_path):
     page = ROOT / "docs/debugging.md"
     shown = re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL)[0]
     assert run(*MESHFUSER, "run", "-n", 3, script(tmp_path, examples(page)[0])).stdout.count(shown) == 3
+
+
+@needs_mpirun
+def test_the_tutorial_prints_what_it_shows(tmp_path):
+    page = ROOT / "docs/tutorial.md"
+    shown = re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL)
+    assert run(*MESHFUSER, "run", "-n", 2, script(tmp_path, "".join(examples(page)))).stdout == "".join(shown)
+    explained = re.findall(r"^\| `(\w+: .*?|all_reduce .*?)` \|", page.read_text(), re.MULTILINE)
+    assert len(explained) == 8 and all(line in shown[0] for line in explained)
 
 
 def test_the_architecture_page_shows_the_real_forms():
