@@ -25,12 +25,12 @@ OURS, PEERS = ("compile", "definition"), ("eager", "Inductor")
 class Figures:
     seconds: float
     speedups: dict[str, float]  # by frontend, over the faster peer
-    of_bandwidth: float
+    of_copy: float
     first_calls: dict[str, float]
 
     def cells(self) -> list[str]:
         speedups = [f"{x:.2f}x" if x >= 1 else f"**{x:.2f}x**" for x in self.speedups.values()]
-        return [f"{self.seconds * 1e3:.1f} ms", *speedups, f"{self.of_bandwidth:.0%}"]
+        return [f"{self.seconds * 1e3:.1f} ms", *speedups, f"{self.of_copy:.0%}"]
 
 
 def ours(workload: Workload, inputs, gradient) -> dict:
@@ -105,7 +105,7 @@ def main() -> None:
     chosen = {name: x for name, x in workloads(*options.shape).items() if name in options.names or not options.names}
 
     print(f"{torch.get_num_threads()} threads, torch {torch.__version__}, shape {list(options.shape)}")
-    titles = [[str(dtype).removeprefix("torch."), *OURS, "of bandwidth"] for dtype in DTYPES]
+    titles = [[str(dtype).removeprefix("torch."), *OURS, "of a copy"] for dtype in DTYPES]
     row("Fusion", *(title for some in titles for title in some))
     row(*["---"] * (1 + sum(map(len, titles))))
     table = []
@@ -117,7 +117,7 @@ def main() -> None:
         cells = []
         for column in zip(*table, strict=True):
             speedups = (summary([x.speedups[name] for x in column]) for name in OURS)
-            cells += ["", *(f"{x:.2f}x" for x in speedups), f"{summary([x.of_bandwidth for x in column]):.0%}"]
+            cells += ["", *(f"{x:.2f}x" for x in speedups), f"{summary([x.of_copy for x in column]):.0%}"]
         row(f"**{title}**", *cells)
     firsts = [x.first_calls for some in table for x in some]
     print(

@@ -32,11 +32,11 @@ def backend(store: dist.Store, position: int, size: int) -> Any:
 class Nccl(Distributed):
     """Runs collectives on a side stream, so that what is launched before the wait overlaps with them.
 
-    Two communicators whose kernels may start in either order can deadlock. So a collective is queued behind the one
+    Two communicators whose kernels may start in either order can deadlock. So a collective is queued behind those
     that another communicator has in flight, which does not hold up the host.
     """
 
-    _in_flight: ClassVar[dict["Nccl", Any]] = {}  # the latest work that nobody has waited for
+    _in_flight: ClassVar[dict[Any, "Nccl"]] = {}  # each work that nobody has waited for
 
     def __init__(self, store: dist.Store, position: int, size: int) -> None:
         super().__init__(backend(store, position, size), store)
@@ -44,14 +44,15 @@ class Nccl(Distributed):
 
     def _start(self, method: str, *arguments: Any) -> Wait:
         in_flight = self._in_flight
-        for other in in_flight.keys() - {self}:
-            in_flight.pop(other).wait()
-        work = in_flight[self] = getattr(self._backend, method)(*arguments)
+        for other in [work for work, owner in in_flight.items() if owner is not self]:
+            del in_flight[other]
+            other.wait()
+        work = getattr(self._backend, method)(*arguments)
+        in_flight[work] = self
 
         def wait() -> None:
             work.wait()
-            if in_flight.get(self) is work:
-                del in_flight[self]
+            in_flight.pop(work, None)
 
         return wait
 

@@ -143,6 +143,11 @@ class _Search:
             is_part |= not self.outputs.isdisjoint(group.cuts) and any(
                 own < members[x] and weights[x][0] <= 1.05 * price and len(x.reduced) == 1 for x in others
             )
+            # One that loses time must not block a far larger and cheaper one, as an adapter's rank would its layer.
+            is_part |= price >= 1 and any(
+                weights[x][0] < price and weights[x][1] >= 10 * saved and not own.isdisjoint(members[x])
+                for x in members
+            )
             if not is_part and self.stored.isdisjoint(group.gathered):
                 ranked[bool(group.gathered), float(f"{price:.6g}")].append(group)
         return sorted(ranked.items())
