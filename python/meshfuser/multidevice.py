@@ -1,4 +1,4 @@
-"""Meshes, ranks and shards, where nvFuser's direct API keeps them."""
+"""Exports meshes, ranks and shards under the names of nvFuser's direct API."""
 
 from meshfuser._frontends.nvfuser.executors import MultiDeviceExecutor, MultiDeviceExecutorParams
 from meshfuser._frontends.nvfuser.mesh import Communicator, DeviceMesh, Sharding

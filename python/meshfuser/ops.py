@@ -1,4 +1,4 @@
-"""The ops of a definition: `fd.ops`. docs/ops.md lists them."""
+"""Exports the ops of a definition, as `fd.ops`. docs/ops.md lists them."""
 
 from meshfuser._frontends.nvfuser.ops import OPS as _OPS
 

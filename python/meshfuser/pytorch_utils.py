@@ -1,4 +1,4 @@
-"""nvFuser's helpers for PyTorch."""
+"""Implements nvFuser's helpers for PyTorch."""
 
 import functools
 import gc
@@ -19,7 +19,7 @@ __all__ = [  # noqa: F822 (DEVICE_PROPERTIES comes from __getattr__)
 
 
 def torch_dtype_to_nvfuser_dtype(dtype: torch.dtype | type) -> DataType:
-    """Also takes the types bool, int, float and complex."""
+    """Gives the DataType for a torch dtype, or for one of the types bool, int, float and complex."""
     known: dict[Any, DataType] = {**DATA_TYPE, **PYTHON_DTYPE}
     if dtype not in known:
         raise RuntimeError(f"no DataType stands for {dtype}")
@@ -31,7 +31,7 @@ def python_scalar_to_nvfuser_dtype(value: Number) -> DataType:
 
 
 def retry_on_oom_or_skip_test(test: Callable[..., Any]) -> Callable[..., Any]:
-    """After running out of memory, frees the caches and tries once more, then skips the test."""
+    """Decorates a test so that, if it runs out of memory, it is tried once more with empty caches and then skipped."""
 
     @functools.wraps(test)
     def retrying(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""meshfuser as an executor of Lightning Thunder. It needs the `thunder` extra."""
+"""Makes meshfuser an executor of Lightning Thunder. It needs the `thunder` extra."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,5 +13,5 @@ _internals.thunder.extend.register_executor(executor)
 
 
 def jit(function: Callable[..., Any], /, *, executors: Sequence[Any] = (), **options: Any) -> Any:
-    """`thunder.jit`, with `executor` after any others that are given."""
+    """Calls `thunder.jit`, with `executor` after any other executors that are given."""
     return _internals.thunder.jit(function, executors=[*executors, executor], **options)

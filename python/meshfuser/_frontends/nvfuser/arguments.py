@@ -12,7 +12,7 @@ T = TypeVar("T")
 MAX_ENTRIES = 1 << 16  # as many as a mesh has ranks
 
 
-def instance(value: Any, expected: type[T], what: str) -> T:
+def instance(value: object, expected: type[T], what: str) -> T:
     if not isinstance(value, expected):
         raise TypeError(f"{what} must be a {expected.__name__}, but got {type(value).__name__} {value!r}")
     return value
@@ -28,7 +28,7 @@ def integer(value: Any, what: str) -> int:
     return result
 
 
-def sequence(values: Any, what: str) -> list[Any]:
+def sequence(values: object, what: str) -> list[Any]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list, but got {type(values).__name__} {values!r}")
     if len(entries := list(itertools.islice(values, MAX_ENTRIES + 1))) > MAX_ENTRIES:
@@ -36,11 +36,11 @@ def sequence(values: Any, what: str) -> list[Any]:
     return entries
 
 
-def integers(values: Any, what: str) -> list[int]:
+def integers(values: object, what: str) -> list[int]:
     return [integer(value, f"each entry of {what}") for value in sequence(values, what)]
 
 
-def axis(value: Any, ndim: int, of: object) -> int:
+def axis(value: object, ndim: int, of: object) -> int:
     """Counts a negative axis from the end."""
     dim = integer(value, "an axis")
     if not -ndim <= dim < ndim:
@@ -63,7 +63,7 @@ def order_of(stride_order: Sequence[int], ndim: int, of: object) -> list[int]:
     return sorted(range(ndim), key=lambda dim: -places[dim])
 
 
-def data_type(value: Any) -> DataType:
+def data_type(value: object) -> DataType:
     dtype = instance(value, DataType, "a dtype")
     if dtype is DataType.Index:
         dtype = DataType.Int

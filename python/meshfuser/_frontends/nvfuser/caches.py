@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 from meshfuser._frontends.nvfuser.executors import Fusion, FusionExecutorCache
@@ -15,8 +15,8 @@ class LRUCache:
         if max_fusions < 1:
             raise RuntimeError(f"max_fusions must be at least 1, but is {max_fusions}")
         self._limit = max_fusions
-        self._entries: dict[Any, FusionExecutorCache] = {}
-        self._hits: Counter[Any] = Counter()
+        self._entries: dict[Hashable, FusionExecutorCache] = {}
+        self._hits: Counter[Hashable] = Counter()
         self._lookups = self._all_hits = 0
 
     def cache_compile(self, fusion: Fusion) -> FusionExecutorCache:

@@ -1,4 +1,4 @@
-"""The direct API's views of a definition and of what runs it."""
+"""Implements the direct API's `Fusion` and its executors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from meshfuser._ir.definition import Definition
 
 
 class Fusion:
-    """The graph of a FusionDefinition."""
+    """Refers to the graph of a FusionDefinition."""
 
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
@@ -33,7 +33,7 @@ class Fusion:
         return repr(self._definition.fusion)
 
     def _identity(self) -> tuple[Any, ...]:
-        """The math and the annotations."""
+        """Gives a key that is equal for fusions with the same math and annotations."""
         tensors = [val._val for val in self.vals() if val.is_tensor()]
         return function_source(self._definition), *((val.layout.mesh, val.domain.fingerprint()) for val in tensors)
 
@@ -45,7 +45,7 @@ class Fusion:
 
 
 def translate_fusion(fusion: Fusion) -> str:
-    """Python that defines the fusion's math again."""
+    """Gives the source of a Python function that defines the fusion's math again."""
     return function_source(fusion._definition)
 
 
@@ -71,7 +71,7 @@ class FusionExecutorCache:
         return self._executable.is_compiled(inputs)
 
     def get_output_shardings(self) -> list[Sharding]:
-        """For each output of the last execution; none if the fusion has no mesh."""
+        """Gives the sharding of each output of the last execution, or an empty list if the fusion has no mesh."""
         runnable = self._executable.latest
         if runnable is None:
             raise RuntimeError("output shardings are known only after an execution")
@@ -79,7 +79,7 @@ class FusionExecutorCache:
 
 
 class KernelExecutor:
-    """What `manual_execute` ran its fusion with."""
+    """Tells whether `manual_execute` has compiled its fusion."""
 
     _executable: Executable | None = None
 
@@ -89,7 +89,7 @@ class KernelExecutor:
 
 @dataclass
 class MultiDeviceExecutorParams:
-    """nvFuser's tuning of its executor. None of it has an effect."""
+    """Accepts the options of nvFuser's executor. None of them has an effect."""
 
     backend_type: CommunicatorBackend = CommunicatorBackend.nccl
     use_allocation_cache: bool = False

@@ -1,4 +1,4 @@
-"""FusionDefinition, for both of nvFuser's styles."""
+"""Implements FusionDefinition, for both nvFuser's class API and its direct API."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -40,7 +40,7 @@ _DEFINING = threading.RLock()
 
 
 class _State:
-    """Kept apart from the FusionDefinition's own attributes, which scripts use freely."""
+    """Keeps a FusionDefinition's state apart from its attributes, which scripts use freely."""
 
     def __init__(self) -> None:
         self.definition = Definition()
@@ -59,7 +59,7 @@ def _device(device: Device) -> torch.device | None:
     return None if device is None else torch.device(device)
 
 
-def _context(global_shapes: GlobalShapes, device: Device = None) -> CallOptions:
+def _call_options(global_shapes: GlobalShapes, device: Device = None) -> CallOptions:
     if global_shapes is None and device is None:
         return PLAIN
     if global_shapes is None:
@@ -69,7 +69,7 @@ def _context(global_shapes: GlobalShapes, device: Device = None) -> CallOptions:
 
 
 class FusionDefinition:
-    """A program in global shapes. Define it in a `with` block, or in a subclass's `definition` method."""
+    """Holds a program in global shapes. Define it in a `with` block, or in a subclass's `definition` method."""
 
     ops = ops
     sched = schedule
@@ -167,7 +167,7 @@ class FusionDefinition:
         )
 
     def define_scalar(self, value: Number | DataType | None = None, dtype: DataType | None = None) -> Scalar:
-        """A constant, or with no value an input."""
+        """Adds a constant or, if no value is given, a scalar input."""
         definition = self.__state.definition
         if isinstance(value, DataType):
             value, dtype = None, value
@@ -185,7 +185,7 @@ class FusionDefinition:
         *,
         size: int | None = None,
     ) -> Vector:
-        """That many new integer inputs, or the given integers and scalars."""
+        """Makes a vector of the given integers and scalars or, given a count, of that many new inputs."""
         count = values if size is None else size
         if isinstance(count, int):
             if not 0 <= count <= arguments.MAX_ENTRIES:
@@ -206,7 +206,7 @@ class FusionDefinition:
         *,
         stride_order: Sequence[int] | None = None,
     ) -> None:
-        """With `alias_input`, the output is written into that input instead of being returned."""
+        """Adds an output. With `alias_input`, it is written into that input instead of being returned."""
         definition, result = self.__state.definition, tensor(output, "an output")
         if not isinstance(alias_input, Val | None):
             alias_input, stride_order = None, alias_input
@@ -220,7 +220,7 @@ class FusionDefinition:
 
     @contextmanager
     def __restarting_on_error(self) -> Iterator[None]:
-        """A method that failed halfway must not leave half a definition for the next call."""
+        """Opens the definition for a block, and discards it on an error, so that the next call starts afresh."""
         try:
             with self:
                 yield
@@ -257,7 +257,7 @@ class FusionDefinition:
         return state.executable
 
     def _failing_together(self, inputs: Any) -> AbstractContextManager[None]:
-        """If a `multidevice_schedule` never got as far as naming a mesh, it is taken to mean all ranks."""
+        """Shares an error in the block with the other ranks: with all, if the schedule has not named a mesh yet."""
         state = self.__state
 
         def ranks() -> Iterable[int]:
@@ -268,7 +268,7 @@ class FusionDefinition:
         return failures.FailingTogether(ranks)
 
     def _executable_in_use(self) -> Executable:
-        """That of `fec`, which a script may have taken from a cache."""
+        """Gives the executable of `fec`, which a script may have taken from a cache."""
         if "fec" not in self.__dict__:
             assert "ke" not in self.__dict__, "execute cannot follow manual_execute on one FusionDefinition"
             self.fec = FusionExecutorCache._of(self.__ready())
@@ -288,11 +288,13 @@ class FusionDefinition:
         _enable_options: Sequence[str] = (),
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
-        """Takes and returns this rank's shards. Uneven shards of a -1 extent need `global_shapes`."""
+        """Runs the fusion on this rank's shards. Uneven shards of a -1 extent need `global_shapes`."""
         with self._failing_together(inputs):
             if not isinstance(inputs, list | tuple):
                 raise TypeError(f"execute takes a list of inputs, but got a {type(inputs).__name__}")
-            state, executable, options = self.__state, self._executable_in_use(), _context(global_shapes, device)
+            state = self.__state
+            executable = self._executable_in_use()
+            options = _call_options(global_shapes, device)
             if save_repro_inputs:
                 state.repro_call = call_lines(state.definition, inputs, global_shapes)
             if print_repro:
@@ -309,13 +311,15 @@ class FusionDefinition:
         return outputs
 
     def plan(self, inputs: Sequence[Any], target: Device = None, *, global_shapes: GlobalShapes = None) -> Plan:
-        """What `execute(inputs)` would do. It compiles and runs nothing, and sends no data."""
-        return Plan(self.__ready().plan(arguments.sequence(inputs, "inputs"), _context(global_shapes), _device(target)))
+        """Describes what `execute(inputs)` would do. It compiles and runs nothing, and sends no data."""
+        return Plan(
+            self.__ready().plan(arguments.sequence(inputs, "inputs"), _call_options(global_shapes), _device(target))
+        )
 
     def suggest_shardings(
         self, inputs: Sequence[Any], mesh: DeviceMesh, *, memory_limit: float | None = None
     ) -> list[Sharding]:
-        """For whole inputs, which may be on the meta device, the shardings that are expected to be fastest."""
+        """Gives the shardings that are expected to be fastest for unsharded inputs, which may be on the meta device."""
         definition = self.__ready().definition
         if definition.meshes():
             raise RuntimeError("suggest_shardings takes a definition with no annotations. Call it before making them")
@@ -327,7 +331,7 @@ class FusionDefinition:
         return list(map(Sharding, choose_layouts(definition, given.shapes, request, given.scalars)))
 
     def manual_execute(self, inputs: Sequence[Any], heuristic_params: object = None) -> list[torch.Tensor]:
-        """The same as `execute`, since schedules within one device have no effect."""
+        """Does the same as `execute`, since schedules within one device have no effect."""
         assert "fec" not in self.__dict__, "manual_execute cannot follow execute on one FusionDefinition"
         self.ke = KernelExecutor()
         with self._failing_together(inputs):
@@ -339,10 +343,12 @@ class FusionDefinition:
     ) -> list[torch.Tensor]:
         with self._failing_together(inputs):
             executable = self.__ready()
-        definition, op_by_op = executable.definition, replace(_context(None, device), fuses=False)
+        definition = executable.definition
+        op_by_op = replace(_call_options(None, device), fuses=False)
         written = {definition.input_positions[val] for val in definition.fusion.aliases if val}
         flat = [x for item in inputs for x in (item if isinstance(item, list | tuple) else [item])]
-        noisy, state = Executable(definition), torch.get_rng_state()
+        noisy = Executable(definition)
+        rng_state = torch.get_rng_state()
 
         def copied(given: Sequence[Any]) -> list[Any]:
             return [x.clone() if i in written and isinstance(x, torch.Tensor) else x for i, x in enumerate(given)]
@@ -350,9 +356,9 @@ class FusionDefinition:
         originals = copied(flat)
 
         def run_again(program: Executable, options: CallOptions) -> list[torch.Tensor]:
-            """On the inputs as they were given, and with the same draw from the generator."""
+            """Runs a program on the inputs as they were given, and from the same state of the generator."""
             with torch.random.fork_rng(devices=[]):
-                torch.set_rng_state(state)
+                torch.set_rng_state(rng_state)
                 return program.run(copied(originals), options)
 
         if references is None:
@@ -404,7 +410,7 @@ class FusionDefinition:
         return self.__state.profile
 
     def debug_output(self) -> str | None:
-        """The plan of the last execution, if that had `capture_debug_output=True`."""
+        """Gives the plan of the last execution, if that had `capture_debug_output=True`."""
         return self.__state.debug_output
 
     def id(self) -> int | None:
@@ -429,7 +435,7 @@ def clone(src_fd: FusionDefinition, dst_fd: FusionDefinition) -> None:
 
 
 def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> list[torch.Tensor]:
-    """DTensors in and out. One that does not lie as its input is annotated is resharded first."""
+    """Runs a fusion on DTensors, and returns DTensors. An input is first resharded to match its annotation."""
     with fd._failing_together(in_dtensors):
         given = [x for x in in_dtensors if dtensors.is_dtensor(x)]
         names = {x.device_mesh.mesh_dim_names for x in given}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from enum import Enum
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
@@ -79,7 +79,7 @@ class DeviceMesh:
         rank = world.world().rank if device_id is None else arguments.integer(device_id, "device_id")
         return shard(tensor, line, rank).contiguous()
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return isinstance(other, DeviceMesh) and self._mesh == other._mesh
 
     def __hash__(self) -> int:

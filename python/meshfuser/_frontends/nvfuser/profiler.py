@@ -1,4 +1,4 @@
-"""nvFuser's profiler."""
+"""Implements nvFuser's profiler."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,7 +9,7 @@ from meshfuser._runtime.profile import FusionProfile
 
 
 def get_fusion_profile() -> FusionProfile:
-    """Of this thread's last profiled execution."""
+    """Gives the profile of this thread's last profiled execution."""
     return profile.state.last
 
 
@@ -18,7 +18,7 @@ def reset_profiler() -> None:
 
 
 class PythonProfiler:
-    """Afterwards, `profile` describes the last execution inside the block."""
+    """Profiles the executions in a `with` block. Afterwards, `profile` describes the last of them."""
 
     def __init__(self, auto_scheduled: bool = True) -> None:
         self.profile = FusionProfile()

@@ -18,7 +18,7 @@ from meshfuser._ir.op import Ref, operands_of
 from meshfuser._ops import assembly, attention, factories, matmul, random, reductions, scaled_mm, views
 
 
-def _number(value: Any) -> str:
+def _number(value: object) -> str:
     if isinstance(value, complex):
         return f"complex({_number(value.real)}, {_number(value.imag)})"
     if not isinstance(value, float):
@@ -37,7 +37,7 @@ class _Script:
             val: f"c{next(scalars)}" if val.is_scalar else f"tv{next(tensors)}" for val in vals if val.value is None
         }
 
-    def text(self, x: Any) -> str:
+    def text(self, x: object) -> str:
         if isinstance(x, Ref):
             return self.text(self.fusion.val(x.id))
         if isinstance(x, Val):
@@ -48,7 +48,7 @@ class _Script:
             return f"DataType.{x.name}"
         return x if isinstance(x, str) else _number(x)
 
-    def call(self, name: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> str:
+    def call(self, name: str, positional: Sequence[object], keywords: Mapping[str, object]) -> str:
         named = [f"{key}={self.text(value)}" for key, value in keywords.items() if value is not None]
         return f"fd.{name}({', '.join([*map(self.text, positional), *named])})"
 
@@ -135,7 +135,7 @@ def function_source(definition: Definition, name: str = "nvfuser_fusion", with_a
     return "\n    ".join([f"def {name}(fd : FusionDefinition) -> None :", *(lines or ["pass"])]) + "\n"
 
 
-def _made(x: Any) -> str:
+def _made(x: object) -> str:
     """Gives a Python expression that makes an input like `x`."""
     if isinstance(x, list | tuple):
         return f"[{', '.join(map(_made, x))}]"
@@ -172,13 +172,15 @@ def repro_script(definition: Definition, call: Sequence[str] = ()) -> str:
     """Gives a script that defines the fusion again, with its shardings, and ends with the lines of a `call`."""
     source = function_source(definition, with_annotations=True)
     ranks = max(definition.ranks(), default=0) + 1
-    is_annotated = source != function_source(definition)
+    imported = "FusionDefinition, DataType"
+    if source != function_source(definition):  # it has annotations
+        imported += ", ParallelType, multidevice"
     lines = [
         f"# torch version: {torch.__version__}",
         "# To run this with meshfuser, call meshfuser.compat.install() first.",
         *([f"# It needs {ranks} ranks."] if ranks > 1 else []),
         "import torch",
-        f"from nvfuser_direct import FusionDefinition, DataType{', ParallelType, multidevice' * is_annotated}",
+        f"from nvfuser_direct import {imported}",
         source + "with FusionDefinition() as fd:",
         "    nvfuser_fusion(fd)",
     ]

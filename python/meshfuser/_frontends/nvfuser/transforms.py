@@ -115,7 +115,7 @@ def _labels(expr: Expr) -> Iterator[tuple[Val, dict[int, object]]]:
 
 
 def _reshape_labels(before: Val, after: Val) -> Iterator[tuple[Val, dict[int, object]]]:
-    """The axes that a reshape leaves alone at either end correspond."""
+    """Labels the axes that a reshape leaves alone at either end, which are the only ones that correspond."""
     count = min(before.ndim, after.ndim)
 
     def kept(dims: Iterable[int]) -> Iterator[int]:
@@ -131,7 +131,11 @@ def _reshape_labels(before: Val, after: Val) -> Iterator[tuple[Val, dict[int, ob
 
 
 def correspondences(reference: Val) -> dict[Val, Positions]:
-    """Follows the ops in both directions. Each tensor is reached by the way that keeps the most axes."""
+    """Finds, for each tensor that shares axes with `reference`, which of its logical axes are which of that one's.
+
+    It follows the ops in both directions, and reaches each tensor by the path that keeps the most axes. For
+    `y = permute(x, [1, 0])` with `x` as the reference, `y` gets {0: 1, 1: 0}.
+    """
     found: dict[Val, Positions] = {}
     pending = [(0, reference.id, 0, reference, {at: at for at in range(len(reference.domain.logical))})]
     pushed = 0

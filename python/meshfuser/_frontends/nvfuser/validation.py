@@ -28,12 +28,12 @@ _FLOAT_STEP = 2**-23  # small floats are summed in float32
 
 
 def _step(val: Val) -> float:
-    """The relative spacing of its type's values, or 0 if they are exact."""
+    """Gives the relative spacing of the numbers in a value's type, or 0 if they are exact."""
     return torch.finfo(TORCH_DTYPE[val.dtype]).eps if kind(val.dtype) >= Kind.FLOAT else 0
 
 
 def _terms(expr: Expr) -> int:
-    """How many terms the op sums for each element of its result."""
+    """Counts the terms that an op sums for each element of its result."""
     return math.prod({f: f.extent for axes in expr.call.factors.operands for f in axes if f.reduced}.values())
 
 
@@ -49,7 +49,8 @@ def with_noise(expr: Expr, function: Callable[..., Any]) -> Callable[..., Any]:
     )
     if not (sums or isinstance(op, Pointwise | Cast)) or not (step := _step(expr.outputs[0])):
         return function
-    dtype, generator = TORCH_DTYPE[expr.outputs[0].dtype], torch.Generator().manual_seed(expr.outputs[0].id)
+    dtype = TORCH_DTYPE[expr.outputs[0].dtype]
+    generator = torch.Generator().manual_seed(expr.outputs[0].id)
 
     def disturbed(x: Tensor, terms: int = 1) -> Tensor:
         size = max(step, 16 * min(step, _FLOAT_STEP) * math.sqrt(terms))
@@ -68,7 +69,7 @@ def with_noise(expr: Expr, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _own_rounding(plan: Lowered) -> dict[Val, float]:
-    """A relative tolerance for each value. It grows with the longest sum, and the coarsest type, on the way there."""
+    """Gives each value a relative tolerance, which grows with the longest sum and the coarsest type before it."""
     terms, steps, tolerances = dict[Val, int](), dict[Val, float](), dict[Val, float]()
     for expr in plan.sharded.live_exprs():
         for val in expr.outputs:
@@ -79,7 +80,7 @@ def _own_rounding(plan: Lowered) -> dict[Val, float]:
 
 
 def _spread(samples: Sequence[Tensor]) -> Tensor:
-    """The standard deviation of each element. So few samples may agree by chance, so its neighbours' set a floor."""
+    """Gives each element's standard deviation. Few samples may agree by chance, so the neighbours set a floor."""
     own = _wide(torch.stack(list(samples))).std(0).nan_to_num(0, 0)
     return functools.reduce(torch.maximum, (own.median(dim, keepdim=True).values for dim in range(own.ndim)), own)
 

@@ -322,7 +322,7 @@ def usable(definition: Definition, value: Any) -> _core.Val:
     return val
 
 
-def definition_of(*values: Any) -> Definition:
+def definition_of(*values: object) -> Definition:
     for value in values:
         if isinstance(value, Val):
             return value._definition
@@ -331,24 +331,24 @@ def definition_of(*values: Any) -> Definition:
     return opened.definitions[-1]
 
 
-def apply_many(op: Op, *operands: Any) -> tuple[Any, ...]:
+def apply_many(op: Op, *operands: object) -> tuple[Any, ...]:
     definition = definition_of(*operands)
     definition.origin = f"{op.name} at {callers_line()}"
     results = definition.apply_many(op, *(usable(definition, operand) for operand in operands))
     return tuple(handle(definition, val) for val in results)
 
 
-def apply(op: Op, *operands: Any) -> Any:
+def apply(op: Op, *operands: object) -> Any:
     return apply_many(op, *operands)[0]
 
 
-def tensor(value: Any, what: str = "the operand") -> TensorView:
+def tensor(value: object, what: str = "the operand") -> TensorView:
     if isinstance(value, Scalar | Number):
         raise RuntimeError(f"{what} must be a tensor, but got the scalar {value}")
     return arguments.instance(value, TensorView, what)
 
 
-def extent(value: Any, definition: Definition) -> Extent:
+def extent(value: object, definition: Definition) -> Extent:
     """Converts `value` to an integer, or to a reference to the scalar that will give it."""
     if not isinstance(value, Val):
         return arguments.integer(value, "an extent")
@@ -358,7 +358,7 @@ def extent(value: Any, definition: Definition) -> Extent:
     return Ref(val.id, is_extent=True) if val.value is None else whole_number(val)
 
 
-def extents(values: Any, definition: Definition) -> tuple[Extent, ...]:
+def extents(values: object, definition: Definition) -> tuple[Extent, ...]:
     return tuple(extent(value, definition) for value in arguments.sequence(values, "a shape"))
 
 
@@ -382,7 +382,7 @@ def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
     return part[tuple(slice(1 if repeated else None) for repeated in repeats)].contiguous().expand(part.shape)
 
 
-def setting(value: Any, definition: Definition) -> Any:
+def setting(value: object, definition: Definition) -> Any:
     """Converts `value` to a number, None, or a reference to the scalar that will give the number."""
     if value is None:
         return None

@@ -1,1 +1,1 @@
-"""PyTorch programs: traced in global shapes, with DTensors as their annotations."""
+"""Traces PyTorch programs in global shapes, with DTensors as their annotations."""

@@ -1,4 +1,15 @@
-"""Writes, and views of what is written, as ops that change nothing."""
+"""Functionalizes in-place ops: a write becomes a new value of the whole allocation, and views are replayed on that.
+
+A definition has no mutation, yet a write through one view must show in all others. Take
+
+    a = x.t()
+    b = x.flatten()
+    a[:1].zero_()
+
+`write` undoes the views of the target, last first: it puts the zeros into a copy of `a`, and transposes that back. The
+result is the new value of `x`'s memory. When `b` is next used, `read` sees that this memory has changed, and applies
+the reshape again to the new value.
+"""
 
 import math
 from dataclasses import replace
@@ -15,7 +26,7 @@ from meshfuser._ops.writing import IndexCopy
 
 
 def _views(x: Traced) -> list[Expr]:
-    """The ops that lead from its memory to `x`, last first. Each views its first operand."""
+    """Lists the ops that lead from `x`'s memory to `x`, last first. Each views its first operand."""
     exprs, val = [], x.val
     while val is not x.base:
         assert val.definition is not None
@@ -41,12 +52,11 @@ def write(b: Builder, x: Traced, val: Val) -> None:
 
 
 def with_slice(b: Builder, whole: Val, starts: list[int], part: Val) -> Val:
-    """`whole`, with `part` put in from `starts` on. It stays sharded as it is."""
-    widths, result = list[int](), part
+    """Gives `whole` with `part` put in from `starts` on. The ops are chosen so that it keeps its sharding."""
+    widths: list[int] = []
     for start, extent, length in zip(starts, whole.shape, part.shape, strict=True):
         widths = [start, extent - start - length, *widths]
-    if any(widths):
-        result = b.apply(Pad(tuple(widths)), part, 0)
+    result = b.apply(Pad(tuple(widths)), part, 0) if any(widths) else part
     if is_zeros(whole):  # as in the gradient of a slice
         return result
     for dim, (start, length) in enumerate(zip(starts, part.shape, strict=True)):
@@ -57,7 +67,7 @@ def with_slice(b: Builder, whole: Val, starts: list[int], part: Val) -> Val:
 
 
 def _source_after(b: Builder, view: Expr, written: Val) -> Val:
-    """What a view's operand holds once the view has been written."""
+    """Gives the value of a view's operand after `written` has been stored through the view."""
     op, (source, *others) = view.call.op, view.inputs
     match op:
         case Relabel():

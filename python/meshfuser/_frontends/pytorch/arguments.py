@@ -29,7 +29,7 @@ def _form(x: Tensor) -> Hashable:
 
 
 def form_and_sizes(tensors: Sequence[Tensor]) -> tuple[Hashable, list[int]]:
-    """Gives as the sizes each tensor's global extents, and then its strides."""
+    """Gives the form of some tensors, which is all but their sizes, and the sizes: global extents, then strides."""
     return tuple(map(_form, tensors)), [n for x in tensors for n in (*x.shape, *x.stride())]
 
 
@@ -38,7 +38,8 @@ def symbolic_geometries(tensors: Sequence[Tensor], symbols: Symbols, changed: Co
     geometries, start = [], 0
     for x in tensors:
         extents, steps = range(start, start + x.ndim), range(start + x.ndim, start + 2 * x.ndim)
-        shape, strides, start = tuple(x.shape), x.stride(), steps.stop
+        start = steps.stop
+        shape, strides = tuple(x.shape), x.stride()
         if any(position in changed for position in (*extents, *steps)):
             fixed = _fixed_dims(x)
             shape = tuple(n if dim in fixed else symbols.input(extents[dim]) for dim, n in enumerate(shape))

@@ -84,7 +84,9 @@ def fused(
     size, value_size = query.shape[3], value.shape[3]
     if size != value_size and not dropout_p and query.device.type not in EFFICIENT_DEVICES and query.shape[2] != 1:
         # The CPU's kernel takes one head size. Zeros change no score, and cost less than writing all scores out.
-        widest, scale = max(size, value_size), size**-0.5 if scale is None else scale
+        widest = max(size, value_size)
+        if scale is None:
+            scale = size**-0.5
         query, key, value = (
             x if x.shape[3] == widest else F.pad(x, (0, widest - x.shape[3])) for x in (query, key, value)
         )

@@ -1,4 +1,4 @@
-"""A compiled call as one node of autograd's graph."""
+"""Makes a compiled call one node of autograd's graph."""
 
 import weakref
 from collections.abc import Sequence
@@ -49,14 +49,18 @@ class _WithoutSecondDerivative(torch.autograd.Function):
 
 
 class Differentiated(torch.autograd.Function):
-    """Its last result is an empty anchor: a tensor that leads back to all inputs, and keeps none of them alive."""
+    """Runs a compiled call and its backward.
+
+    The forward's last result is an empty anchor: a tensor that leads back to all inputs, and keeps none of them alive.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, call: "CompiledCall", arguments: tuple[list[Tensor], Rules | None, bool], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         results, others = call.forward(*arguments)
-        ctx.call, ctx.thread, anchor = call, ForwardThread(), torch.empty(0, device="cpu")
+        ctx.call, ctx.thread = call, ForwardThread()
+        anchor = torch.empty(0, device="cpu")
         ctx.save_for_backward(*call.trace.to_save(inputs, others), anchor)
         ctx.written = {position: inputs[position] for position in call.trace.backward.written}
         ctx.inner = {position: weakref.ref(results[position]) for position in call.trace.inner}

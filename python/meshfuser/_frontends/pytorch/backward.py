@@ -30,7 +30,7 @@ Present = tuple[bool, ...]  # which outputs have a gradient
 
 @contextmanager
 def as_leaves(captured: Sequence[Tensor]) -> Iterator[None]:
-    """Their hooks, and the ops that made them, belong to the real backward."""
+    """Hides the hooks of captured tensors, and the ops that made them, since those belong to the real backward."""
     with ExitStack() as stack:
         for x in captured:
             hooks = _torch.gradient_hooks(x)
@@ -70,7 +70,10 @@ class _Recorded(NamedTuple):
 
 
 class Backward:
-    """Its program takes the `saved` values, the `written` inputs as they are by then, and the tangents."""
+    """Records the backward of a trace.
+
+    Its program takes the `saved` values, the `written` inputs as they are by then, and the tangents.
+    """
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class Backward:
         stored: Collection[Val],
         watch: Watch,
     ) -> None:
-        """The forward keeps the values in `stored` in Python state."""
+        """`stored` has the values that the forward keeps in Python state."""
         self._recorder, self._outputs, self._stored = recorder, outputs, stored
         self._first = recorder.b.fusion.val_count
         self._recorded: dict[Present, _Recorded] = {}
@@ -117,7 +120,11 @@ class Backward:
         return self._after_forward[position] if is_known else self._recorder.inputs[position].val
 
     def _choose_saved(self, recorded: _Recorded) -> None:
-        """A table that the forward stores counts as an input, as in the next trace: a checkpoint compares the two."""
+        """Sets `saved` and `copied`.
+
+        A value that the forward stores in Python state counts as an input, which it will be in the next trace. A
+        checkpoint compares what the two traces save.
+        """
         given = {*recorded.tangents, *self.written.values()}
         unsaved = never_saved(self._recorder, recorded.ends, lambda _: False, self._first)
 
@@ -166,7 +173,10 @@ class Backward:
         return self._recorded[present]
 
     def _twins(self, gradients: dict[int, Tensor]) -> dict[int, int]:
-        """Eager gives both terms of a sum one gradient, and autograd copies that only where it must."""
+        """Maps the position of each input whose gradient is the very tensor of an earlier input's to that position.
+
+        Eager gives both terms of a sum one gradient, and autograd copies that only where it must.
+        """
         first: dict[Hashable, int] = {}
         twins = {}
         for position, gradient in gradients.items():
@@ -177,7 +187,7 @@ class Backward:
         return twins
 
     def twins(self, present: Present) -> dict[int, int]:
-        """For each input that gets another's gradient, gives that one's position. It follows `definition`."""
+        """For each input that gets another's gradient, gives that one's position. Call `definition` first."""
         return self._recorded[present].twins
 
     def _take_back_writes(self) -> dict[int, Val]:
@@ -189,14 +199,18 @@ class Backward:
 
     @without_garbage_collection()
     def definition(self, present: Present) -> tuple[Definition, dict[int, Result]]:
-        """Also gives its results: by an input's position its gradient, and by ~position its new value."""
+        """Gives the backward's definition for the outputs that have a gradient, and describes its results.
+
+        The key of an input's gradient is the input's position, and the key of its new value is ~position.
+        """
         if self.error:
             raise self.error
         recorder, recorded = self._recorder, self._record(present, nullcontext())
         inputs = [*self.saved, *self.written.values(), *recorded.tangents]
-        hand_over, outputs, results = Handover(recorder.b, inputs), [], {}
+        hand_over = Handover(recorder.b, inputs)
+        outputs, results = [], {}
         for key, val in [*recorded.gradients.items(), *((~position, x) for position, x in recorded.writes.items())]:
-            x = recorder.inputs[max(key, ~key)]
+            x = recorder.inputs[key if key >= 0 else ~key]
             results[key] = replace(Result.like(x.traced, is_dtensor=x.layout is not None), own_spec=x.own_spec)
             outputs.append(hand_over(val, results[key], layout=resolved(x.layout or recorder.replicated())))
         anchors = [*recorded.tangents, *recorded.checks]  # this order also recomputes each value only when it is due

@@ -1,4 +1,4 @@
-"""A definition whose sizes are all known, with shorthands for its ops."""
+"""Defines the builder through which a trace adds ops to its definition."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,10 @@ from meshfuser._ops.views import Broadcast, Expand, Permute, Reshape, Slice
 
 
 class Builder(Definition):
-    """An op is applied to the same operands only once. Each pointwise function is a method, as in `b.add(x, 1)`."""
+    """Builds a definition whose sizes are all known, and reuses the results of an op that is applied again.
+
+    Each pointwise function is a method, as in `b.add(x, 1)`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,14 +60,14 @@ class Builder(Definition):
         return self.add_input(self.tensor_like(dtype, shape, name))
 
     def cast(self, x: Any, dtype: DataType) -> Any:
-        """A Python number stays one."""
+        """Casts a tensor, and gives a Python number back as it is."""
         return x if not isinstance(x, Val) or x.dtype is dtype else self.apply(Cast(dtype), x)
 
     def wide(self, x: Val) -> Val:
         return self.cast(x, widened(x.dtype))
 
     def rounded(self, x: Val, dtype: DataType) -> Val:
-        """An op's result, in the type that torch gives it."""
+        """Rounds an op's result to the type that torch gives it."""
         return x if x.dtype is dtype else self.apply(Cast(dtype, only_rounds=x.dtype is widened(dtype)), x)
 
     def full(self, shape: Sequence[int], value: Number, dtype: DataType) -> Val:
@@ -74,7 +77,7 @@ class Builder(Definition):
         return positions(self, shape, dim, step)
 
     def numbered(self, shape: Sequence[int]) -> Val:
-        """Each element's row-major index."""
+        """Makes a tensor that holds each element's row-major index."""
         return self.reshape(self.positions([math.prod(shape)], 0), shape)
 
     def reshape(self, x: Val, shape: Sequence[int]) -> Val:
@@ -90,7 +93,7 @@ class Builder(Definition):
         return self.permute(x, [list(dims).index(dim) for dim in range(x.ndim)])
 
     def unsqueeze(self, x: Val, dims: Sequence[int]) -> Val:
-        """`dims` are positions in the result."""
+        """Inserts axes of extent 1 at `dims`, which are positions in the result."""
         return self.apply(Broadcast(tuple(dim in dims for dim in range(x.ndim + len(dims)))), x) if dims else x
 
     def expand(self, x: Val, shape: Sequence[int]) -> Val:

@@ -1,4 +1,4 @@
-"""A trace, compiled for one kind of arguments: unwraps DTensors, runs, wraps the results, and joins autograd."""
+"""Runs a compiled trace: it unwraps DTensors, runs the program, wraps the results, and joins autograd."""
 
 import itertools
 import threading
@@ -67,7 +67,7 @@ _SETTINGS: list[Getter] = [
 
 
 def with_known_placements(x: Tensor, rules: Rules | None) -> Tensor:
-    """DTensor itself resolves what only it understands, such as the pending norm that its own ops leave."""
+    """Has DTensor replicate a tensor whose placement only it understands, such as the partial result of a norm."""
     if isinstance(x, DTensor):
         try:
             dtensors.layout_of("an argument", x)
@@ -109,7 +109,10 @@ def _bytes_spanned(x: Tensor) -> int:
 
 
 def remotes_of(inputs: Sequence[Input | None], outputs: Sequence[Input | None] = ()) -> Remotes:
-    """Takes the trace's input that each of a program's inputs is, and that each of its outputs is the gradient of."""
+    """Lists a program's inputs that are fetched from the parameter store, and its outputs that are delivered to it.
+
+    `inputs` has the trace's input behind each of the program's, and `outputs` the one whose gradient each output is.
+    """
     return Remotes(
         tuple(x.entry.at(position) for position, x in enumerate(inputs) if x and x.entry and x.is_fetched),
         tuple(x.entry.at(position) for position, x in enumerate(outputs) if x and x.entry),
@@ -127,7 +130,7 @@ def _with_placeholders(shards: Sequence[Tensor], inputs: Sequence[Input | None])
 
 
 class CompiledTrace:
-    """A trace with its plans, which the calls of all the sizes that it serves share."""
+    """Holds a trace and its plans, which are shared by the calls of all sizes that the trace serves."""
 
     def __init__(self, trace: Trace, is_explicit: bool, is_model: bool, store: ParameterStore | None) -> None:
         self.trace, self.store = trace, store
@@ -194,7 +197,7 @@ def _arrivals(layouts: Sequence[Layout | None]) -> tuple[tuple[int, Layout], ...
 
 
 class CompiledCall:
-    """A trace at the sizes of one kind of arguments."""
+    """Runs a trace at one set of argument sizes."""
 
     def __init__(self, compiled: CompiledTrace, sizes: Sequence[int], values: Values) -> None:
         self.compiled, self.trace = compiled, compiled.trace
@@ -231,7 +234,7 @@ class CompiledCall:
     def __call__(
         self, tensors: Sequence[Tensor], shards: list[Tensor], rules: Rules | None, may_start_again: bool = False
     ) -> Any:
-        """A caller that `may_start_again` must do so on PlannedApart."""
+        """Runs the call. With `may_start_again`, it may raise PlannedApart, and the caller must then trace again."""
         if self._runnable is None:
             self.compile(shards)
         trace, inputs = self.trace, [*tensors, *self.compiled.captured]
@@ -262,7 +265,8 @@ class CompiledCall:
 
         If it is told that state may have changed, it checks the guards, and gives None if the trace is outdated.
         """
-        trace, is_first = self.trace, True
+        trace = self.trace
+        is_first = True
         is_plain = not (self._is_differentiable or trace.writes or trace.copied_back)
         is_plain = is_plain and all(place < len(trace.results) for place in trace.returned)
 
@@ -279,7 +283,10 @@ class CompiledCall:
         return call
 
     def bound(self, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-        """Gives the call of arguments like these with its checks made natively too, if it only makes new tensors."""
+        """Gives a native function that checks the guards and runs calls like this one, or None if there can be none.
+
+        Only a call that does nothing but make new tensors can be bound.
+        """
         if not self._can_be_bound or caller.thread is not threading.main_thread():
             return None
         if self._bound is None and _torch.forward_ad_level() < 0 and not any(get() for get in _modes()):
@@ -299,8 +306,13 @@ class CompiledCall:
         return lambda *outputs: rebuild(structure, map(_wrapped(wrappers, views, outputs).__getitem__, places))
 
     def _refuse_overlap(self, shards: list[Tensor]) -> None:
-        """In the order of their addresses, each tensor must start after the end of those that it may not meet."""
-        starts, written = list(map(Tensor.data_ptr, shards)), set(self._written)
+        """Raises if an input that is written shares memory with another input.
+
+        It sweeps the tensors in the order of their addresses. A written one must start after the end of all earlier
+        ones, and any other after the end of the earlier written ones.
+        """
+        starts = list(map(Tensor.data_ptr, shards))
+        written = set(self._written)
         furthest = furthest_written = 0, -1  # an end, and whose it is
         for position in sorted(filter(self._spans.__getitem__, range(len(shards))), key=starts.__getitem__):
             end, earlier = furthest if position in written else furthest_written
@@ -318,7 +330,7 @@ class CompiledCall:
     def forward(
         self, shards: list[Tensor], rules: Rules | None, may_start_again: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The results, and the other outputs: first those that backward needs."""
+        """Runs the program. It gives the results and the other outputs, which start with the saved values."""
         assert self._runnable is not None
         with serving(store) if (store := self.compiled.store) else nullcontext():
             outputs = self._runnable.run(shards, rules, may_start_again=may_start_again)
@@ -329,7 +341,7 @@ class CompiledCall:
     def _compile_backward(
         self, present: Present, shards: list[Tensor], layouts: list[Layout | None], is_explicit: bool
     ) -> tuple[Runnable, dict[int, Callable[[Tensor], Tensor]]]:
-        """Takes the `layouts` of the inputs that come after the saved values."""
+        """Compiles a backward. `layouts` are those of the inputs that come after the saved values."""
         assert self._runnable is not None
         trace, sizes = self.trace, self.sizes
         executable, template = self.compiled.backward(present)
@@ -371,7 +383,7 @@ class CompiledCall:
         thread: ForwardThread,
         left: dict[int, Tensor],
     ) -> dict[int, Tensor]:
-        """The store puts the gradients that it does not take into `left`."""
+        """Does the work of `backward`. The store puts the gradients that it does not take into `left`."""
         assert self._runnable is not None
         trace, rules = self.trace, thread.rules(self._device)
         if name := trace.backward_guards.first_broken():

@@ -1,4 +1,4 @@
-"""`meshfuser.compile`, and the cache of calls behind every torch frontend."""
+"""Implements `meshfuser.compile`, and the cache of calls behind every torch frontend."""
 
 import copy
 import functools
@@ -45,7 +45,9 @@ MAX_STATES = 8  # of what a function reads besides its arguments, such as a modu
 TRACES_BEFORE_WARNING = 3  # in a row, each because the call before had changed what it reads
 
 
-def _names(function: Any, watched: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, str]:
+def _names(
+    function: Callable[..., Any], watched: Sequence[object], args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[int, str]:
     """Gives, by id, the names of the tensors that are arguments or belong to the module."""
     named: dict[str, Any] = {}
     for owner in [getattr(function, "__self__", function), *watched]:
@@ -65,7 +67,10 @@ def _call_facts(names: dict[int, str], args: Sequence[Any], kwargs: dict[str, An
 
 
 def _may_include_other_threads(trace: Trace, earlier: Trace | None) -> bool:
-    """Another thread may have added to a list or a count meanwhile. Then it takes two traces that agree."""
+    """Tells whether a trace's appends and increments may include some that another thread made meanwhile.
+
+    They are trusted once two traces agree on them.
+    """
 
     def amounts(writes: Sequence[Write]) -> list[tuple[str, int]]:
         return [(write.name, write.amount) for write in writes if write.amount is not None]
@@ -77,10 +82,10 @@ def _may_include_other_threads(trace: Trace, earlier: Trace | None) -> bool:
 
 
 class Compiled:
-    """A function that is traced for each form of arguments, and once more with symbols if their sizes then change."""
+    """Wraps a function, which is traced for each form of arguments, and again with symbols if their sizes change."""
 
-    def __init__(self, function: Callable[..., Any], outputs: Outputs, watched: Sequence[Any] | None = ()) -> None:
-        """`watched` is as for a Trace."""
+    def __init__(self, function: Callable[..., Any], outputs: Outputs, watched: Sequence[object] | None = ()) -> None:
+        """`watched` has further objects whose state is guarded. With None, no Python state is guarded at all."""
         _torch.warn_if_untested()
         self._function, self._outputs, self._watched = function, outputs, watched
         self.__wrapped__ = function
@@ -107,19 +112,21 @@ class Compiled:
     def prepare(
         self, args: Sequence[Any], kwargs: dict[str, Any], kept: Collection[int] = ()
     ) -> tuple[CompiledCall, list[Tensor], list[Tensor], Rules | None]:
-        """Traces, if no earlier trace fits. Then come the call's own arguments.
+        """Gives a compiled call and the three arguments to run it with. It traces if no earlier trace fits.
 
         The tensors whose ids are `kept` count as constants, so the function gets those very objects.
         """
         tensors, structure, rules = list(args), None, current_rules()
         if kwargs or kept or not (found := unwrapped(args)):  # the usual call has tensors alone
-            structure = flatten((args, kwargs), tensors := [], lambda x: id(x) in kept)
+            tensors = []
+            structure = flatten((args, kwargs), tensors, lambda x: id(x) in kept)
             found = unwrapped(tensors)
         shards, key = found
         key = key, structure, rules is None, settings()
         latest_key, calls = self._latest
         if key != latest_key:  # comparing is several times as fast as hashing
-            self._latest = key, (calls := self._calls.get(key) or [])
+            calls = self._calls.get(key) or []
+            self._latest = key, calls
         for call in calls:
             if (captured := call.compiled.shards_if_valid(tensors)) is not None:
                 self._outdated = "", 0
@@ -158,15 +165,18 @@ class Compiled:
             compiled.is_in_doubt = _may_include_other_threads(trace, calls[0].trace if calls else None)
             symbols = trace.symbols or Symbols(sizes)
             self._traces.add(form, sizes, symbols, compiled)
-            call, captured = CompiledCall(compiled, sizes, symbols.now()), unwrapped(compiled.captured)[0]
+            call = CompiledCall(compiled, sizes, symbols.now())
+            captured = unwrapped(compiled.captured)[0]
         self._latest = key, self._calls.put(key, [call, *calls][:MAX_STATES])
         return call, tensors, shards + captured, rules
 
     def _warn_if_always_outdated(self, latest: Trace) -> None:
-        name, (earlier, count) = latest.guards.first_broken(), self._outdated
-        self._outdated = name or "", count + 1 if name == earlier else 1
+        name = latest.guards.first_broken()
+        earlier, count = self._outdated
+        count = count + 1 if name == earlier else 1
+        self._outdated = name or "", count
         is_self_made = any(write.name == name for write in latest.writes)
-        if name and self._outdated[1] == (TRACES_BEFORE_WARNING if is_self_made else MAX_STATES):
+        if name and count == (TRACES_BEFORE_WARNING if is_self_made else MAX_STATES):
             cause = f"reads and changes `{name}`" if is_self_made else f"reads `{name}`, which keeps changing"
             warnings.warn(
                 f"a compiled function {cause}, so every call is traced anew, which is slow. "
@@ -259,8 +269,8 @@ class Compiled:
         self._bound = call.bound(args) if is_flat else None
         return result
 
-    def ranks(self, *arguments: Any) -> set[int]:
-        """Those that a call concerns, as far as can be told without a trace."""
+    def ranks(self, *arguments: object) -> set[int]:
+        """Gives the ranks that take part in a call, as far as can be told without a trace."""
         groups = [call.group for calls in self._calls.values() for call in calls if call.group is not None]
         if groups:  # earlier calls have shown which of the DTensors within reach it uses
             return dtensors.ranks_among(list(reachable(arguments))).union(*groups)
@@ -269,12 +279,14 @@ class Compiled:
         return dtensors.ranks_among(found) or {rank for mesh in meshes for rank in mesh.ranks}
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
-        """What a call's forward would do. It compiles and runs nothing."""
+        """Describes what a call's forward would do. It compiles and runs nothing."""
         call, _, shards, _ = self.prepare(args, kwargs)
         return Plan(call.plan(shards), self._outputs.store)
 
-    def suggest_placements(self, mesh: Any, *args: Any, memory_limit: float | None = None, **kwargs: Any) -> list[Any]:
-        """For each tensor among the arguments, in order, the placements on `mesh` that are expected to be fastest."""
+    def suggest_placements(
+        self, mesh: DeviceMesh, *args: Any, memory_limit: float | None = None, **kwargs: Any
+    ) -> list[tuple[Placement, ...]]:
+        """Gives, for each tensor among the arguments, the placements on `mesh` that are expected to be fastest."""
         call, tensors, *_ = self.prepare(args, kwargs)
         definition = call.definition()
         shapes = [val.shape for val in definition.fusion.inputs]
@@ -282,8 +294,8 @@ class Compiled:
         layouts = choose_layouts(definition, shapes, request)[: len(tensors)]
         return [dtensors.placements_of(n, nearest_form(n, x)) for n, x in zip(shapes, layouts, strict=False)]
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """As a decorator of a method."""
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """Binds the instance, so that `compile` can decorate a method."""
         if instance is None:
             return self
         method: Any = functools.partial(self, instance)
@@ -310,7 +322,7 @@ def _each_output(out_placements: Sequence[Any] | None) -> Callable[[int], Sequen
 
 
 class _CompiledFunction(Compiled):
-    """What `compile` makes of a function. A copy of it compiles a copy of the function, such as of a bound method."""
+    """Wraps a function for `compile`. A deep copy of it compiles a copy of the function, such as a bound method."""
 
     def __init__(self, function: Callable[..., Any], out_placements: Sequence[Any] | None) -> None:
         super().__init__(function, Outputs(_each_output(out_placements)))
@@ -318,7 +330,7 @@ class _CompiledFunction(Compiled):
         functools.update_wrapper(self, function, updated=())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A user's attribute goes to the function, whose state is watched."""
+        """Sets a user's attribute on the function itself, whose state is watched."""
         is_users = (
             not name.startswith("_") and not hasattr(type(self), name) and isinstance(self._function, FunctionType)
         )

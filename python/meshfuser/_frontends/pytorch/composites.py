@@ -1,4 +1,4 @@
-"""The functions that the recorder never sees, or that torch takes apart wrongly for a tensor that has no data."""
+"""Catches the functions that the recorder never sees, or that torch decomposes wrongly for a tensor with no data."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,8 @@ class Composites(TorchFunctionMode):
         self._gradients: dict[int, Traced] = {}  # by the id of the tensor whose `grad` each stands for
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
+        name = getattr(function, "__name__", "").partition(".")[0]
+        kwargs = kwargs or {}
         if name == "one_hot":
             return self._one_hot(function, *mapped(self._recorder.traced, [args, kwargs]))
         if name == "scaled_dot_product_attention":
@@ -78,13 +79,14 @@ class Composites(TorchFunctionMode):
             return _TORCHS_ATTENTION(*args, **kwargs)
         if (result := attention.fused(self._recorder, *args, **kwargs)) is not None:
             return result
-        flash = [SDPBackend.FLASH_ATTENTION] * torch.backends.cuda.flash_sdp_enabled()
+        flash = [SDPBackend.FLASH_ATTENTION] if torch.backends.cuda.flash_sdp_enabled() else []
         with sdpa_kernel([*flash, SDPBackend.MATH]):  # the others would need rules for the gradient of a bias
             return _TORCHS_ATTENTION(*args, **kwargs)
 
     def _one_hot(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
-        """Torch leaves out its check of the classes, and would give a row of zeros for one out of range."""
-        result, recorder, b = function(*args, **kwargs), self._recorder, self._recorder.b
+        """Adds the range check that torch skips in a trace, where a class out of range would give a row of zeros."""
+        recorder, b = self._recorder, self._recorder.b
+        result = function(*args, **kwargs)
         classes, count = recorder.read(args[0] if args else kwargs["input"]), int(result.shape[-1])
         recorder.note_origin("one_hot")
         message = (
@@ -98,7 +100,7 @@ class Composites(TorchFunctionMode):
 
 
 def _copied_out(function: Callable[..., Any], args: Any, out: Any, **options: Any) -> Any:
-    """Torch would leave `out` unwritten, or transpose it in place."""
+    """Calls a function without `out`, and copies the results there. Torch would skip it, or transpose it in place."""
     results = function(*args, **options)
     for target, result in zip(tensors_in(out), tensors_in(results), strict=True):
         target.resize_as_(result).copy_(result)
@@ -106,7 +108,7 @@ def _copied_out(function: Callable[..., Any], args: Any, out: Any, **options: An
 
 
 def _tensor_split(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Torch would read a tensor of indices straight from its memory."""
+    """Calls `tensor_split` with a list for a tensor of indices, which torch would read straight from memory."""
     options = dict(kwargs)
     if "tensor_indices_or_sections" in options:
         args = (*args, options.pop("tensor_indices_or_sections"))

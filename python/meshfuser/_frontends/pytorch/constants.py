@@ -1,4 +1,4 @@
-"""Works out tensors that no input goes into, so that a traced function may branch on them."""
+"""Evaluates tensors that depend on no input, so that a traced function may branch on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ def computed(executable: Executable, inputs: Sequence[Tensor], sizes: Sequence[i
 
 @dataclass(frozen=True)
 class KnownNumber:
-    """A number that a symbolic trace took from such a tensor. The trace serves only the sizes that give it again."""
+    """Holds a number that a symbolic trace read from a constant tensor. The trace serves only sizes that give it."""
 
     executable: Executable
     inputs: Sequence[Tensor]

@@ -1,4 +1,4 @@
-"""A torch DeviceMesh under any launcher."""
+"""Makes a torch DeviceMesh under any launcher."""
 
 import atexit
 import math
@@ -17,7 +17,7 @@ from meshfuser._comm.world import world
 
 
 def _start_default_group(job: World, device: str) -> None:
-    """DTensor's own collectives need it. Ours do not use it."""
+    """Starts torch's default process group, which DTensor's own collectives need. Ours do not use it."""
     store, is_local = (dist.HashStore(), True) if job.size == 1 else job.store(job.everyone)
     if is_local:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -38,7 +38,10 @@ def _destroy_default_group() -> None:
 def init_device_mesh(
     mesh_shape: Sequence[int], *, device: str = "cpu", mesh_dim_names: Sequence[str] | None = None
 ) -> device_mesh.DeviceMesh:
-    """A mesh of all the job's ranks; one extent may be -1. It starts torch's default process group if there is none."""
+    """Makes a mesh of all the job's ranks, and starts torch's default process group if there is none.
+
+    One extent of `mesh_shape` may be -1.
+    """
     if not isinstance(mesh_shape, list | tuple) or not all(isinstance(extent, int) for extent in mesh_shape):
         raise TypeError(
             f'init_device_mesh takes a shape first, as in init_device_mesh((2,), device="cuda"), but got {mesh_shape!r}'
@@ -46,11 +49,13 @@ def init_device_mesh(
     device = torch.device(device).type
     if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
         raise RuntimeError(f"there is no {device} device here. `meshfuser doctor` says what was found")
-    job, known = world(), math.prod(extent for extent in mesh_shape if extent != -1)
+    job = world()
+    known = math.prod(extent for extent in mesh_shape if extent != -1)
     shape = tuple(job.size // max(known, 1) if extent == -1 else extent for extent in mesh_shape)
     if min(shape, default=0) < 1 or math.prod(shape) != job.size:
+        ranks = "ranks" if job.size > 1 else "rank"
         raise RuntimeError(
-            f"a mesh of shape {tuple(mesh_shape)} does not fit this job's {job.size} rank{'s' * (job.size > 1)}. "
+            f"a mesh of shape {tuple(mesh_shape)} does not fit this job's {job.size} {ranks}. "
             f"Launch it with `meshfuser run -n {abs(known)}`, or give -1 for one extent"
         )
     if device == "cuda":

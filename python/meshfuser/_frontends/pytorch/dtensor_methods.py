@@ -1,4 +1,4 @@
-"""What DTensor's own methods mean in a trace: `redistribute` is a constraint, and the others relabel a shard."""
+"""Records DTensor's own methods in a trace: `redistribute` is a constraint, and the others relabel a shard."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Replicate
 
 from meshfuser._base import _torch
 from meshfuser._base.strides import dense_strides, memory_order
@@ -43,7 +43,10 @@ class Methods:
         self._recorder = recorder
 
     def inferred_layout(self, x: Tensor) -> Layout:
-        """How `x` would lie if nothing moved before it had to. Only the ops since the last answer are looked at."""
+        """Infers the layout that `x` has if no resharding comes earlier than it must.
+
+        Propagation runs only over the ops since the values whose layouts are already known.
+        """
         recorder, val = self._recorder, self._recorder.read(x)
         known = recorder.layouts
         if val not in known:
@@ -64,12 +67,14 @@ class Methods:
     def _layout_of(self, x: Tensor) -> Layout:
         return nearest_form(ours(x.shape), self.inferred_layout(x))
 
-    def _layout_for(self, title: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Layout:
+    def _layout_for(
+        self, title: str, shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]
+    ) -> Layout:
         self._recorder.note_origin(title)
         return dtensors.layout_for(self._recorder.b.origin, shape, self._recorder.use_mesh(mesh), placements)
 
-    def _applied(self, op: Place, mesh: Any) -> Callable[[Tensor], Tensor]:
-        """`mesh` is None for a result that is no DTensor."""
+    def _applied(self, op: Place, mesh: DeviceMesh | None) -> Callable[[Tensor], Tensor]:
+        """Gives a function that records `op` on a tensor. `mesh` is None if the result is no DTensor."""
         recorder = self._recorder
 
         def apply(x: Tensor) -> Tensor:
@@ -82,20 +87,20 @@ class Methods:
 
         return apply
 
-    def assume(self, x: Any, placements: Sequence[Any]) -> None:
-        """Makes these the answer of `placements`."""
+    def assume(self, x: Any, placements: Sequence[Placement]) -> None:
+        """Fixes the placements that `x` is taken to have, instead of inferring them."""
         self._recorder.layouts[self._recorder.read(x)] = self._layout_for(
             "a DTensor", ours(x.shape), x.device_mesh, placements
         )
 
-    def placements(self, x: Tensor) -> tuple[Any, ...]:
+    def placements(self, x: Tensor) -> tuple[Placement, ...]:
         return dtensors.placements_of(ours(x.shape), self._layout_of(x))
 
     def redistribute(
         self,
         x: Any,
-        device_mesh: Any = None,
-        placements: Sequence[Any] | None = None,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
         *,
         async_op: bool = False,
         forward_dtype: torch.dtype | None = None,
@@ -103,45 +108,48 @@ class Methods:
     ) -> Tensor:
         if placements is None:
             raise RuntimeError("redistribute needs placements")
-        mesh, x = device_mesh or x.device_mesh, x.to(forward_dtype or x.dtype)
+        mesh = device_mesh or x.device_mesh
+        x = x.to(forward_dtype or x.dtype)
         there = Place(layout=self._layout_for("redistribute", ours(x.shape), mesh, placements), is_written=True)
         back = Place(layout=resolved(self._layout_of(x)), is_written=True) if x.requires_grad else there
         undo, dtype = self._applied(back, x.device_mesh), x.dtype
         return _Step.apply(x, self._applied(there, mesh), lambda grad: undo(grad.to(backward_dtype or dtype)).to(dtype))
 
-    def distribute(self, x: Tensor, mesh: Any, placements: Sequence[Any], cause: str) -> Tensor:
+    def distribute(self, x: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], cause: str) -> Tensor:
         """Makes a DTensor of a tensor that all ranks have."""
         layout = self._layout_for(cause, ours(x.shape), mesh, placements)
         there, back = (Place(layout=layout, is_written=True) for layout in (layout, Layout(layout.mesh)))
         return _Step.apply(x, self._applied(there, mesh), self._applied(back, mesh))
 
-    def _relabelled(self, x: Tensor, there: Relabel, gradient_layout: Layout, mesh: Any, to_local: bool) -> Tensor:
+    def _relabelled(
+        self, x: Tensor, there: Relabel, gradient_layout: Layout, mesh: DeviceMesh, to_local: bool
+    ) -> Tensor:
         whole = Layout(gradient_layout.mesh)
         before, after = (whole, gradient_layout) if to_local else (gradient_layout, whole)
         back = Relabel(layout=before, shape=tuple(ours(x.shape)), becomes=after, is_written=True)
         meshes = (None, mesh) if to_local else (mesh, None)
         return _Step.apply(x, self._applied(there, meshes[0]), self._applied(back, meshes[1]))
 
-    def to_local(self, x: Any, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
+    def to_local(self, x: Any, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         mesh, layout = x.device_mesh, self._layout_of(x)
         of_gradient = self._layout_for("to_local", ours(x.shape), mesh, grad_placements or self.placements(x))
         shape = tuple(layout.local_shape(ours(x.shape), mesh.get_rank()))
         there = Relabel(layout=layout, shape=shape, becomes=Layout(layout.mesh), is_written=True)
         return self._relabelled(x, there, of_gradient if grad_placements else resolved(layout), mesh, to_local=True)
 
-    def full_tensor(self, x: Any, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
+    def full_tensor(self, x: Any, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         whole = self.redistribute(x, placements=[Replicate()] * x.device_mesh.ndim)
         return self.to_local(whole, grad_placements=grad_placements)
 
     def from_local(
         self,
         local_tensor: Tensor,
-        device_mesh: Any,
-        placements: Sequence[Any],
+        device_mesh: DeviceMesh,
+        placements: Sequence[Placement],
         run_check: bool,
         shape: Sequence[int] | None = None,
         stride: Sequence[int] | None = None,
-        grad_placements: Sequence[Any] | None = None,
+        grad_placements: Sequence[Placement] | None = None,
     ) -> Tensor:
         if run_check:
             raise Untraceable("from_local cannot check other ranks within a compiled function. Pass run_check=False")
@@ -179,7 +187,7 @@ def _diverted(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def diverted_to(recorder: Recorder) -> Iterator[None]:
-    """These are Python functions that no dispatch mode sees, so they are replaced. Other threads get the originals."""
+    """Sends this thread's calls of DTensor's methods to a recorder, since no dispatch mode sees them."""
     targets = [(DTensor, name, name) for name in ("redistribute", "to_local", "full_tensor")]
     with ExitStack() as stack:
         for owner, attribute, name in [*targets, (_torch.from_local_function(), "apply", "from_local")]:

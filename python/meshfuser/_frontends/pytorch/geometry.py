@@ -1,4 +1,4 @@
-"""The shapes and strides of traced tensors."""
+"""Describes the shapes and strides of traced tensors."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from meshfuser._frontends.pytorch.symints import ours, theirs
 
 @dataclass(frozen=True)
 class Geometry:
-    """All that describes a tensor but its values and its device. The numbers may be symbols."""
+    """Describes all of a tensor but its values and its device. The numbers may be symbols."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -45,7 +45,7 @@ class Geometry:
         return Geometry(self.dtype, shape, strides, function(self.offset))
 
     def dense(self) -> "Geometry":
-        """Gives that of a copy in the same order in memory, with no gaps or repeats."""
+        """Gives the geometry of a copy in the same order in memory, with no gaps or repeats."""
         pairs = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         is_contiguous = 0 in self.shape or all(extent == 1 or stride == dense for extent, stride, dense in pairs)
         order = None if is_contiguous else memory_order(self.strides)
@@ -58,7 +58,7 @@ class Geometry:
             return meta.as_strided(shape, strides, offset) if is_symbolic(self.offset) or self.offset else meta
 
     def stretched(self, shape: Sequence[int]) -> "Geometry":
-        """Gives this geometry, which is plain, for a symbolic shape with the same current value."""
+        """Rewrites a geometry of plain numbers in terms of a symbolic shape that has the same current value."""
         if not any(map(is_symbolic, shape)):
             return self
         strides = []

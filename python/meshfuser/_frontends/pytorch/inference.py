@@ -18,7 +18,11 @@ _logger = logging.getLogger("meshfuser")
 
 
 def _view(x: Geometry, wanted: Sequence[int]) -> Geometry:
-    """Regroups the axes within each stretch of them that steps evenly through memory."""
+    """Gives the geometry of `x.view(wanted)`, or raises if no strides can describe it.
+
+    Neighbouring axes that step evenly through memory form a stretch, and the new axes may regroup only within one. The
+    shape [2, 3, 4] with strides [24, 4, 1] has stretches of 2 and 12 elements: it can become [2, 12], but not [6, 4].
+    """
     known = math.prod(extent for extent in wanted if extent != -1)
     shape = tuple(x.count // known if extent == -1 else extent for extent in wanted)
     if math.prod(shape) != x.count or not x.count:
@@ -145,19 +149,21 @@ def _scaled_mm(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return torch.mm(a.float(), b.float()).to(dtype or a.dtype)
 
 
-def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+def _grouped_mm(
+    a: Tensor, b: Tensor, offs: Any = None, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
     """Replaces torch's meta kernel, which takes only bfloat16."""
     stack = offs.shape if a.ndim == b.ndim == 2 else a.shape[:1] if a.ndim == b.ndim else ()
     return a.new_empty(*stack, a.shape[-2], b.shape[-1], dtype=out_dtype)
 
 
-_META_KERNELS: dict[Any, Callable[..., Any]] = {
+_META_KERNELS: dict[_torch.OpOverload, Callable[..., Any]] = {
     torch.ops.aten._scaled_mm.default: _scaled_mm,
     torch.ops.aten._grouped_mm.default: _grouped_mm,
 }
 
 
-def _holds_symbols(x: Any) -> bool:
+def _holds_symbols(x: object) -> bool:
     found: list[bool] = []
     replaced(x, lambda geometry: found.append(geometry.is_symbolic), lambda other: found.append(is_symbolic(other)))
     return any(found)

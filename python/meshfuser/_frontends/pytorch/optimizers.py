@@ -65,7 +65,7 @@ class Steps:
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        """Goes around the function.
+        """Defers the steps that the traced function takes within this block.
 
         A bound method or a scheduler may hold a step, so no patch of a class would catch them all. But each step runs
         torch's global hooks first, within a profiler's block. So our hook raises, and that block ends the exception.
@@ -134,7 +134,7 @@ class Steps:
             self._defer(step, args, kwargs)
 
     def _refuse_later_reads(self) -> None:
-        """The program runs before the step, so what followed the step may not use a tensor from outside."""
+        """Raises if the function uses an input after the step, since the whole program runs before the step."""
         recorder = self._recorder
         if used := next((x for x in recorder.inputs if x.traced.memory in recorder.memories_read), None):
             raise Untraceable(

@@ -1,4 +1,4 @@
-"""Torch ops that stand for those of the compiler's which ATen lacks. Outside a trace they run as any other does."""
+"""Defines torch ops for those of the compiler's that ATen lacks. Outside a trace they run as any other does."""
 
 import torch
 from torch import Tensor

@@ -8,14 +8,14 @@ from torch import Tensor
 
 
 def allow_sharded_stages() -> None:
-    """Does nothing in a job that is too small for two stages of two ranks."""
+    """Patches torch's pipelines for sharded stages, unless the job is too small for two stages of two ranks."""
     if dist.is_initialized() and dist.get_world_size() >= 4:
         _zero_sample_inputs()
 
 
 @functools.cache
 def _zero_sample_inputs() -> None:
-    """A pipeline finds a stage's shapes by running it on uninitialized memory, which would differ between its ranks."""
+    """Zeroes the inputs from which a pipeline finds a stage's shapes. Uninitialized ones differ between its ranks."""
     from torch.distributed.pipelining import PipelineStage
 
     if not hasattr(PipelineStage, "_to_tensor"):  # older releases use zeros

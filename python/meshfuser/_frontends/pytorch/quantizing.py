@@ -1,4 +1,4 @@
-"""`meshfuser.quantize` and `meshfuser.dequantize`."""
+"""Implements `meshfuser.quantize` and `meshfuser.dequantize`."""
 
 import torch
 from torch import Tensor

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DeviceMesh as TorchMesh
 
 from meshfuser._base import _torch
 from meshfuser._base._torch import OpOverload
 from meshfuser._base.callers import callers_line
+from meshfuser._base.dtypes import Number
 from meshfuser._base.symbols import current, pinned
 from meshfuser._compiler import dtensors
 from meshfuser._compiler.executable import Executable
-from meshfuser._core import Layout, Symbols, Val
+from meshfuser._core import DeviceMesh, Layout, Symbols, Val
 from meshfuser._frontends.pytorch import aliasing
 from meshfuser._frontends.pytorch.aten import DECOMPOSITIONS, RULES, Context, data_type, foreign
 from meshfuser._frontends.pytorch.builder import Builder
@@ -52,21 +54,21 @@ class Input:
 
 @dataclass(frozen=True)
 class Touched:
-    """The memories that some ops have read or written."""
+    """Collects the memories that some ops have read or written."""
 
     first: dict[Memory, Val]  # what each held before
     written: set[Memory]
 
 
 def _real(device: torch.device) -> torch.device:
-    """A model on the meta device is traced as if it were on the CPU."""
+    """Gives the device that a tensor is traced on: the CPU in place of meta, and a GPU with its index."""
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if device.type == "meta" else device
 
 
 def _twin(op: OpOverload) -> Any:
-    """The op that returns what `op` writes to its `out=` arguments, or to its first operand alone. It may have none."""
+    """Gives the out-of-place op for one that writes its `out=` arguments or its first operand, or else None."""
     name, parameters = op.overloadpacket.__name__, _torch.schema(op).arguments
     if op.namespace != "aten":
         return None
@@ -84,12 +86,13 @@ class Recorder(_torch.TorchDispatchMode):
         self._store = store
         self.checkpoints: list[range] = []  # the ids of the values that were made within each
         self.is_in_checkpoint = False
-        self.symbols, self._inference = symbols, Inference()
+        self.symbols = symbols
+        self._inference = Inference()
         self.known_numbers: list[KnownNumber] = []
         self.b = Builder()
         self.inputs: list[Input] = []
         self.layouts: dict[Val, Layout] = {}  # those that are known
-        self.meshes: dict[Any, Any] = {}  # torch's, by ours
+        self.meshes: dict[DeviceMesh, Any] = {}  # torch's, by ours
         self._names = names  # by id, what to call the tensors that the function may capture
         self.outer_node = _torch.running_autograd_node()  # a real backward may be what makes this trace
         self.checks: list[Val] = []  # of ops that are run only because they may raise
@@ -110,15 +113,16 @@ class Recorder(_torch.TorchDispatchMode):
 
     # Tensors
 
-    def use_mesh(self, mesh: Any) -> Any:
-        ours = next((ours for ours, known in self.meshes.items() if known is mesh), None) or dtensors.mesh_of(mesh)
-        self.meshes.setdefault(ours, mesh)
+    def use_mesh(self, mesh: TorchMesh) -> DeviceMesh:
+        """Notes that the function uses one of torch's meshes, and gives our mesh for it."""
+        own = next((own for own, known in self.meshes.items() if known is mesh), None) or dtensors.mesh_of(mesh)
+        self.meshes.setdefault(own, mesh)
         if len(self.meshes) > 1 and any(map(_torch.is_submesh, self.meshes.values())):
             raise Untraceable(
                 f"the function mixes the meshes {' and '.join(map(str, self.meshes))}, and one is a slice of a larger "
                 "mesh. Place every tensor on that larger mesh, with Replicate() along the other axes"
             )
-        return ours
+        return own
 
     def replicated(self) -> Layout:
         return Layout(next(iter(self.meshes))) if self.meshes else Layout()
@@ -128,10 +132,12 @@ class Recorder(_torch.TorchDispatchMode):
         if x.layout is not torch.strided or x.is_nested:
             raise Untraceable(f"{name} must be a dense tensor, but is {x.layout}. Call .to_dense()")
         geometry = geometry or replace(Geometry.of(x), offset=0)
-        val, mesh, layout = self.b.input(data_type(x.dtype), geometry.shape, name), mesh_of(x), None
-        spec, entry = dtensors.own_spec(x), self._entry(x) if "captured" in details else None
+        val = self.b.input(data_type(x.dtype), geometry.shape, name)
+        mesh, spec = mesh_of(x), dtensors.own_spec(x)
+        entry = self._entry(x) if "captured" in details else None
         if entry:
             spec, mesh = entry.working, entry.working and entry.working.mesh
+        layout = None
         if mesh is not None:
             self.use_mesh(mesh)
             layout = self.layouts[val] = spec.layout if spec else dtensors.layout_of(name, x, geometry.shape)
@@ -157,7 +163,8 @@ class Recorder(_torch.TorchDispatchMode):
     def gradient_of(self, x: Tensor) -> Traced:
         """Makes an input like a tensor's gradient, and keeps no reference to that."""
         with _torch.without_modes(), observer.paused():
-            name, like = self._names.get(id(x), f"tensor{len(self.inputs)}"), torch.empty(x.shape, device="meta")
+            name = self._names.get(id(x), f"tensor{len(self.inputs)}")
+            like = torch.empty(x.shape, device="meta")
             return self.stand_in(x.grad, f"{name}.grad", captured=like, gradient_of=x)
 
     def attribute(self, x: Traced, name: str) -> Any:
@@ -221,10 +228,10 @@ class Recorder(_torch.TorchDispatchMode):
         return {given.val: given.captured for given in self.inputs if given.is_literal}
 
     def is_constant(self, x: Tensor) -> bool:
-        """Tells whether no input goes into a tensor, so that the function may branch on it."""
+        """Tells whether a tensor depends on no input, so that the function may branch on it."""
         return self._literals().keys() >= set(between([self.read(x)], lambda _: False)[0])
 
-    def _item(self, x: Tensor) -> Any:
+    def _item(self, x: Tensor) -> Number:
         source = self._source_of(self.read(x), self._literals(), may_draw=False)
         if source is None:
             refuse_values(f"the Python number or condition at {callers_line()}")
@@ -260,7 +267,7 @@ class Recorder(_torch.TorchDispatchMode):
 
     # Ops
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         if not self._within:
             self.note_origin(op.overloadpacket.__name__)
         self._within.append(op)
@@ -280,7 +287,7 @@ class Recorder(_torch.TorchDispatchMode):
         else:
             self.b.origin = f"{name} in the backward of {self._lines.get(_torch.autograd_sequence_number(node), line)}"
 
-    def _record(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         packet = op.overloadpacket
         if op.namespace == "profiler":
             return op(*args, **kwargs)
@@ -303,27 +310,27 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _literal(self, x: Tensor) -> Traced:
         is_number = x.numel() == 1 and not (isinstance(x, Traced) or x.is_meta)
-        val = (
-            self.b.full(ours(x.shape), x.item(), data_type(x.dtype))
-            if is_number
-            else self.traced(x, is_literal=True).val
-        )
+        if is_number:
+            val = self.b.full(ours(x.shape), x.item(), data_type(x.dtype))
+        else:
+            val = self.traced(x, is_literal=True).val
         return self._results(replace(Geometry.of(x), offset=0), [val], x.device, [])
 
-    def _unshared(self, op: OpOverload, result: Any, args: Any) -> Any:
-        """A decomposition may hand back an operand, or a view, where the op makes a new tensor."""
+    def _unshared(self, op: OpOverload, result: Any, args: Sequence[Any]) -> Any:
+        """Gives each result of a decomposition its own memory, since it may be an operand or a view of one."""
         tensors = tensors_in(result)
         like = torch.ops.aten.empty_like.default
         outline = mapped(lambda x: self._inference.at_current_sizes(like, [[self.traced(x).geometry], {}]), result)
         device = next((x.device for x in tensors), torch.device("cpu"))
         return self._results(outline, list(map(self.read, tensors)), device, tensors_in(args))
 
-    def _record_write(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record_write(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Records an op that writes its first operand or its `out=` arguments, by the twin that returns them instead.
 
         Any other op that writes becomes a library call.
         """
-        name, schema, operands = op.overloadpacket.__name__, _torch.schema(op), tensors_in([args, kwargs])
+        name, schema = op.overloadpacket.__name__, _torch.schema(op)
+        operands = tensors_in([args, kwargs])
         if name in ("resize_", "resize_as_"):
             return self._resize(args[0], args[1] if name == "resize_" else args[1].shape, kwargs.get("memory_format"))
         if name == "set_":
@@ -380,7 +387,7 @@ class Recorder(_torch.TorchDispatchMode):
         x.geometry, x.memory, x.val, x.base = other.geometry, other.memory, other.val, other.base
         _torch.take_geometry(x, other)
 
-    def _lower(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _lower(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         operands = tensors_in([args, kwargs])
         devices = [x.device for x in operands if x.ndim or x.device.type != "cpu"]
         device = _real(torch.device(kwargs.get("device") or next(iter(devices), "cpu")))
@@ -414,7 +421,8 @@ class Recorder(_torch.TorchDispatchMode):
         memory: Memory | None = None,
     ) -> Any:
         mesh = next((mesh for x in operands if (mesh := mesh_of(self._captured.get(id(x), x))) is not None), None)
-        is_local, remaining = any(getattr(x, "is_local", False) for x in operands), iter(vals)
+        is_local = any(getattr(x, "is_local", False) for x in operands)
+        remaining = iter(vals)
 
         def result(geometry: Geometry) -> Traced:
             val = self.b.rounded(next(remaining), data_type(geometry.dtype))

@@ -1,4 +1,4 @@
-"""The state that torch is put in while ops are recorded."""
+"""Sets up the modes and settings of torch under which ops are recorded."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""How a value leaves a definition."""
+"""Describes the results of a trace, and gives each the memory order and the aliasing that it has in eager mode."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -27,13 +27,13 @@ class Result:
 
     @staticmethod
     def like(x: Tensor, is_dtensor: bool, requires_grad: bool = False) -> "Result":
-        """In the same order in memory, with no gaps or repeats."""
+        """Describes a result like `x`, in the same order in memory, with no gaps or repeats."""
         return Result(Geometry.of(x).dense(), x.device, is_dtensor, requires_grad)
 
 
 @dataclass(frozen=True)
 class ViewOfResult:
-    """A result that lies in the memory of the one at `base`, so that a write to either shows in both."""
+    """Describes a result in the memory of the one at `base`, so that a write to either shows in both."""
 
     base: int
     shape: tuple[int, ...]

@@ -44,7 +44,8 @@ def never_saved(recorder: Recorder, ends: Iterable[Val], is_old: Callable[[Val],
     fetched = {x.val for x in recorder.inputs if x.is_fetched or _is_packed(x.val)}
     if not fetched and not recorder.checkpoints:
         return set()
-    drawn, checkpoints = set(itertools.chain(*recorder.draws.values())), recorder.checkpoints
+    drawn = set(itertools.chain(*recorder.draws.values()))
+    checkpoints = recorder.checkpoints
 
     def checkpoint_of(val: Val) -> range | None:
         number = bisect.bisect(checkpoints, val.id, key=lambda ids: ids.start) - 1
@@ -97,7 +98,11 @@ def _needed_as_they_were(backward: Sequence[Expr]) -> set[Val]:
 def _minimum_cut(
     read: Iterable[Val], sources: Iterable[Val], exprs: Iterable[Expr], price: Callable[[Val], float]
 ) -> set[Val]:
-    """Of the cheapest cuts it gives the one nearest to `read`, which is unique, and recomputes least."""
+    """Gives the cheapest set of values that every path from the `sources` to one in `read` passes through.
+
+    Each value becomes an edge from "made" to "used" whose capacity is its price, and ops join those by edges with no
+    limit. Of the cheapest cuts it gives the one nearest to `read`, which is unique, and recomputes least.
+    """
     import networkx  # it takes a tenth of a second, which most programs never need
 
     graph = networkx.DiGraph()
@@ -147,4 +152,4 @@ def worth_saving(
         return set(sources)
     # A source that feeds no cheap op is saved in any case, and a deep model's calls make thousands of those.
     feeding = {val for expr in exprs for val in expr.inputs}
-    return set(sources) - feeding | _minimum_cut(read, (val for val in sources if val in feeding), exprs, price)
+    return (set(sources) - feeding) | _minimum_cut(read, (val for val in sources if val in feeding), exprs, price)

@@ -1,4 +1,4 @@
-"""Nested arguments and results, as a flat list and a hashable description of the rest."""
+"""Flattens nested arguments and results into a list of tensors and a hashable description of the rest."""
 
 import copy
 import dataclasses
@@ -132,7 +132,7 @@ def classes(structure: Structure) -> list[type]:
 
 
 def mapped(function: Callable[[Tensor], Any], x: Any) -> Any:
-    """For the arguments and results of ATen ops, which nest only in lists, tuples and dicts."""
+    """Applies a function to each tensor in an ATen op's arguments or results. Tuples become lists."""
     if isinstance(x, Tensor):
         return function(x)
     if isinstance(x, dict):

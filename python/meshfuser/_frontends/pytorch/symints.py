@@ -19,7 +19,7 @@ from meshfuser._core import Symbol
 
 
 class Node:
-    """A number, as torch's C++ sees it."""
+    """Implements the `SymNode` interface, through which torch's C++ computes with a symbolic number."""
 
     shape_env = None
 
@@ -98,7 +98,7 @@ class Node:
 
 
 class Truth(Node):
-    """A comparison, which becomes a condition only if torch goes on to ask for its answer."""
+    """Holds a comparison, which becomes a condition only if torch goes on to ask for its answer."""
 
     def __init__(self, answer: Callable[[], bool]) -> None:
         self._answer = answer
@@ -161,7 +161,7 @@ for _name in _COMPARISONS:
 
 
 class Varying:
-    """A number that the user's code takes for an int or a float. Whatever takes its value makes that a condition."""
+    """Lets a symbolic number pass for an int or a float. Whatever takes its value makes that a condition."""
 
     node: Node
 

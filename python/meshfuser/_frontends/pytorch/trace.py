@@ -38,7 +38,7 @@ _STORED = "stored"  # likewise, for a tensor that the function stores in Python 
 
 @dataclass(frozen=True)
 class Outputs:
-    """What a frontend asks of them."""
+    """Says what a frontend wants of a trace's outputs, and of the values that its backward needs."""
 
     placements: Callable[[int], Sequence[Any]] = lambda count: [None] * count  # those of each, or None
     wraps_plain: bool = True  # beside DTensors, one that came only from plain tensors is a DTensor too
@@ -49,7 +49,7 @@ class Outputs:
     shards_sequences: bool = False
 
 
-def _is_free(placements: Any) -> bool:
+def _is_free(placements: object) -> bool:
     return placements is None or placements is KEEP_PARTIAL or placements is _STORED
 
 
@@ -61,7 +61,7 @@ class IdentityMatters(Exception):
 
 
 class _NoLeaf(torch.autograd.Function):
-    """The same memory, but no leaf of autograd's graph, so that it may be written."""
+    """Gives a tensor in the same memory that is no leaf of autograd's graph, so that it may be written in place."""
 
     @staticmethod
     def forward(ctx: Any, x: Traced) -> Tensor:
@@ -73,7 +73,9 @@ class _NoLeaf(torch.autograd.Function):
 
 
 class Trace:
-    """Its definition gives the `results`, then the saved values that are not inputs, then any checks.
+    """Holds what one run of a function recorded: its definition, its backward, its guards and its writes.
+
+    The definition gives the `results`, then the saved values that are not inputs, then any checks.
 
     The inputs are the arguments, then the tensors that the function captured. Those at the positions in
     `overwritten` are written by the definition. Those in `copied_back` get the first results: that write has a
@@ -92,12 +94,12 @@ class Trace:
         tensors: Sequence[Tensor],
         names: dict[int, str],
         wanted: Outputs,
-        watched: Sequence[Any] | None = (),
+        watched: Sequence[object] | None = (),
         symbols: Symbols | None = None,
         geometries: Sequence[Geometry] = (),
         makes_calls: bool = True,
     ) -> None:
-        """With `symbols` come the arguments' `geometries` in terms of those. It `makes_calls` of layers that repeat."""
+        """With `symbols`, `geometries` gives the arguments' sizes. `makes_calls` turns repeated layers into calls."""
         self._recorder = recorder = Recorder(names, symbols, wanted.store)
         self.shards_sequences = wanted.shards_sequences
         self.symbols, self._geometries = symbols, geometries
@@ -116,7 +118,8 @@ class Trace:
                     recorder.traced(x)
                 given += [x.captured if x.gradient_of is None else x.traced for x in recorder.inputs[len(given) :]]
                 chosen, places = self._choose_results(outputs, stored, given, wanted)
-            checks, differentiable = recorder.checks, tuple(x.requires_grad for x in self.results)
+            checks = recorder.checks
+            differentiable = tuple(x.requires_grad for x in self.results)
             stored_vals = set(map(recorder.read, stored))
             self.inner = self._inner([x for x, _ in chosen])
             self.backward = Backward(recorder, [x for x, _ in chosen], differentiable, stored_vals, watch)
@@ -183,7 +186,8 @@ class Trace:
         self, function: Callable[..., Any], structure: Structure, given: list[Any], watch: Watch, wanted: Outputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Gives the tensors that the function returns, and those that it stores."""
-        arguments, had_grad = rebuild(structure, iter(given)), torch.is_grad_enabled()
+        arguments = rebuild(structure, iter(given))
+        had_grad = torch.is_grad_enabled()
         try:
             with (
                 Repeats(self._recorder, watch).intercepting() if self._makes_calls else nullcontext(),
@@ -213,14 +217,19 @@ class Trace:
     def _choose_results(
         self, outputs: list[Tensor], stored: list[Tensor], given: list[Any], wanted: Outputs
     ) -> tuple[list[tuple[Tensor, Any]], list[int]]:
-        """Each result with its placements, or the input that it is for; and each output's result, or ~input."""
+        """Chooses the definition's results, and sets the attributes that describe them.
+
+        It gives each result with its placements, or with the input that it is copied back to. It also gives, for each
+        output, the position of its result, or ~position if it is an input.
+        """
         recorder, has_grad = self._recorder, torch.is_grad_enabled()
         changed = [i for i, x in enumerate(recorder.inputs) if x.traced.memory.val is not x.val]
         real = [x for _, x in recorder.arguments.values()] + given[len(recorder.arguments) :]
         self.copied_back = [i for i in changed if (has_grad and given[i].grad_fn) or isinstance(real[i], WritesBack)]
         self.overwritten = [i for i in changed if i not in self.copied_back]
         chosen: list[tuple[Tensor, Any]] = [(given[i], recorder.inputs[i]) for i in self.copied_back]
-        known, places = {id(x): ~i for i, x in enumerate(given)}, []
+        known = {id(x): ~i for i, x in enumerate(given)}
+        places = []
         asked = [*wanted.placements(len(outputs)), *[_STORED] * len(stored)]
         for x, placements in zip([*outputs, *stored], asked, strict=True):
             is_free = _is_free(placements)
@@ -229,14 +238,14 @@ class Trace:
                 chosen.append((x, placements))
             places.append(known[id(x)])
 
-        def is_dtensor(x: Traced, target: Any) -> bool:
+        def is_dtensor(x: Traced, target: object) -> bool:
             if wanted.gathers and not isinstance(target, Input):
                 is_marked = x.mesh is not None and x.val in recorder.left_sharded
                 return is_marked and sum(recorder.traced(y).memory is x.memory for y in [*outputs, *stored]) == 1
             may_wrap = wanted.wraps_plain and not (x.is_local or isinstance(target, Input) or target is _STORED)
             return x.mesh is not None or (may_wrap and bool(recorder.meshes))
 
-        def result(x: Tensor, target: Any) -> Result:
+        def result(x: Tensor, target: object) -> Result:
             found = Result.like(x, is_dtensor(recorder.traced(x), target), has_grad and x.requires_grad)
             spec = recorder.own_specs.get(id(x)) if target is None else None
             return replace(found, is_dtensor=True, own_spec=spec) if spec else found
@@ -265,7 +274,8 @@ class Trace:
         positions = {x.val: position for position, x in enumerate(self.inputs)}
         changed = {self.inputs[i].val for i in self.copied_back + self.overwritten}
         shareable = {x.traced.memory for x in self.inputs if x.val not in changed}
-        hand_over, outputs = Handover(b, [*positions, *saved]), []
+        hand_over = Handover(b, [*positions, *saved])
+        outputs = []
         for position, ((tensor, target), result) in enumerate(zip(chosen, self.results, strict=True)):
             x = recorder.traced(tensor)
             placing = self._placing(position, x, target)

@@ -93,7 +93,7 @@ def _update(original: Callable[..., None], count: int, *lists: list[Any], **opti
 
 @contextmanager
 def fused_updates() -> Iterator[None]:
-    """Goes around an optimizer's step. The caller must keep other threads from entering it meanwhile."""
+    """Fuses the updates of the steps in this block. The caller must keep other threads from entering it meanwhile."""
     with (
         mock.patch.object(_ADAM, "adam", partial(_update, _ADAM.adam, 5)),
         mock.patch.object(_SGD, "sgd", partial(_update, _SGD.sgd, 3)),

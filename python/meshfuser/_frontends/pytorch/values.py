@@ -1,4 +1,4 @@
-"""The tensors that a function sees while it is traced. They have shapes, but no data."""
+"""Defines the stand-ins that a function sees for tensors while it is traced. They have shapes, but no data."""
 
 import itertools
 import sys
@@ -28,7 +28,7 @@ class Untraceable(RuntimeError):
 
 @dataclass(eq=False)
 class Memory:
-    """One allocation. Its views share it, and so see each other's writes."""
+    """Stands for one allocation. Its views share it, and so see each other's writes."""
 
     val: Val  # what it holds now
     geometry: Geometry  # of the tensor that it was allocated as
@@ -43,7 +43,7 @@ def refuse_values(what: str) -> NoReturn:
 
 
 class Owner(Protocol):
-    """The recorder of a trace, as its stand-ins see it."""
+    """Declares what stand-ins need of the recorder that made them."""
 
     hashed: set[int]
     row_sums: dict[Val, Tensor]
@@ -128,7 +128,7 @@ class Traced(Tensor):
 
 
 class TracedDTensor(Traced, DTensor):
-    """A DTensor to `isinstance`. Its placements are not decided by DTensor's rules, but by the compiler's."""
+    """Passes for a DTensor to `isinstance`. Its placements follow the compiler's rules, and not DTensor's."""
 
     @property
     def device_mesh(self) -> Any:

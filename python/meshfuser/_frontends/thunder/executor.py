@@ -18,7 +18,7 @@ from meshfuser._frontends.thunder import internals
 _LEFT_ALONE = ("item", "distributed", "dtensor", "rng_state", "philox", "nonzero", "argwhere", "unique")
 
 
-def _placed_like(gradient: Any, x: Any) -> Any:
+def _placed_like(gradient: torch.Tensor, x: object) -> torch.Tensor:
     if not isinstance(gradient, DTensor):
         if isinstance(x, DTensor):
             return DTensor.from_local(gradient, x.device_mesh).redistribute(placements=x.placements)
@@ -62,9 +62,8 @@ class Executor(internals.FusionExecutor):
     def __init__(self) -> None:
         super().__init__("meshfuser")
         for symbol in internals.symbols_with_torch_ops():
-            if not any(
-                word in str(symbol).lower().replace("setitem", "").replace("getitem", "") for word in _LEFT_ALONE
-            ):
+            name = str(symbol).lower().replace("setitem", "").replace("getitem", "")  # those two are not `item`
+            if not any(word in name for word in _LEFT_ALONE):
                 self.register_supported(symbol)
         internals.hide_dtensors_from(self)
 

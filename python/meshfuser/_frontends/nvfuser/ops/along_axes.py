@@ -1,7 +1,7 @@
 """Defines the ops for reductions, scans, sorting and indexing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshfuser._base.dtypes import Kind, kind
@@ -17,6 +17,7 @@ from meshfuser._frontends.nvfuser.values import (
     setting,
     tensor,
 )
+from meshfuser._ir.op import Op
 from meshfuser._ops import (
     functions,
     indexing,
@@ -71,7 +72,7 @@ def _keeping(result: TensorView, dims: Sequence[int], keepdim: bool) -> TensorVi
     return broadcast(result, [dim in dims for dim in range(result.ndim + len(dims))]) if keepdim and dims else result
 
 
-def _reduction(operator: str) -> Any:
+def _reduction(operator: str) -> Callable[..., TensorView]:
     def reduction(
         arg: TensorView,
         dims: Any = None,
@@ -182,7 +183,7 @@ def _shaped_like(result: TensorView, arg: TensorView) -> TensorView:
     return result if arg.ndim else reshape(result, [])
 
 
-def _scan(operator: str) -> Any:
+def _scan(operator: str) -> Callable[..., TensorView]:
     def scan(arg: TensorView, dim: int, init: Any = None) -> TensorView:
         result = _shaped_like(apply(ordering.Scan(operator, _axis(arg, dim)), _with_axis(arg)), arg)
         return result if init is None else cast(apply(ordering.COMBINE[operator], result, init), arg.dtype())
@@ -208,7 +209,7 @@ def index_select(arg: TensorView, index: TensorView, dim: int) -> TensorView:
     return _shaped_like(apply(indexing.IndexSelect(_axis(arg, dim)), _with_axis(arg), _with_axis(index)), arg)
 
 
-def _by_index(op: Any) -> Any:
+def _by_index(op: Callable[[int], Op]) -> Callable[..., TensorView]:
     def function(arg: Any = None, index: Any = None, dim: Any = None, *, arg1: Any = None) -> TensorView:
         if arg is None:
             arg = arg1  # the class API's name for it

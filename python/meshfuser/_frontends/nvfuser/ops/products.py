@@ -25,7 +25,7 @@ def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -
 def quantized_linear(
     arg: TensorView, packed: TensorView, bias: TensorView | None = None, *, depth: int | None = None
 ) -> TensorView:
-    """`linear`, with a weight from `meshfuser.quantize`. Given that weight's `depth`, it is `arg @ weight` instead."""
+    """Computes `linear` with a weight from `meshfuser.quantize` or, given that weight's `depth`, `arg @ weight`."""
     return apply(quantized.QuantizedLinear(depth), *(tensor(x) for x in (arg, packed, bias) if x is not None))
 
 

@@ -1,4 +1,4 @@
-"""ATen's ops in terms of the compiler's: by a rule, by torch's own decomposition, or as a library call."""
+"""Translates ATen's ops into the compiler's: by a rule, by torch's own decomposition, or as a library call."""
 
 from meshfuser._frontends.pytorch.aten import elementwise, fp8, indexing, making, products, reducing, viewing  # noqa: F401
 from meshfuser._frontends.pytorch.aten.decompositions import DECOMPOSITIONS

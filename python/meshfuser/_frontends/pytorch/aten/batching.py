@@ -30,7 +30,7 @@ _NO_REDUCTION = 0  # ATen's code for the `reduction="none"` of a loss
 
 @dataclass(frozen=True)
 class Batching:
-    """The axes along which one call may be divided."""
+    """Describes the axes along which one call may be sharded."""
 
     labels: Sequence[Labels]  # of each operand, then of each result
     summed: tuple[Hashable, ...] = ()
@@ -117,7 +117,7 @@ def _convolution(a: Arguments) -> str:
 
 
 def _convolution_backward(a: Arguments) -> str | None:
-    """The gradients are sums over different axes, so a decomposition asks for one at a time."""
+    """Gives an equation only for a call that asks for one gradient, since each is a sum over other axes."""
     x, y, weight = "n c *", "n o *", "c o *" if a["transposed"] else "o c *"
     if a["groups"] > 1:
         x, y, weight = "n *", "n *", "*"

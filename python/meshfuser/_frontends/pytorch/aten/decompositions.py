@@ -1,4 +1,4 @@
-"""The ops that torch itself can write in terms of simpler ones, which then shard and fuse."""
+"""Lists the ops that are decomposed into simpler ATen ops, which then shard and fuse."""
 
 from collections.abc import Callable
 from functools import partial
@@ -44,7 +44,10 @@ DECOMPOSITIONS |= LIST_DECOMPOSITIONS | LOSS_DECOMPOSITIONS
 
 
 def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> list[Tensor]:
-    """Torch's decomposition folds the mean into the bias, where it no longer cancels a constant group exactly."""
+    """Normalizes before the weight and bias are applied.
+
+    Torch's decomposition folds the mean into the bias, where it no longer cancels a constant group exactly.
+    """
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     out, *statistics = _torch.decomposition_table[aten.native_group_norm.default](wide, None, None, *settings)
     by_channel = x.shape[1], *[1] * (x.ndim - 2)
@@ -59,14 +62,16 @@ DECOMPOSITIONS[aten.native_group_norm.default] = _group_norm
 
 
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    """Torch's decomposition divides each element, which takes longer than its exponential."""
+    """Multiplies by the sum's reciprocal. Torch divides each element, which takes longer than its exponential."""
     wide = x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
     powers = (wide - wide.amax(dim, keepdim=True)).exp() if x.numel() else wide
     result = powers * powers.sum(dim, keepdim=True).reciprocal()
     return result if half_to_float else result.to(x.dtype)
 
 
-def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *settings: Any) -> Any:
+def _convolution_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: list[int] | None, *settings: Any
+) -> Any:
     """Computes each gradient by itself, since those of the weight and the bias are sums over a sharded batch."""
     *geometry, (for_x, for_weight, for_bias) = settings
     if not for_bias and not (for_x and for_weight):
@@ -87,9 +92,14 @@ def _solve(matrices: Tensor, sides: Tensor, **options: Any) -> Any:
 
 
 def _rrelu(
-    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
-) -> Any:
-    """Outside training it draws nothing, though torch tags it as random."""
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Turns `rrelu` into `leaky_relu` outside training, where it draws nothing although torch tags it as random."""
     return NotImplemented if training else aten.leaky_relu.default(x, (lower + upper) / 2)
 
 
@@ -120,7 +130,7 @@ DECOMPOSITIONS[aten.view_copy.default] = partial(_copy_of_view, aten.reshape.def
 
 
 def _with_rounded_operands(decomposition: Callable[..., Any], count: int, *args: Any, **kwargs: Any) -> Any:
-    """Eager rounds the first `count` arguments to their common type. A decomposition widens each from its own."""
+    """Rounds the first `count` arguments to their common type, as eager does, before a decomposition widens them."""
     operands = args[:count]
     with _torch.without_modes():
         likes = [torch.zeros([1] * x.ndim, dtype=x.dtype, device="cpu") if torch.is_tensor(x) else x for x in operands]

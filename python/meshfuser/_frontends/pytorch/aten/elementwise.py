@@ -1,14 +1,14 @@
-"""Pointwise ops, casts and copies."""
+"""Holds the rules for pointwise ops, casts and copies."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from meshfuser._base.dtypes import TORCH_DTYPE, Kind, converted, itemsize, kind, widened
+from meshfuser._base.dtypes import TORCH_DTYPE, Kind, Number, converted, itemsize, kind, widened
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.making import full
 from meshfuser._frontends.pytorch.aten.ranges import is_never_negative
-from meshfuser._frontends.pytorch.aten.table import Context, rule
+from meshfuser._frontends.pytorch.aten.table import Context, Operand, rule
 from meshfuser._ops.functions import FUNCTIONS
 from meshfuser._ops.promotion import common
 from meshfuser._ops.reductions import identity
@@ -21,21 +21,21 @@ _ARITHMETIC = """
 _PREDICATES = "eq ge gt le lt ne isnan isinf isposinf isneginf logical_and logical_not logical_or abs"
 
 
-def _rounded(c: Context, x: Any) -> Any:
-    """An operand as eager reads most of them: in the result's type, even if it is a Python number."""
+def _rounded(c: Context, x: Operand) -> Operand:
+    """Converts an operand to the result's type, even a Python number, as most of eager's ops do."""
     if isinstance(x, Val):
         return c.b.cast(x, c.dtype)
     return converted(x, c.dtype) if itemsize(c.dtype) < 4 or kind(c.dtype) is Kind.INTEGER else x
 
 
-def _term(c: Context, x: Any) -> Any:
-    """An operand of +, -, * or /. On a GPU, eager does not round a Python number to a 16-bit float for these."""
+def _term(c: Context, x: Operand) -> Operand:
+    """Converts an operand of +, -, * or /. On a GPU, eager does not round a Python number to 16 bits for these."""
     is_exact = c.device.type == "cuda" and kind(c.dtype) is Kind.FLOAT and not isinstance(x, Val)
     return x if is_exact else _rounded(c, x)
 
 
-def _multiplier(c: Context, x: Any) -> Any:
-    """The second operand of * or /. If it is one number, even in a tensor, eager does not round it to 16 bits."""
+def _multiplier(c: Context, x: Operand) -> Operand:
+    """Converts the second operand of * or /. Eager does not round a single number to 16 bits, even in a tensor."""
     if widened(c.dtype) is c.dtype:
         return _rounded(c, x)
     if not isinstance(x, Val):
@@ -44,18 +44,18 @@ def _multiplier(c: Context, x: Any) -> Any:
     return c.b.cast(x, widened(c.dtype) if is_one_number and x.dtype is not c.dtype else c.dtype)
 
 
-def _bound(c: Context, x: Any) -> Any:
-    """A number that eager's CPU kernels refuse if the result's type cannot hold it, or else a tensor."""
+def _bound(c: Context, x: Operand) -> Operand:
+    """Gives `x` back, but raises for a number that the result's type cannot hold, as eager's CPU kernels do."""
     return x if isinstance(x, Val) or c.device.type == "cuda" else c.fitting(x)
 
 
-def factor_of(c: Context, alpha: Any) -> Any:
-    """The `alpha` of an addition, as eager reads it."""
+def factor_of(c: Context, alpha: Number) -> Operand:
+    """Converts the `alpha` of an addition as eager does."""
     return _term(c, _bound(c, alpha))
 
 
 def _in_result_type(name: str) -> Callable[..., Val]:
-    def compute(c: Context, *operands: Any) -> Val:
+    def compute(c: Context, *operands: Operand) -> Val:
         if kind(c.dtype) not in FUNCTIONS[name].function.kinds:
             return NotImplemented
         return c.b.apply(FUNCTIONS[name], *(_rounded(c, x) for x in operands))
@@ -64,7 +64,7 @@ def _in_result_type(name: str) -> Callable[..., Val]:
 
 
 def _in_common_type(name: str) -> Callable[..., Val]:
-    def compare(c: Context, *operands: Any) -> Val:
+    def compare(c: Context, *operands: Operand) -> Val:
         dtype = common([x if isinstance(x, Val) else c.b.constant(x) for x in operands])
         vals = (c.b.cast(x, dtype) if isinstance(x, Val) else c.b.constant(x, dtype) for x in operands)
         return c.b.apply(FUNCTIONS[name], *vals)
@@ -81,31 +81,33 @@ for _name in _PREDICATES.split():
 def scaled(c: Context, x: Any, factor: Any) -> Any:
     x = c.b.cast(x, c.dtype)
     factor = int(factor) if kind(c.dtype) < Kind.FLOAT else factor
-    return x if factor == 1 else c.b.mul(x, factor) if isinstance(x, Val) else x * factor
+    if factor == 1:
+        return x
+    return c.b.mul(x, factor) if isinstance(x, Val) else x * factor
 
 
 @rule("add")
-def add(c: Context, x: Any, y: Any, alpha: Any = 1) -> Val:
+def add(c: Context, x: Operand, y: Operand, alpha: Number = 1) -> Val:
     return c.b.add(_term(c, x), scaled(c, _term(c, y), factor_of(c, alpha)))
 
 
 @rule("sub")
-def sub(c: Context, x: Any, y: Any, alpha: Any = 1) -> Val:
+def sub(c: Context, x: Operand, y: Operand, alpha: Number = 1) -> Val:
     return c.b.sub(_term(c, x), scaled(c, _term(c, y), factor_of(c, alpha)))
 
 
 @rule("rsub")
-def rsub(c: Context, x: Any, y: Any, alpha: Any = 1) -> Val:
+def rsub(c: Context, x: Operand, y: Operand, alpha: Number = 1) -> Val:
     return sub(c, y, x, alpha)
 
 
 @rule("mul")
-def mul(c: Context, x: Any, y: Any) -> Val:
+def mul(c: Context, x: Operand, y: Operand) -> Val:
     return c.b.mul(_term(c, x), _multiplier(c, y))
 
 
 @rule("pow")
-def pow_(c: Context, x: Any, exponent: Any) -> Val:
+def pow_(c: Context, x: Operand, exponent: Val | float) -> Val:
     if kind(c.dtype) is Kind.INTEGER and not isinstance(exponent, Val) and exponent < 0:
         raise RuntimeError(
             f"{c.b.origin}: Integers to negative integer powers are not allowed, but the exponent is {exponent}. "
@@ -114,8 +116,8 @@ def pow_(c: Context, x: Any, exponent: Any) -> Val:
     return c.b.pow(_rounded(c, x), _rounded(c, _bound(c, exponent)))
 
 
-def _divisor(c: Context, x: Any) -> Any:
-    """On the CPU, eager refuses to divide an integer by zero."""
+def _divisor(c: Context, x: Operand) -> Operand:
+    """Converts a divisor. For integers on the CPU, it adds eager's check for a division by zero."""
     x = _rounded(c, x)
     if kind(c.dtype) is not Kind.INTEGER or c.device.type != "cpu" or 0 in c.outline.shape:
         return x
@@ -132,7 +134,7 @@ rule("remainder")(lambda c, x, y: _in_result_type("remainder")(c, x, _divisor(c,
 
 
 @rule("div")
-def div(c: Context, x: Any, y: Any, rounding_mode: str | None = None) -> Val:
+def div(c: Context, x: Operand, y: Operand, rounding_mode: str | None = None) -> Val:
     b = c.b
     if rounding_mode is None:
         return b.truediv(_term(c, x), _multiplier(c, y))
@@ -146,7 +148,7 @@ def div(c: Context, x: Any, y: Any, rounding_mode: str | None = None) -> Val:
 
 
 @rule("floor_divide")
-def floor_divide(c: Context, x: Any, y: Any) -> Val:
+def floor_divide(c: Context, x: Operand, y: Operand) -> Val:
     return div(c, x, y, "floor")
 
 
@@ -157,7 +159,8 @@ def gelu(c: Context, x: Val, approximate: str = "none") -> Val:
 
 @rule("gelu_backward")
 def gelu_backward(c: Context, gradient: Val, x: Val, approximate: str = "none") -> Val:
-    b, square = c.b, c.b.mul(x, x)
+    b = c.b
+    square = b.mul(x, x)
     if approximate == "tanh":
         linear = 2 * math.sqrt(2 / math.pi)
         cubic = b.mul(square, 0.044715 * linear)
@@ -172,7 +175,8 @@ def gelu_backward(c: Context, gradient: Val, x: Val, approximate: str = "none") 
 def silu_backward(c: Context, gradient: Val, x: Val) -> Val:
     if kind(c.dtype) is Kind.COMPLEX:
         return NotImplemented
-    b, gate = c.b, c.b.sigmoid(x)
+    b = c.b
+    gate = b.sigmoid(x)
     return b.mul(b.mul(gradient, gate), b.add(b.mul(x, b.sub(1, gate)), 1))
 
 
@@ -182,16 +186,14 @@ def round_(c: Context, x: Val, decimals: int = 0) -> Val:
 
 
 @rule("lerp")
-def lerp(c: Context, start: Val, end: Val, weight: Any) -> Val:
-    return (
-        NotImplemented
-        if kind(c.dtype) is Kind.COMPLEX
-        else c.b.lerp(*(c.b.cast(x, c.dtype) for x in (start, end, weight)))
-    )
+def lerp(c: Context, start: Val, end: Val, weight: Operand) -> Val:
+    if kind(c.dtype) is Kind.COMPLEX:
+        return NotImplemented
+    return c.b.lerp(*(c.b.cast(x, c.dtype) for x in (start, end, weight)))
 
 
 @rule("clamp clamp_min")
-def clamp(c: Context, x: Val, low: Any = None, high: Any = None) -> Val:
+def clamp(c: Context, x: Val, low: Operand | None = None, high: Operand | None = None) -> Val:
     ends = (
         identity(end, c.dtype) if bound is None else c.b.cast(_bound(c, bound), c.dtype)
         for bound, end in [(low, "max"), (high, "min")]
@@ -200,12 +202,12 @@ def clamp(c: Context, x: Val, low: Any = None, high: Any = None) -> Val:
 
 
 @rule("clamp_max")
-def clamp_max(c: Context, x: Val, high: Any) -> Val:
+def clamp_max(c: Context, x: Val, high: Operand) -> Val:
     return clamp(c, x, None, high)
 
 
 @rule("threshold")
-def threshold(c: Context, x: Val, limit: Any, value: Any) -> Val:
+def threshold(c: Context, x: Val, limit: Number, value: Number) -> Val:
     return c.b.threshold(x, c.fitting(limit) if kind(c.dtype) is Kind.INTEGER else limit, c.fitting(value))
 
 
@@ -214,8 +216,8 @@ def where(c: Context, condition: Val, x: Val, y: Val) -> Val:
     return c.b.where(c.b.cast(condition, DataType.Bool), c.b.cast(x, c.dtype), c.b.cast(y, c.dtype))
 
 
-def _filler(c: Context, value: Any) -> Val:
-    """Eager takes the number out of a tensor, and refuses it too if the result's type cannot hold it."""
+def _filler(c: Context, value: Operand) -> Val:
+    """Converts the value of a `masked_fill`. As in eager, it must fit the result's type even if it is a tensor."""
     b = c.b
     if not isinstance(value, Val):
         return b.full([], c.fitting(value), c.dtype)
@@ -227,22 +229,22 @@ def _filler(c: Context, value: Any) -> Val:
 
 
 @rule("masked_fill")
-def masked_fill(c: Context, x: Val, mask: Val, value: Any) -> Val:
+def masked_fill(c: Context, x: Val, mask: Val, value: Operand) -> Val:
     return c.b.where(mask, _filler(c, value), x)
 
 
 @rule("clone _to_copy lift_fresh_copy")
-def clone(c: Context, x: Val, **options: Any) -> Val:
+def clone(c: Context, x: Val, **options: object) -> Val:
     return c.b.cast(x, c.dtype)
 
 
 @rule("fill")
-def fill(c: Context, x: Val, value: Any) -> Val:
+def fill(c: Context, x: Val, value: Operand) -> Val:
     return copy(c, x, value) if isinstance(value, Val) else full(c, value)
 
 
 @rule("copy")
-def copy(c: Context, x: Val, source: Any, non_blocking: bool = False) -> Val:
+def copy(c: Context, x: Val, source: Operand, non_blocking: bool = False) -> Val:
     if not isinstance(source, Val):
         return c.b.full(c.shape, source, c.dtype)
     source = c.b.reshape(source, source.shape[max(source.ndim - x.ndim, 0) :])

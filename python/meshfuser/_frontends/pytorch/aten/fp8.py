@@ -1,6 +1,6 @@
-"""Matmuls of fp8 matrices with scales."""
+"""Holds the rule for scaled matmuls of fp8 matrices."""
 
-from typing import Any
+import torch
 
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.table import Context, rule
@@ -16,9 +16,9 @@ def scaled_mm(
     scale_b: Val,
     bias: Val | None = None,
     scale_result: Val | None = None,
-    out_dtype: Any = None,
+    out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
-) -> Any:
+) -> Val:
     """Leaves fp4 and block scales to the library, and also `scale_result`, whose effect depends on the device."""
     scales = [scale_a, scale_b]
     if scale_result is not None or {x.dtype, y.dtype} - set(FP8) or {s.dtype for s in scales} != {DataType.Float}:

@@ -1,13 +1,13 @@
-"""Ops that read or write at indices."""
+"""Holds the rules for ops that read or write at indices."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
+from meshfuser._base.dtypes import Number
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.elementwise import factor_of, scaled
 from meshfuser._frontends.pytorch.aten.ranges import range_of
-from meshfuser._frontends.pytorch.aten.table import Context, rule
+from meshfuser._frontends.pytorch.aten.table import Context, Operand, rule
 from meshfuser._ops.checks import InRange
 from meshfuser._ops.factories import positions
 from meshfuser._ops.indexing import Gather, IndexSelect
@@ -24,7 +24,7 @@ def _checked(c: Context, index: Val, extent: int, wraps: bool = False) -> Val:
 
 
 @rule("embedding")
-def embedding(c: Context, table: Val, index: Val, *options: Any) -> Val:
+def embedding(c: Context, table: Val, index: Val, *options: object) -> Val:
     return c.b.apply(IndexSelect(0), table, _checked(c, index, table.shape[0]))
 
 
@@ -53,8 +53,8 @@ def gather(c: Context, x: Val, dim: int, index: Val, sparse_grad: bool = False) 
 
 
 @rule("scatter")
-def scatter(c: Context, x: Val, dim: int, index: Val, source: Any, reduce: str | None = None) -> Val:
-    """One element of each row, as in the gradients of losses, needs no more than a comparison."""
+def scatter(c: Context, x: Val, dim: int, index: Val, source: Operand, reduce: str | None = None) -> Val:
+    """Turns a scatter of one element per row, as in a loss's gradient, into a `where`. Others are library calls."""
     one_each = [1 if axis == dim % x.ndim else extent for axis, extent in enumerate(x.shape)]
     if not x.ndim or reduce == "multiply" or index.shape != one_each or getattr(source, "shape", one_each) != one_each:
         return NotImplemented
@@ -81,16 +81,22 @@ def index_copy(c: Context, x: Val, dim: int, index: Val, rows: Val, accumulates:
 
 
 @rule("index_add")
-def index_add(c: Context, x: Val, dim: int, index: Val, rows: Val, alpha: Any = 1) -> Val:
+def index_add(c: Context, x: Val, dim: int, index: Val, rows: Val, alpha: Number = 1) -> Val:
     return index_copy(c, x, dim, index, scaled(c, rows, factor_of(c, alpha)), accumulates=True)
 
 
 def _as_one_axis(c: Context, x: Val, indices: Sequence[Val | None]) -> tuple[list[int], Val, int, Val]:
-    """An order of the axes that has the indexed ones together, `x` with those merged, that axis, and its index."""
-    b, given = c.b, {dim: index for dim, index in enumerate(indices) if index is not None}
+    """Reduces advanced indexing to indexing along one axis.
+
+    It gives an order of the axes that has the indexed ones together, `x` in that order with those merged, the merged
+    axis, and the index into it. So `x[:, i, j]`, for `x` of [2, 3, 4], becomes `x.reshape(2, 12)[:, i * 4 + j]`.
+    """
+    b = c.b
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
     dims, others = list(given), [dim for dim in range(x.ndim) if dim not in given]
     at = dims[0] if dims[-1] - dims[0] < len(dims) else 0
-    order, shape = [*others[:at], *dims, *others[at:]], [x.shape[dim] for dim in others]
+    order = [*others[:at], *dims, *others[at:]]
+    shape = [x.shape[dim] for dim in others]
     flat = _checked(c, given[dims[0]], x.shape[dims[0]], wraps=True)
     for dim in dims[1:]:
         flat = b.add(b.mul(flat, x.shape[dim]), _checked(c, given[dim], x.shape[dim], wraps=True))
@@ -106,7 +112,8 @@ def index(c: Context, x: Val, indices: Sequence[Val | None]) -> Val:
 
 @rule("index_put _unsafe_index_put")
 def index_put(c: Context, x: Val, indices: Sequence[Val | None], values: Val, accumulate: bool = False) -> Val:
-    b, given = c.b, [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    b = c.b
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     if any(index.dtype in (DataType.Bool, DataType.Byte) for _, index in given):
         (dim, mask), *more = given
         if more or math.prod(values.shape) != 1:

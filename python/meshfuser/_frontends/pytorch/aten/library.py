@@ -1,4 +1,4 @@
-"""An op with no rule becomes a call of the op itself."""
+"""Records an op that has no rule as a library call, which runs torch's own kernel on the shards."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +31,7 @@ _NO_FAILURE = 2**63 - 1
 def _seeded(device: torch.device, uniform: Tensor) -> Iterator[None]:
     """Seeds torch's generator for a while by a number that all ranks have alike, so that they draw the same."""
     is_cuda = device.type == "cuda"
-    with torch.random.fork_rng([device] * is_cuda):
+    with torch.random.fork_rng([device] if is_cuda else []):
         generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
         generator.manual_seed(int(uniform.item() * 2**53))
         yield
@@ -52,7 +52,7 @@ def _batching(
 
 
 @rule("_linalg_check_errors")
-def check_errors(c: Context, info: Val, api_name: str, is_matrix: bool) -> Any:
+def check_errors(c: Context, info: Val, api_name: str, is_matrix: bool) -> list[Val]:
     """Reduces a batch's error codes to its first failure, so that every rank raises just what eager does."""
     b, count = c.b, math.prod(info.shape)
     if is_matrix or not count:
@@ -78,7 +78,7 @@ def check_errors(c: Context, info: Val, api_name: str, is_matrix: bool) -> Any:
 def _inferred(c: Context, op: _torch.OpOverload, arguments: Any, geometry_of: Callable[[Tensor], Geometry]) -> Any:
     """Gives the results at the current sizes, from fake tensors, which know what differs between devices."""
 
-    def like(x: Tensor, device: Any) -> Tensor:
+    def like(x: Tensor, device: torch.device | str) -> Tensor:
         now = (Geometry.of(x) if device == "meta" else geometry_of(x)).mapped(current)
         return torch.empty_strided(now.shape, now.strides, dtype=now.dtype, device=device)
 
@@ -105,7 +105,7 @@ def _symbolic_shapes(c: Context, now: Shapes, vals: Sequence[Val], labels: Seque
     return now
 
 
-def _is_plain(x: Any) -> bool:
+def _is_plain(x: object) -> bool:
     return all(map(_is_plain, x)) if isinstance(x, list | tuple) else isinstance(x, int | float | complex | str)
 
 
@@ -119,7 +119,8 @@ def foreign(
 ) -> tuple[Any, list[Val], list[tuple[Tensor, Val]]]:
     """Gives the results' current geometries, their values, and the new value of each operand that the op writes."""
     args, kwargs = replaced(ours([args, kwargs]), id, pinned)
-    parameters, operands = _torch.schema(op).arguments, tensors_in([args, kwargs])
+    parameters = _torch.schema(op).arguments
+    operands = tensors_in([args, kwargs])
     passed = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
     named = {x.name: x.default_value for x in parameters} | passed
     targets = tensors_in([named[x.name] for x in parameters if x.alias_info and x.alias_info.is_write])
@@ -128,11 +129,13 @@ def foreign(
     only_writes = written and not _torch.schema(op).returns
     metas = None if only_writes else _inferred(c, op, [args, kwargs], geometry_of)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    template, count = mapped(lambda _: torch.empty(0), passed), len(operands)
+    template = mapped(lambda _: torch.empty(0), passed)
+    count = len(operands)
     by_position = list(passed)[: len(args)]
 
     outputs = [*tensors_in(metas), *(operands[position] for position in written)]
-    now, returned = [tuple(map(current, ours(x.shape))) for x in outputs], len(tensors_in(metas))
+    now = [tuple(map(current, ours(x.shape))) for x in outputs]
+    returned = len(tensors_in(metas))
     vals = [*map(read, operands), *(c.draw(Uniform((), DataType.Double), 0.0, 1.0) if is_random else ())]
     axes = _batching(op, named, list(passed), metas, [*(val.shape for val in vals), *(now or [()])])
     shapes = [*_symbolic_shapes(c, now[:returned], vals, axes.labels), *(vals[i].shape for i in written)]

@@ -1,4 +1,4 @@
-"""Ops on lists of tensors, as one op for each position. So each tensor stays sharded, and the work fuses."""
+"""Decomposes ops on lists of tensors into one op per position, so each tensor stays sharded and the work fuses."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -45,8 +45,8 @@ def _for_each(op: _torch.OpOverload, single: Callable[..., Tensor], *args: Any, 
     return results if _torch.schema(op).returns else None
 
 
-def _multiply_in_place(x: Tensor, factor: Any) -> Tensor:
-    """On the CPU, eager rounds a number to a 16-bit float here, though not in `x.mul_`."""
+def _multiply_in_place(x: Tensor, factor: Tensor | complex) -> Tensor:
+    """Does `_foreach_mul_` for one tensor. On the CPU that rounds a number to 16 bits, which `x.mul_` does not."""
     if x.device.type == "cpu" and x.is_floating_point() and isinstance(factor, int | float):
         factor = torch.scalar_tensor(factor, dtype=x.dtype, device=x.device)
     return x.mul_(factor)
@@ -70,7 +70,7 @@ def _check_and_unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_s
 
 
 def _overloads(name: str) -> list[_torch.OpOverload]:
-    """Those with `out=` are left to the recorder. A release of torch may lack some of the names."""
+    """Lists an op's overloads, except those with `out=`, which the recorder handles. This torch may lack the op."""
     packet = getattr(aten, name, None)
     return [getattr(packet, x) for x in packet.overloads() if not x.endswith("out")] if packet else []
 

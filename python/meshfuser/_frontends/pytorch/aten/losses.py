@@ -15,7 +15,7 @@ _MEAN = 1  # among torch's reductions
 
 def _nll_backward(
     gradient: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
-) -> Any:
+) -> Tensor:
     """Gives a matrix with one element in each row, and notes those elements, which are the rows' sums."""
     if x.ndim != 2 or weight is not None or not x.numel():
         general = _torch.decomposition_table[aten.nll_loss_backward.default]
@@ -27,14 +27,14 @@ def _nll_backward(
     return result
 
 
-def _log_softmax_backward(gradient: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Any:
+def _log_softmax_backward(gradient: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     sums = current.recorder.row_sums.get(current.recorder.read(gradient))
     if sums is None or dim not in (1, -1) or dtype.itemsize < 4 or not gradient.dtype == output.dtype == dtype:
         return _torch.decomposition_table[aten._log_softmax_backward_data.default](gradient, output, dim, dtype)
     return gradient - output.exp() * sums
 
 
-LOSS_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+LOSS_DECOMPOSITIONS: dict[_torch.OpOverload, Callable[..., Any]] = {
     aten.nll_loss_backward.default: _nll_backward,
     aten._log_softmax_backward_data.default: _log_softmax_backward,
 }

@@ -1,4 +1,4 @@
-"""Ops that make a tensor from nothing but numbers, random ones among them."""
+"""Holds the rules for factory ops, including the random ones."""
 
 import math
 from typing import Any
@@ -12,24 +12,25 @@ from meshfuser._ops.random import Normal, Uniform
 
 @rule("zeros zeros_like new_zeros zero _efficientzerotensor")
 @rule("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
-def zeros(c: Context, *args: Any, **options: Any) -> Val:
+def zeros(c: Context, *args: object, **options: object) -> Val:
     return c.b.full(c.shape, 0, c.dtype)
 
 
 @rule("ones ones_like new_ones")
-def ones(c: Context, *args: Any, **options: Any) -> Val:
+def ones(c: Context, *args: object, **options: object) -> Val:
     return c.b.full(c.shape, 1, c.dtype)
 
 
 @rule("full full_like new_full scalar_tensor")
-def full(c: Context, *args: Any, **options: Any) -> Val:
+def full(c: Context, *args: Any, **options: object) -> Val:
     is_checked = math.prod(c.shape) > 1  # eager fills a single element by a shortcut, which lets a float overflow
     return c.b.full(c.shape, c.fitting(args[-1]) if is_checked else args[-1], c.dtype)
 
 
 @rule("arange")
-def arange(c: Context, *args: Any, **options: Any) -> Val:
-    start, step = args[0] if len(args) > 1 else 0, args[2] if len(args) > 2 else 1
+def arange(c: Context, *args: Any, **options: object) -> Val:
+    start = args[0] if len(args) > 1 else 0
+    step = args[2] if len(args) > 2 else 1
     exact = DataType.Double if kind(c.dtype) is Kind.FLOAT else DataType.Int
     return c.b.apply(Iota(c.shape[0], c.dtype), converted(start, exact), converted(step, exact))
 
@@ -41,14 +42,14 @@ def _drawn(c: Context, distribution: type[Uniform | Normal], dtype: DataType, fi
 
 
 @rule("uniform")
-def uniform(c: Context, like: Any, low: float = 0, high: float = 1, **options: Any) -> Val:
+def uniform(c: Context, like: object, low: float = 0, high: float = 1, **options: object) -> Val:
     if low > high:
         raise RuntimeError(f"{c.b.origin}: the range from {low} to {high} is empty. Give the lower end first")
     return _drawn(c, Uniform, c.dtype, low, high)
 
 
 @rule("normal_functional")
-def normal(c: Context, like: Any, mean: float = 0, deviation: float = 1, **options: Any) -> Val:
+def normal(c: Context, like: object, mean: float = 0, deviation: float = 1, **options: object) -> Val:
     if deviation < 0:
         raise RuntimeError(f"{c.b.origin}: std must be 0 or more, but is {deviation}")
     return _drawn(c, Normal, c.dtype, mean, deviation)
@@ -59,7 +60,7 @@ rule("randn randn_like")(lambda c, like, **options: normal(c, like))
 
 
 @rule("bernoulli")
-def bernoulli(c: Context, x: Val, p: Any = None, **options: Any) -> Val:
+def bernoulli(c: Context, x: Val, p: Val | float | None = None, **options: object) -> Val:
     p = x if p is None else p
     c.require_probabilities(p, "p")
     return c.b.lt(_drawn(c, Uniform, DataType.Float, 0, 1), p)

@@ -1,10 +1,12 @@
-"""Matrix products and attention."""
+"""Holds the rules for matmuls and attention."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from meshfuser._base.dtypes import Number
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch import own_ops
 from meshfuser._frontends.pytorch.aten.elementwise import scaled
@@ -56,7 +58,9 @@ def _quantized_product(c: Context, x: Val, y: Val, *bias: Val) -> Val | None:
     """Multiplies by the packed weight, if `y` is one that has been dequantized, and perhaps transposed or cast."""
     is_transposed = False
     while y.ndim == 2 and (expr := y.definition):
-        op, y = expr.call.op, expr.inputs[0] if expr.inputs else y
+        op = expr.call.op
+        if expr.inputs:
+            y = expr.inputs[0]
         if isinstance(op, Dequantize) and (is_transposed or not bias):
             return c.b.apply(QuantizedLinear(None if is_transposed else op.depth), x, y, *bias)
         if op == Permute((1, 0)):
@@ -67,13 +71,18 @@ def _quantized_product(c: Context, x: Val, y: Val, *bias: Val) -> Val | None:
 
 
 @rule("mm bmm mv dot")
-def matmul(c: Context, x: Val, y: Val, out_dtype: Any = None) -> Val:
-    x, y = (c.b.cast(val, c.dtype) if out_dtype else val for val in (x, _matrix_behind(y) if y.ndim == 3 else y))
+def matmul(c: Context, x: Val, y: Val, out_dtype: torch.dtype | None = None) -> Val:
+    if y.ndim == 3:
+        y = _matrix_behind(y)
+    if out_dtype:
+        x, y = c.b.cast(x, c.dtype), c.b.cast(y, c.dtype)
     return _quantized_product(c, x, y) or c.b.apply(Matmul(), x, y)
 
 
 @rule("addmm baddbmm addmv")
-def addmm(c: Context, bias: Val, x: Val, y: Val, out_dtype: Any = None, beta: Any = 1, alpha: Any = 1) -> Val:
+def addmm(
+    c: Context, bias: Val, x: Val, y: Val, out_dtype: torch.dtype | None = None, beta: Number = 1, alpha: Number = 1
+) -> Val:
     if y.ndim == 2 and bias.shape == y.shape[1:] and (alpha, beta, out_dtype) == (1, 1, None):
         return _quantized_product(c, x, y, bias) or c.b.apply(Linear(), x, _transposed(c, y), bias)
     product = matmul(c, x, y, out_dtype)
@@ -82,14 +91,16 @@ def addmm(c: Context, bias: Val, x: Val, y: Val, out_dtype: Any = None, beta: An
 
 
 @rule("_grouped_mm")
-def grouped_mm(c: Context, x: Val, y: Val, offs: Val | None = None, bias: Any = None, out_dtype: Any = None) -> Any:
+def grouped_mm(
+    c: Context, x: Val, y: Val, offs: Val | None = None, bias: Val | None = None, out_dtype: torch.dtype | None = None
+) -> Val:
     if bias is not None or c.dtype is not x.dtype:
         return NotImplemented
     return c.b.apply(Matmul(), x, y) if offs is None else c.b.apply(GroupedMm(), x, y, offs)
 
 
 def _repeated(c: Context, x: Val, heads: int) -> Val:
-    """A key or value for each query head."""
+    """Repeats the heads of a key or a value until there is one for each query head."""
     batch, have, *rest = x.shape
     if have == heads:
         return x
@@ -101,7 +112,9 @@ def _operands(c: Context, query: Val, key: Val, value: Val) -> list[Val]:
 
 
 def _gradients(c: Context, gradients: Any, key: Val) -> list[Val]:
-    (batch, have, *rest), heads = key.shape, gradients[0].shape[1]
+    """Sums the gradients of the key and the value over the heads that `_repeated` made."""
+    batch, have, *rest = key.shape
+    heads = gradients[0].shape[1]
     if have == heads:
         return gradients
     grouped = (c.b.reshape(x, [batch, have, heads // have, rest[0], x.shape[-1]]) for x in gradients[1:])
@@ -117,7 +130,7 @@ def _scale(query: Val, scale: float | None) -> float:
 
 
 def _cache_behind(x: Val) -> Val | None:
-    """The tensor that has just had rows written into it, if `x` is that with each head repeated, or as it is."""
+    """Gives the key-value cache that `x` is, perhaps with its heads repeated, if rows were just written to that."""
     ops, source = [], x
     while source.definition and isinstance(source.definition.call.op, Reshape | Expand | Broadcast):
         ops.append(source.definition.call.op)
@@ -144,8 +157,10 @@ def _condition_behind(bias: Val) -> Val:
 
 
 def _over_cache(c: Context, query: Val, key: Val, value: Val, mask: Val, scale: float) -> Val:
-    """It reads only the rows of the cache that the mask allows, and each key head once."""
-    b, (batch, heads, length, size), (_, shared, capacity, _) = c.b, query.shape, key.shape
+    """Applies attention to a cache. The op reads only the rows that the mask allows, and each key head once."""
+    b = c.b
+    batch, heads, length, size = query.shape
+    _, shared, capacity, _ = key.shape
     bias = b.reshape(b.expand(_condition_behind(mask), [batch, 1, length, capacity]), [batch, length, capacity])
     grouped = b.reshape(query, [batch, shared, heads // shared, length, size])
     return b.reshape(b.apply(CachedAttention(scale), grouped, key, value, bias), c.shape)
@@ -161,7 +176,7 @@ def attention(
     is_causal: bool = False,
     attn_mask: Val | None = None,
     scale: float | None = None,
-) -> Any:
+) -> Sequence[Val]:
     cached = [_cache_behind(x) for x in (key, value)]
     is_for_all_heads = attn_mask is not None and (attn_mask.ndim < 3 or attn_mask.shape[-3] == 1)
     if cached[0] and cached[1] and attn_mask and is_for_all_heads and not (is_causal or torch.is_grad_enabled()):
@@ -197,7 +212,9 @@ def gpu_attention(
 @rule("_scaled_dot_product_flash_attention_backward")
 def gpu_attention_backward(c: Context, *args: Any, scale: float | None = None) -> list[Val]:
     gradient, query, key, value, output, logsumexp, *_, dropout_p, is_causal, seed, offset = args
-    operands = [gradient, *_operands(c, query, key, value), output, logsumexp, *[seed, offset] * bool(dropout_p)]
+    operands = [gradient, *_operands(c, query, key, value), output, logsumexp]
+    if dropout_p:
+        operands += [seed, offset]
     return _gradients(c, c.b.apply_many(SdpfaBwd(dropout_p, is_causal, scale), *operands), key)
 
 
@@ -222,7 +239,7 @@ def efficient_attention(
 
 
 @rule("_scaled_dot_product_efficient_attention_backward")
-def efficient_attention_backward(c: Context, *args: Any, scale: float | None = None) -> Any:
+def efficient_attention_backward(c: Context, *args: Any, scale: float | None = None) -> list[Val]:
     gradient, query, key, value, attn_bias, output, logsumexp, seed, offset, dropout_p, wanted, *is_causal = args
     if attn_bias is not None and wanted[3]:
         if dropout_p:
@@ -230,6 +247,9 @@ def efficient_attention_backward(c: Context, *args: Any, scale: float | None = N
                 f"{c.b.origin} has both dropout and a bias that requires grad. Use F.scaled_dot_product_attention"
             )
         return NotImplemented
-    op, bias = SdpfaBwd(dropout_p, any(is_causal), scale, attn_bias is not None), _bias(c, attn_bias)
+    op = SdpfaBwd(dropout_p, any(is_causal), scale, attn_bias is not None)
+    bias = _bias(c, attn_bias)
     operands = [gradient, *_operands(c, query, key, value), output, c.b.narrow(logsumexp, 2, 0, query.shape[2]), *bias]
-    return _gradients(c, c.b.apply_many(op, *operands, *[seed, offset] * bool(dropout_p)), key)
+    if dropout_p:
+        operands += [seed, offset]
+    return _gradients(c, c.b.apply_many(op, *operands), key)

@@ -28,6 +28,6 @@ def range_of(index: Val) -> tuple[Any, Any] | None:
     return (min(numbers[1:]), numbers[2]) if op == clamp and None not in numbers[1:] else None
 
 
-def is_never_negative(x: Any) -> bool:
+def is_never_negative(x: object) -> bool:
     known = range_of(x) if isinstance(x, Val) else None
     return known is not None and type(known[0]) is int and known[0] >= 0

@@ -1,8 +1,9 @@
-"""Reductions and scans."""
+"""Holds the rules for reductions and scans."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import torch
 
 from meshfuser._base.dtypes import Kind, kind, widened
 from meshfuser._core import DataType, Val
@@ -25,8 +26,9 @@ def _kept(c: Context, reduced: Val, axes: Sequence[int]) -> Val:
 
 
 def _reduction(operator: str) -> Callable[..., Val]:
-    def reduce(c: Context, x: Val, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Val:
-        x, axes = c.b.cast(x, c.dtype), _axes(x, dims)
+    def reduce(c: Context, x: Val, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Val:
+        axes = _axes(x, dims)
+        x = c.b.cast(x, c.dtype)
         return _kept(c, c.b.apply(Reduction(operator, axes, widened(c.dtype)), x), axes) if axes else x
 
     return reduce
@@ -39,13 +41,14 @@ rule("amin")(_reduction("min"))
 
 
 @rule("mean")
-def mean(c: Context, x: Val, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Val:
+def mean(c: Context, x: Val, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Val:
     return c.b.truediv(sum_(c, x, dims), math.prod(x.shape[dim] for dim in _axes(x, dims)))
 
 
 def _logical(operator: str) -> Callable[..., Val]:
     def reduce(c: Context, x: Val, dims: Dims = None, keepdim: bool = False) -> Val:
-        x, axes = c.b.cast(x, DataType.Bool), () if dims == [] else _axes(x, dims)
+        axes = () if dims == [] else _axes(x, dims)
+        x = c.b.cast(x, DataType.Bool)
         return _kept(c, c.b.apply(Reduction(operator, axes, DataType.Bool), x), axes) if axes else x
 
     return reduce
@@ -64,8 +67,8 @@ def _position_of(operator: str) -> Callable[..., Val]:
     return find
 
 
-def _extreme(operator: str) -> Callable[..., Any]:
-    def reduce(c: Context, x: Val, dim: int | None = None, keepdim: bool = False) -> Any:
+def _extreme(operator: str) -> Callable[..., Val | list[Val]]:
+    def reduce(c: Context, x: Val, dim: int | None = None, keepdim: bool = False) -> Val | list[Val]:
         value = _reduction(operator)(c, x, dim)
         return value if dim is None else [value, _position_of(operator)(c, x, dim)]
 
@@ -77,8 +80,10 @@ for _operator in ("max", "min"):
     rule(_operator)(_extreme(_operator))
 
 
-def _spread(takes_root: bool, with_mean: bool) -> Callable[..., Any]:
-    def spread(c: Context, x: Val, dims: Dims = None, correction: float | None = None, keepdim: bool = False) -> Any:
+def _spread(takes_root: bool, with_mean: bool) -> Callable[..., Val | list[Val]]:
+    def spread(
+        c: Context, x: Val, dims: Dims = None, correction: float | None = None, keepdim: bool = False
+    ) -> Val | list[Val]:
         if not (axes := _axes(x, dims)):
             return NotImplemented
         # Eager's normalizations overflow with their sum of squares too, so ours need not pay for more range.
@@ -97,7 +102,7 @@ rule("std_mean")(_spread(takes_root=True, with_mean=True))
 
 
 def _scan(operator: str) -> Callable[..., Val]:
-    def scan(c: Context, x: Val, dim: int, dtype: Any = None) -> Val:
+    def scan(c: Context, x: Val, dim: int, dtype: torch.dtype | None = None) -> Val:
         x = c.b.cast(x, c.dtype)
         if kind(c.dtype) is Kind.BOOL:
             return NotImplemented

@@ -1,4 +1,4 @@
-"""The table of rules, and what a rule is given."""
+"""Defines the table of rules, and the context that a rule is given."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -23,10 +23,11 @@ from meshfuser._ops.checks import Require
 # the results, in any dtype that rounds to the right one; or NotImplemented, which makes the op a library call.
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[Any, Callable[..., Any]] = {}
+Operand = Val | Number
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
-    """For every overload of these ops."""
+    """Makes a decorator that registers a rule for every overload of the named ATen ops."""
 
     def register(function: Rule) -> Rule:
         RULES.update({getattr(torch.ops.aten, name): function for name in names.split()})
@@ -118,8 +119,11 @@ class Context:
                 ) from None
         return number
 
-    def draw(self, op: Op, *operands: Val | Number) -> Sequence[Val]:
-        """Activation checkpointing rewinds torch's generator to get the same values again, so draws are known by it."""
+    def draw(self, op: Op, *operands: Operand) -> Sequence[Val]:
+        """Applies a random op, or gives its earlier results if torch's generator was in the same state then.
+
+        Activation checkpointing rewinds the generator in order to get the same values again.
+        """
         key = op, torch.randint(2**62, (), device="cpu").item()
         if key not in self.draws:
             self.draws[key] = self.b.apply_many(op, *operands)

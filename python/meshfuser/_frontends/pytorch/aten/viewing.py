@@ -1,9 +1,12 @@
-"""Views, and the ops that put pieces together. A view's value leads back to its operand's through first operands."""
+"""Holds the rules for views, and for the ops that put pieces together.
+
+A view's value must lead back to its operand's through first operands, which is how `aliasing` replays it.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
+from meshfuser._base.dtypes import Number
 from meshfuser._base.strides import dense_strides, memory_order, same_strides
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aliasing import with_slice
@@ -22,7 +25,7 @@ def alias(c: Context, x: Val) -> Val:
 
 
 @rule("view _unsafe_view _reshape_alias")
-def view(c: Context, x: Val, *shape: Any) -> Val:
+def view(c: Context, x: Val, *shape: object) -> Val:
     return c.b.reshape(x, c.shape) if c.dtype is x.dtype else NotImplemented
 
 
@@ -39,7 +42,7 @@ def squeeze(c: Context, x: Val, dims: int | Sequence[int] | None = None) -> Val:
 
 
 @rule("expand")
-def expand(c: Context, x: Val, shape: Any, implicit: bool = False) -> Val:
+def expand(c: Context, x: Val, shape: Sequence[int], implicit: bool = False) -> Val:
     return c.b.expand(x, c.shape)
 
 
@@ -81,7 +84,7 @@ def unbind(c: Context, x: Val, dim: int = 0) -> list[Val]:
 
 
 @rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
-def split(c: Context, x: Val, sizes: Any, dim: int = 0) -> list[Val]:
+def split(c: Context, x: Val, sizes: int | Sequence[int], dim: int = 0) -> list[Val]:
     lengths = [piece.shape[dim] for piece in geometries_in(c.out)]
     return [c.b.narrow(x, dim % x.ndim, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
 
@@ -122,7 +125,7 @@ def cat(c: Context, pieces: Sequence[Val], dim: int = 0) -> Val:
 
 
 @rule("constant_pad_nd")
-def pad(c: Context, x: Val, widths: Sequence[int], value: Any = 0) -> Val:
+def pad(c: Context, x: Val, widths: Sequence[int], value: Number = 0) -> Val:
     return c.b.apply(Pad(tuple(widths)), x, c.fitting(value) if any(width > 0 for width in widths) else value)
 
 

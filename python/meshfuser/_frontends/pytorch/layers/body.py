@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DeviceMesh
 
 from meshfuser._core import Val
 from meshfuser._frontends.pytorch.aten import data_type
@@ -34,7 +35,7 @@ class Made:
 
     geometry: Geometry
     device: torch.device
-    mesh: Any
+    mesh: DeviceMesh | None
     is_local: bool = False
 
     @staticmethod
@@ -47,7 +48,7 @@ class Made:
 
 @dataclass(frozen=True)
 class Gradients:
-    """What autograd recorded for one run of a layer."""
+    """Holds what autograd recorded for one run of a layer."""
 
     tangent: Val
     vals: dict[int, Val]  # by the position of the operand
@@ -60,7 +61,8 @@ def record_gradients(
     recorder: Recorder, output: Traced, operands: Sequence[Tensor], watching: AbstractContextManager[None]
 ) -> Gradients:
     """Records the backward from `output` to those `operands` that require one, and goes no further."""
-    b, wanted = recorder.b, {position: x for position, x in enumerate(operands) if x.requires_grad}
+    b = recorder.b
+    wanted = {position: x for position, x in enumerate(operands) if x.requires_grad}
     with recorder.aside(), as_leaves([x for x in wanted.values() if not isinstance(x, Traced)]):
         tangent = b.tensor_like(data_type(output.dtype), output.geometry.shape)
         given = Made(output.geometry.dense(), output.device, output.mesh).tensor(tangent)
@@ -79,7 +81,9 @@ def record_gradients(
 
 
 class Body:
-    """Its calls take the layer's operands, and then the `shared` values: older ones that the layer also read.
+    """Holds the ops of one layer as a forward and a backward `Call`, and records those calls for each twin.
+
+    The forward takes the layer's operands, and then the `shared` values: older ones that the layer also read.
 
     The forward gives the layer's outputs, then what the backward needs, then any checks. The backward takes what it
     needs of the forward's operands and results, and then the gradient of the one output that has one. A layer with no
@@ -103,7 +107,8 @@ class Body:
         self.made = list(map(Made.like, outputs))
         self.differentiable = [x.requires_grad for x in outputs]
         self.written = written  # by position
-        results, changed = list(map(recorder.read, outputs)), [recorder.read(operands[i]) for i in written]
+        results = list(map(recorder.read, outputs))
+        changed = [recorder.read(operands[i]) for i in written]
         if len(set(given)) < len(given):
             raise NotCallable("two of its operands hold one value")
         saved = self._saved(gradients) if gradients else []
@@ -117,7 +122,8 @@ class Body:
         # Attention reads a causal mask's keys, which are among the shared values, and not the mask.
         masks = [i for i, val in enumerate(given) if val in recorder.causal_masks]
         self._unread = {i for i in masks if given[i] not in starts and i not in written}
-        inputs, kept = [*self._taken(given), *self.shared], [val for val in saved if val not in starts]
+        inputs = [*self._taken(given), *self.shared]
+        kept = [val for val in saved if val not in starts]
         returned = [*self._with_own_memory(results, [*inputs, *kept, *changed]), *kept, *checks]
         writes = [(given[i], val) for i, val in zip(written, self._with_own_memory(changed, []), strict=True)]
         self.forward = Call(extract(inputs, returned, writes, anchors, recorder.symbols), title, streams)
@@ -158,7 +164,7 @@ class Body:
         return [val for val in in_order_of_use(ends, {*chosen, tangent}, [tangent]) if val in chosen]
 
     def _backward(self, gradients: Gradients, saved: list[Val], operands: Sequence[Tensor], title: str) -> Call:
-        """A parameter's gradient is placed within it, where a partial sum can still be scattered as it is reduced."""
+        """Makes the backward call. It places each parameter's gradient, so a partial sum can be reduce-scattered."""
         recorder, inputs = self._recorder, [*saved, gradients.tangent]
         outputs = self._with_own_memory(list(gradients.vals.values()), inputs)
         for at, position in enumerate(gradients.vals):
@@ -209,7 +215,8 @@ class _Differentiated(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise CallsDoNotSuit
-        tangent, found = tangents[ctx.body.differentiable.index(True)], {}
+        tangent = tangents[ctx.body.differentiable.index(True)]
+        found = {}
         if tangent is not None:
             with observer.paused():
                 found = ctx.body.record_backward(ctx.vals, ctx.operands, tangent)

@@ -39,7 +39,8 @@ MAX_ATTEMPTS = 4  # at a body for one class. Some models have two or three kinds
 
 _logger = logging.getLogger("meshfuser")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
-Run = Callable[[Any], Any]  # runs a layer's Python on its positional and keyword arguments
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # the positional and the keyword arguments of a layer
+Run = Callable[[Arguments], Any]  # runs a layer's Python
 
 
 def _cut_off(x: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ def _cut_off(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Layer:
-    """A layer that has run, and all that its body holds for."""
+    """Holds the body of a layer that has run, and the conditions under which a sibling may call it."""
 
     module: nn.Module
     reads: Reads
@@ -108,7 +109,7 @@ class Repeats:
             layout,
         )
 
-    def _described(self, arguments: Any, tensors: list[Tensor]) -> object:
+    def _described(self, arguments: Arguments, tensors: list[Tensor]) -> object:
         """Appends the distinct tensors among the arguments, and describes the rest, unless that may hold state."""
         every: list[Tensor] = []
         try:
@@ -131,8 +132,9 @@ class Repeats:
             self._recorder.is_in_checkpoint,
         )
 
-    def _call(self, module: nn.Module, arguments: Any, run: Run) -> Any:
-        kind, tensors = type(module), list[Tensor]()
+    def _call(self, module: nn.Module, arguments: Arguments, run: Run) -> Any:
+        kind = type(module)
+        tensors: list[Tensor] = []
         with observer.paused():
             given = partial(substitution.get().for_layer, module, self._siblings[kind])
             arguments = tuple(map(given, arguments[0])), {name: given(x) for name, x in arguments[1].items()}
@@ -153,10 +155,11 @@ class Repeats:
         finally:
             self._is_within = False
 
-    def _first(self, kind: type, arguments: Any, tensors: list[Tensor], run: Run) -> Any:
+    def _first(self, kind: type, arguments: Arguments, tensors: list[Tensor], run: Run) -> Any:
         """Runs a class's first layer. If that hooks its arguments, the others are not tried."""
         self._has_run.add(kind)
-        before, result = [len(_torch.gradient_hooks(x)) for x in tensors], run(arguments)
+        before = [len(_torch.gradient_hooks(x)) for x in tensors]
+        result = run(arguments)
         if [len(_torch.gradient_hooks(x)) for x in tensors] != before:
             self._attempts[kind] = MAX_ATTEMPTS
         return result
@@ -188,7 +191,9 @@ class Repeats:
         outputs = layer.body(operands)
         return rebuild(layer.result, (outputs[place] if place >= 0 else operands[~place] for place in layer.returned))
 
-    def _attempt(self, module: nn.Module, arguments: Any, described: object, tensors: list[Tensor], run: Run) -> Any:
+    def _attempt(
+        self, module: nn.Module, arguments: Arguments, described: object, tensors: list[Tensor], run: Run
+    ) -> Any:
         """Runs a layer. If a body can be made of that, a call of it takes the place of the recorded ops."""
         recorder = self._recorder
         with observer.paused():
@@ -199,9 +204,11 @@ class Repeats:
             structure = flatten(arguments, every)
             given = rebuild(with_torchs_sizes(structure), (cut[id(x)] for x in every))
             operands = [*cut.values(), *own]
-            kinds, held = list(map(self._kind_of, operands)), list(map(recorder.read, operands))
+            kinds = list(map(self._kind_of, operands))
+            held = list(map(recorder.read, operands))
             sibling = next(other for other in self._siblings[type(module)] if other is not module)
-            watch, checks = Watch([(module, "the layer")]), len(recorder.checks)
+            watch = Watch([(module, "the layer")])
+            checks = len(recorder.checks)
             start = Memory(recorder.b.constant(0), Geometry(torch.bool, (), ()))  # all that the layer makes is younger
         with recorder.noting_memories() as touched, noting_reads(module, sibling) as reads, watch.running():
             result = run(given)
@@ -260,7 +267,7 @@ class Repeats:
         if any(watch.has_other_names(part) for part in (*module.modules(), *operands)):
             raise NotCallable("it can reach its own parts by another way")
 
-    def _outputs(self, result: Any, given: list[Tensor]) -> tuple[list[Traced], Structure, list[int]]:
+    def _outputs(self, result: object, given: list[Tensor]) -> tuple[list[Traced], Structure, list[int]]:
         """Gives the new tensors that a layer returns, the structure of its result, and where each tensor comes from."""
         every: list[Tensor] = []
         try:
@@ -281,7 +288,8 @@ class Repeats:
     def _gradients(
         self, module: nn.Module, start: Memory, operands: list[Tensor], outputs: list[Traced]
     ) -> Gradients | None:
-        recorder, gradients = self._recorder, None
+        recorder = self._recorder
+        gradients = None
         of_inputs = {x.traced.memory for x in recorder.inputs}
         is_new = all(x.memory.serial > start.serial and x.memory not in of_inputs for x in outputs)
         is_whole = all(x.geometry.is_dense for x in outputs)

@@ -9,7 +9,7 @@ from torch import nn
 
 
 class Stateless:
-    """The base of what a layer may get so. If it is a dataclass, the tensors in it are operands of the layer's call."""
+    """Marks the classes of substitutes. If one is a dataclass, its tensors are operands of the layer's call."""
 
 
 class Substitution(Stateless):

@@ -24,7 +24,7 @@ _MODULE_FILE = nn.modules.module.__file__
 
 @dataclass(frozen=True)
 class Reads:
-    """What a layer's code has asked of modules. `values` and `integers` go by a module's id."""
+    """Holds the attributes of modules that a layer's code has read. `values` and `integers` go by a module's id."""
 
     operands: set[int]  # the ids of its parameters and buffers, which are the only tensors that a twin may replace
     values: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))  # the names of attributes
@@ -33,7 +33,7 @@ class Reads:
 
 
 class _Watched(Node):
-    """An integer attribute that tells when its value is used."""
+    """Stands for an integer attribute, and reports when its value is used."""
 
     def __init__(self, name: str, value: int, on_use: Callable[[], None]) -> None:
         self.name, self.value, self._on_use = name, value, on_use
@@ -59,7 +59,8 @@ def _differing_integers(layer: nn.Module, other: nn.Module) -> set[tuple[int, st
 def noting_reads(layer: nn.Module, sibling: nn.Module) -> Iterator[Reads]:
     """Notes the attributes of modules that this thread really reads. A layer's number is often named but not used."""
     reads = Reads({id(x) for x in (*layer.parameters(), *layer.buffers())})
-    thread, numbers = threading.get_ident(), _differing_integers(layer, sibling)
+    thread = threading.get_ident()
+    numbers = _differing_integers(layer, sibling)
 
     def read(module: nn.Module, name: str) -> Any:
         reader = sys._getframe(1).f_code

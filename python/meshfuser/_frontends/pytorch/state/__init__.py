@@ -1,1 +1,1 @@
-"""The Python state around a traced function: what it read, which later calls check, and what it wrote."""
+"""Watches the Python state around a traced function: what it reads, which later calls check, and what it writes."""

@@ -1,4 +1,4 @@
-"""The conditions on Python state under which a trace may be used again."""
+"""Defines the conditions on Python state under which a trace may be used again."""
 
 import itertools
 from collections import OrderedDict
@@ -18,7 +18,7 @@ _BY_EQUALITY = (int, str, bytes, frozenset, range, slice, torch.device, MethodTy
 
 
 class Conditions(NamedTuple):
-    """Guards in the form that native code checks."""
+    """Holds guards in the form that native code checks."""
 
     getters: list[Getter]
     values: list[Any]  # what each getter gave
@@ -42,7 +42,7 @@ def is_same(now: Any, before: Any) -> bool:
 
 
 class Guards:
-    """Getters that must go on giving the same values, and dicts that must go on holding the same entries.
+    """Holds getters that must go on giving the same values, and dicts that must go on holding the same entries.
 
     A large model has thousands of dicts, so native code compares each with a flat copy. Python is asked only about one
     that differs, since the entry may be one that the function never read.
@@ -98,7 +98,7 @@ class Guards:
         return Conditions(getters, values, self._items, MISSING, self._entries, is_same, self._changed_entry)
 
     def conditions(self, *more: Getter) -> Conditions:
-        """Gives them for native code, together with the getters in `more`, which come first."""
+        """Gives the guards in the form that native code checks, with the getters in `more` first."""
         return self._conditions([*more, *self._getters], [*(get() for get in more), *self._values])
 
     def first_broken(self) -> str | None:

@@ -1,4 +1,4 @@
-"""One view of everything in Python that holds a value which can change."""
+"""Gives attributes, dict entries, closure cells and the contents of containers one interface, the `Slot`."""
 
 import array
 import gc
@@ -21,7 +21,7 @@ Getter = Callable[[], Any]
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A place that holds one value. Its getter is a C function wherever it can be, since each call runs it."""
+    """Refers to a place that holds one value. Its getter is a C function where possible, since each call runs it."""
 
     name: str
     get: Getter
@@ -50,7 +50,7 @@ def attribute(owner: Any, name: str) -> Slot:
 
 
 class Table:
-    """A dict, which may hold an object's attributes, and a copy of it from when it was first seen."""
+    """Refers to a dict, which may hold an object's attributes, and keeps a copy from when it was first seen."""
 
     __slots__ = ("_class", "before", "holds_attributes", "items", "name")
 

@@ -123,7 +123,7 @@ class Observer:
         return usage.is_reflective
 
     def _refuse_iterators(self, names: set[str]) -> None:
-        """A step of a queue cannot be taken back, nor one of an iterator whose class is not written in Python."""
+        """Raises if code uses a queue, or an iterator that is not written in Python, whose steps cannot be undone."""
         for name, x in self.walk.objects_named(names):
             step = None if type(x) in weakref.ProxyTypes else getattr(type(x), "__next__", None)
             is_queue = issubclass(type(x), queue.Queue | queue.SimpleQueue)
@@ -143,7 +143,7 @@ class Observer:
         return self._in_reflective_code
 
     def _in_cached_function(self, frame: FrameType, event: str, result: Any) -> TraceFunction:
-        """Later calls get its result from the cache, so the tensors in that must become real."""
+        """Makes the tensors real that a function under `functools.cache` returns, since the cache keeps them."""
         self._in_code_that_catches(frame, event, result)
         if self._is_reflective[id(frame.f_code), id(frame.f_globals)]:
             self._in_reflective_code(frame, event, result)
@@ -183,8 +183,8 @@ def may_replace_gradient(x: Tensor) -> bool:
     return walks[-1].replace_gradient(x)
 
 
-def note_values(x: Tensor, array: Any = None) -> None:
-    """Tells it that Python takes the values of a tensor, perhaps as an array in the same memory."""
+def note_values(x: Tensor, array: object = None) -> None:
+    """Tells the observers that Python reads the values of a tensor, perhaps as an array in the same memory."""
     if isinstance(x, Traced):
         refuse_values(f"the Python numbers at {callers_line()}")
     for observer in _looking():
@@ -194,7 +194,7 @@ def note_values(x: Tensor, array: Any = None) -> None:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Goes around our own work within a trace, which reads none of the user's state and is slower when observed."""
+    """Pauses the observer for our own work, which reads none of the user's state and is slower when observed."""
     observer = active.observer
     if observer is None or not observer.is_looking:
         yield
@@ -208,7 +208,7 @@ def paused() -> Iterator[None]:
 
 @contextmanager
 def resumed() -> Iterator[None]:
-    """Goes around the user's code within work that is `paused`."""
+    """Resumes the observer for the user's code within work that is `paused`."""
     assert active.observer is not None
     before = sys.gettrace()
     active.observer.resume()

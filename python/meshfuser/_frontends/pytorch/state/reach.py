@@ -1,4 +1,4 @@
-"""What can be found from an object without running any code."""
+"""Finds the objects that can be reached from another, without calling its methods."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -50,7 +50,7 @@ def _parts(x: Any, through_code: bool) -> list[Any]:
     return parts
 
 
-def reachable(roots: Iterable[Any], through_code: bool = True) -> Iterator[Any]:
+def reachable(roots: Iterable[object], through_code: bool = True) -> Iterator[Any]:
     """Yields all that containers and attributes lead to and, `through_code`, the variables of functions."""
     seen, stack = {}, list(roots)
     while stack:
@@ -61,11 +61,11 @@ def reachable(roots: Iterable[Any], through_code: bool = True) -> Iterator[Any]:
             yield x
 
 
-def holds_traced(root: Any) -> bool:
+def holds_traced(root: object) -> bool:
     """Tells whether a stand-in for a tensor or for a size is within an object."""
     return any(isinstance(x, Traced) or is_varying(x) for x in reachable([root], through_code=False))
 
 
-def holds_symbols(root: Any) -> bool:
+def holds_symbols(root: object) -> bool:
     """Tells whether a symbolic size is within an object, or among the variables of a function there."""
     return any(map(is_varying, reachable([root])))

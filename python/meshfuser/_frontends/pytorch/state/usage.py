@@ -53,7 +53,7 @@ def is_infrastructure(path: str) -> bool:
 
 @dataclass
 class Usage:
-    """The attributes, globals and closure variables that some code names."""
+    """Lists the attributes, globals and closure variables that some code names."""
 
     loaded: set[str] = field(default_factory=set)
     stored: set[str] = field(default_factory=set)

@@ -67,7 +67,7 @@ def _is_entered_by_pairs(module: ModuleType) -> bool:
     return name.partition(".")[0] in ("torch", "os") or _is_infrastructure(name)
 
 
-def _attributes(x: Any) -> dict[str, Any] | None:
+def _attributes(x: object) -> dict[str, Any] | None:
     """Gives an object's dict, and runs none of its class's code."""
     try:
         found = vars(x) if issubclass(type(x), threading.local) else object.__getattribute__(x, "__dict__")
@@ -78,7 +78,7 @@ def _attributes(x: Any) -> dict[str, Any] | None:
 
 @dataclass(eq=False)
 class Namespace:
-    """The attributes of an object, a class or a module, or a function's globals."""
+    """Tracks the attributes of an object, a class or a module, or a function's globals."""
 
     table: Table
     names: set[str] = field(default_factory=set)  # those that count so far
@@ -116,7 +116,7 @@ class Walk:
         self._waiting: dict[object, list[Callable[[], None]]] = defaultdict(list)
         self._stack: list[tuple[Any, str]] = []
 
-    def has_met(self, x: Any) -> bool:
+    def has_met(self, x: object) -> bool:
         return id(x) in self._objects
 
     def numbered(self, kind: type) -> list[Any]:
@@ -133,7 +133,7 @@ class Walk:
     def objects_named(self, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
         return ((name, x) for name in sorted(names) for x in self._by_name.get(name, ()))
 
-    def start_at(self, roots: Iterable[tuple[Any, str]]) -> None:
+    def start_at(self, roots: Iterable[tuple[object, str]]) -> None:
         self._stack += roots
         self._go_on()
 
@@ -176,7 +176,7 @@ class Walk:
             self.gradients.add(slot)
         return slot in self.gradients
 
-    def reflect_on(self, objects: Iterable[Any], names: Iterable[str] = ()) -> None:
+    def reflect_on(self, objects: Iterable[object], names: Iterable[str] = ()) -> None:
         """Makes all attributes count, of these objects and of any that is met under one of these names."""
         new_names = set(names) - self._reflected_names
         self._reflected_names |= new_names
@@ -355,7 +355,7 @@ class Walk:
             elif part is not owner and not isinstance(part, type | ModuleType) and part is not _attributes(x):
                 self._stack.append((part, name))
 
-    def _open(self, owner: Any, namespace: Namespace) -> None:
+    def _open(self, owner: object, namespace: Namespace) -> None:
         self._own_namespace[id(owner)] = namespace
         for name, value in namespace.table.before.items():
             # Python calls methods such as `__getitem__` with no name in the caller's code.

@@ -1,4 +1,14 @@
-"""Runs a function while its state is watched, and works out the guards and the writes of its trace."""
+"""Runs a function while its state is watched, and works out the guards and the writes of its trace.
+
+Later calls do not run the function's Python, so they must check what it read and repeat what it wrote. For
+
+    def forward(self, x):
+        self.calls += 1
+        self.last = x * self.scale
+
+the guard is that `scale` keeps its value. The writes add 1 to `calls`, and store an output of the program in `last`.
+Both are blind: the old value does not reach the rest of the code, so neither needs a guard.
+"""
 
 import operator
 from collections import defaultdict
@@ -68,10 +78,10 @@ def _add(slot: Slot, amount: int) -> None:
 
 
 class Watch:
-    """The function's own changes are undone after its trace. Each call, the first included, then repeats them."""
+    """Watches one run of a function. Its changes are undone after the trace, and repeated by every call."""
 
-    def __init__(self, roots: Iterable[tuple[Any, str]] | None) -> None:
-        """Takes objects and what to call them. With None, it watches nothing."""
+    def __init__(self, roots: Iterable[tuple[object, str]] | None) -> None:
+        """`roots` has the objects to start from, each with a name for messages. With None, nothing is watched."""
         self._walk, self._is_on = Walk(), roots is not None
         self._walk.start_at(roots or ())
         self._observer = observer.Observer(self._walk)
@@ -85,7 +95,7 @@ class Watch:
         self.eventual_guards = Guards()  # empty until `guards` is called
 
     def running(self) -> AbstractContextManager[None]:
-        """Goes around the user's code."""
+        """Gives the context manager within which the user's code is observed."""
         return self._observer.running() if self._is_on else nullcontext()
 
     def has_listed(self, x: Tensor | None) -> bool:
@@ -100,7 +110,7 @@ class Watch:
         """Tells whether the code may have asked `type(size) is int`, or caught an error that depends on sizes."""
         return self._walk.usage.tests_exact_types or self._observer.has_seen_an_error
 
-    def has_run(self, function: Any) -> bool:
+    def has_run(self, function: Callable[..., object]) -> bool:
         return self._walk.has_run(function.__code__)
 
     def has_used(self, name: str) -> bool:
@@ -111,7 +121,7 @@ class Watch:
     def numbered(self, kind: type) -> list[Any]:
         return self._walk.numbered(kind)
 
-    def has_met(self, x: Any) -> bool:
+    def has_met(self, x: object) -> bool:
         return self._walk.has_met(x)
 
     def has_run_anything(self) -> bool:
@@ -128,7 +138,7 @@ class Watch:
         """Tells whether all attributes count of the object with that id."""
         return key in self._walk.reflected
 
-    def reflect_on(self, objects: Iterable[Any]) -> None:
+    def reflect_on(self, objects: Iterable[object]) -> None:
         self._walk.reflect_on(objects)
 
     def impurity(self) -> str | None:
@@ -159,8 +169,9 @@ class Watch:
         return not is_reachable and key not in self._walk.used
 
     def _changes(self) -> dict[Any, Change]:
-        """Gives them by slot, or by table and key."""
-        walk, found = self._walk, dict[Any, Change]()
+        """Gives the changes to the watched state so far, by slot, or by table and key."""
+        walk = self._walk
+        found: dict[Any, Change] = {}
         for table, keys in self._tables():
             if table.is_untouched():
                 continue
@@ -241,9 +252,11 @@ class Watch:
 
     def writes(self, tensors: list[Tensor], arguments: Sequence[Tensor], results: Sequence[Tensor]) -> list[Write]:
         """Gives what the function has written, and appends the stand-ins within those values to `tensors`."""
-        self._forward, self._forward_names = self._changes(), set(self._walk.usage.loaded)
-        self._forward_code, writes = self._walk.watched_functions, []
+        self._forward = self._changes()
+        self._forward_names = set(self._walk.usage.loaded)
+        self._forward_code = self._walk.watched_functions
         self._extend_sequence(self._forward)
+        writes = []
         for key, change in self._sequence:
             slot, before, value = change.slot, change.before, change.after
             put, amount = slot.put, None

@@ -1,4 +1,4 @@
-"""What a traced function did to Python state, in a form that each later call can repeat."""
+"""Describes what a traced function did to Python state, in a form that each later call can repeat."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from meshfuser._frontends.pytorch.structures import Structure, rebuild
 
 @dataclass
 class Change:
-    """A slot whose value differs from the one that the trace started with."""
+    """Describes a slot whose value differs from the one that the trace started with."""
 
     slot: Slot
     before: Any
