@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def warn_if_untested() -> None:
 
 
 def current_raw_stream(device_index: int) -> int:
-    """`torch.cuda.current_stream` takes longer than a launch does."""
+    """Gives the handle of a GPU's current stream. `torch.cuda.current_stream` takes longer than a launch does."""
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
@@ -113,7 +114,7 @@ def with_timeout(options: Any, timeout: timedelta) -> Any:
 
 
 def gloo_options(address: str, timeout: timedelta) -> Any:
-    """For a group that listens on that address alone."""
+    """Gives the options for a Gloo group that listens only on `address`."""
     gloo: Any = torch.distributed.ProcessGroupGloo
     options = with_timeout(gloo._Options(), timeout)
     options._devices = [gloo.create_device(hostname=address)]
@@ -160,7 +161,8 @@ def mark_as_parameter(x: Any) -> None:
 
 def replace_in_place(old: Tensor, new: Tensor) -> None:
     """Makes the object `old` the tensor that `new` was, for all who hold it. It keeps its attributes and hooks."""
-    kind, hooks = type(new), (old._backward_hooks, old._post_accumulate_grad_hooks)
+    kind = type(new)
+    hooks = old._backward_hooks, old._post_accumulate_grad_hooks
     set_class = vars(object)["__class__"].__set__
     torch._C._swap_tensor_impl(old, new)
     set_class(new, type(old))
@@ -209,8 +211,8 @@ def take_full_state_by_copy(kind: type[Tensor]) -> None:
 HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(len).__code__  # it runs every optimizer's hooks and its step
 
 
-def step_behind_hooks(frame: Any) -> Callable[..., Any]:
-    """Takes a frame of `HOOKED_STEP`."""
+def step_behind_hooks(frame: FrameType) -> Callable[..., Any]:
+    """Gives the optimizer's own `step`, from a frame of `HOOKED_STEP` that is about to run it."""
     return frame.f_locals["func"]
 
 
@@ -229,23 +231,23 @@ def first_step_hook(hook: Callable[..., None]) -> Iterator[None]:
         yield
 
 
-def schema(op: OpOverload) -> Any:
+def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
 def autograd_sequence_number(node: Any = None) -> int:
-    """That of `node`, or else of the latest one made."""
+    """Gives the sequence number of an autograd node, or else of the latest node that was made."""
     return node._sequence_nr() if node else torch.autograd._get_sequence_nr() - 1
 
 
 def release_saved_tensors(ctx: Any) -> None:
-    """Unless the graph is retained."""
+    """Frees the tensors that an autograd function saved, unless the graph is retained."""
     ctx.maybe_clear_saved_tensors()
 
 
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    """Takes them off their stack for a while. Hooks that do nothing would turn off autograd's version checks."""
+    """Removes the saved-tensor hooks for a while. Hooks that do nothing would turn off autograd's version checks."""
     autograd, removed = torch._C._autograd, []
     while hooks := autograd._top_saved_tensors_default_hooks(True):
         removed.append(hooks)
@@ -279,13 +281,14 @@ forward_ad_level: Callable[[], int] = partial(getattr, torch.autograd.forward_ad
 
 def forget_accumulator(x: Tensor) -> None:
     """Makes autograd drop a leaf's node, which has its old shape. It does so itself only when the dtype changes."""
-    data, other = x.data, torch.float32 if x.dtype is torch.float64 else torch.float64
+    data = x.data
+    other = torch.float32 if x.dtype is torch.float64 else torch.float64
     set_data(x, torch.empty(0, dtype=other, device=x.device))
     set_data(x, data)
 
 
-def forward_hooks(module: torch.nn.Module | None) -> list[Any]:
-    """Lists those that run before and after a module or, given None, before and after every one."""
+def forward_hooks(module: torch.nn.Module | None) -> list[Callable[..., object]]:
+    """Lists the hooks that run before and after a module or, given None, before and after every module."""
     if module is None:
         registry = torch.nn.modules.module
         return [*registry._global_forward_hooks.values(), *registry._global_forward_pre_hooks.values()]
@@ -312,7 +315,7 @@ def compiling() -> Iterator[None]:
 DTENSOR_ATTRIBUTES = "_local_tensor", "_spec"  # its shard; its mesh, placements, shape, strides and dtype
 
 
-# Before, torch handled a subclass's ops as if it were a DTensor itself.
+# Before 2.13, torch handled a subclass's ops as if it were a DTensor itself.
 DISPATCHES_TO_DTENSOR_SUBCLASSES = _release >= (2, 13)
 
 
@@ -323,7 +326,7 @@ def strided_shard() -> Any:
 
 
 def from_local_function() -> Any:
-    """The autograd function that `DTensor.from_local` ends in, under whichever name that was called."""
+    """Gives the autograd function that `DTensor.from_local` ends in, under whichever name that was called."""
     from torch.distributed.tensor._api import _FromTorchTensor
 
     return _FromTorchTensor

@@ -1,4 +1,4 @@
-"""Where the user's code is."""
+"""Finds the line of the user's code that is running."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ _LIBRARIES = PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__fil
 
 
 def callers_line(frame: FrameType | None = None) -> str:
-    """The innermost line that is neither ours nor torch's, as "model.py:12"."""
+    """Gives the innermost line that is neither ours nor torch's, such as "model.py:12"."""
     frame = frame or sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back

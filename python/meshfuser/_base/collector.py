@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Both make many objects and few cycles. With transformers imported, a full collection takes as long as a plan."""
+    """Turns off the garbage collector, since tracing and planning make many objects and few cycles.
+
+    With transformers imported, a full collection takes as long as a plan.
+    """
     if was_enabled := gc.isenabled():
         gc.disable()
     try:

@@ -62,7 +62,7 @@ def itemsize(dtype: DataType) -> int:
 
 
 def widened(dtype: DataType) -> DataType:
-    """The type in which arithmetic on `dtype` is done: Float for the small floats."""
+    """Gives the type in which arithmetic on `dtype` is done, which is Float for the small floats."""
     if dtype is _COMPLEX_HALF:
         return DataType.ComplexFloat
     return DataType.Float if kind(dtype) is Kind.FLOAT and itemsize(dtype) < 4 else dtype
@@ -88,7 +88,7 @@ def _converted_symbol(value: Any, source: DataType, dtype: DataType) -> Number:
 
 
 def converted(value: Number, dtype: DataType) -> Number:
-    """`value` as `dtype` holds it."""
+    """Gives `value` as `dtype` holds it, after any rounding or wrapping."""
     source = number_dtype(value)
     if isinstance(value, Symbol):
         return _converted_symbol(value, source, dtype)

@@ -8,7 +8,7 @@ Strides = tuple[int, ...]
 def dense_strides(
     shape: Sequence[int], order: Sequence[int] | None = None, broadcast: Sequence[bool] | None = None
 ) -> Strides:
-    """Strides with no gaps. `order` lists the axes outermost first; an expanded axis takes no memory."""
+    """Gives strides with no gaps. `order` lists the axes outermost first; an expanded axis takes no memory."""
     strides = [0] * len(shape)
     step = 1
     for dim in reversed(range(len(shape)) if order is None else order):
@@ -23,7 +23,7 @@ def same_strides(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bo
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:
-    """The axes, outermost first. One of stride 0 stays at its own index."""
+    """Lists the axes, outermost first. An axis of stride 0 stays at its own index."""
     order = sorted((dim for dim, stride in enumerate(strides) if stride), key=lambda dim: -strides[dim])
     for dim, stride in enumerate(strides):
         if not stride:

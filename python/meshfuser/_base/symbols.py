@@ -60,7 +60,7 @@ def always_divides(divisor: int, multiple: int) -> bool:
 
 
 def common_divisor(a: int, b: int) -> int:
-    """Gives the greatest for constants, and otherwise one that holds whatever the symbols are."""
+    """Gives the greatest common divisor of constants, and otherwise a divisor that holds whatever the symbols are."""
     if not (is_symbolic(a) or is_symbolic(b)):
         return math.gcd(a, b)
     if always_divides(a, b):

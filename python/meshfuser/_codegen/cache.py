@@ -65,7 +65,7 @@ def _usable_folder() -> Path | None:
 
 
 def _read(folder: Path, key: str, suffix: str = "kernel") -> tuple[list[str], bytes] | None:
-    """The keys and the binary of an entry that is whole. The open file is checked, so no swap of paths can fool it."""
+    """Gives the keys and the binary of an intact entry. It checks the open file, so no swap of paths can fool it."""
     with suppress(OSError), open(os.open(folder / f"{key}.{suffix}", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         status = os.fstat(file.fileno())
         if _is_private(status) and stat.S_ISREG(status.st_mode):
@@ -79,9 +79,11 @@ def _read(folder: Path, key: str, suffix: str = "kernel") -> tuple[list[str], by
 
 
 def _write(folder: Path, keys: Sequence[str], binary: bytes, suffix: str) -> int:
-    """Others see all of a file or none of it. It gives the bytes that it took."""
+    """Writes an entry under each key, so that others see all of it or none, and gives the bytes that it took."""
     rest = " ".join(keys).encode() + b"\n" + binary
-    content, first, taken = hashlib.sha256(rest).digest() + rest, folder / f"{keys[0]}.{suffix}", 0
+    content = hashlib.sha256(rest).digest() + rest
+    first = folder / f"{keys[0]}.{suffix}"
+    taken = 0
     for key in keys:
         unfinished = folder / f"{uuid.uuid4().hex}.partial"
         try:
@@ -159,11 +161,12 @@ def _started(pool: ThreadPoolExecutor, task: Callable[[], bytes]) -> Callable[[]
 def binaries(
     functions: Sequence[Function], toolchain: str, build: Callable[[Sequence[Function]], bytes], jobs: int = 1
 ) -> dict[str, bytes]:
-    """By name, a binary that defines each function. At most `jobs` calls of `build`, all at once, make the missing.
+    """Gives, by name, a binary that defines each function. Up to `jobs` parallel calls of `build` make the missing.
 
     `toolchain` is everything besides a function's own text that its binary depends on.
     """
-    prefix, folder = hashlib.sha256(toolchain.encode()).hexdigest(), _usable_folder()
+    prefix = hashlib.sha256(toolchain.encode()).hexdigest()
+    folder = _usable_folder()
     keys = {function.name: hashlib.sha256((prefix + function.name).encode()).hexdigest()[:32] for function in functions}
     found: dict[str, bytes] = {}
 

@@ -45,7 +45,7 @@ def cpu_features() -> frozenset[str]:
 
 
 def _bands(rows: int, size: int) -> int:
-    """Makes bands shorter where too few would leave threads idle."""
+    """Counts the bands for so many rows. They are shorter than `BAND_ROWS` where too few would leave threads idle."""
     return maximum(maximum(1, rows // BAND_ROWS), minimum(MIN_BANDS, minimum(rows // 8, size // GRAIN)))
 
 
@@ -104,7 +104,7 @@ class Cpu:
         return matmul.rows <= most or cpu_features().isdisjoint(HALF_INSTRUCTIONS[matmul.dtype])
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
-        """This follows from the shape alone, so that the thread count never changes a result."""
+        """Counts a row's chunks from the shape alone, so that the thread count never changes a result."""
         length, tasks = points(nest.reduced), tiling.iterations(nest.parallel)
         if self.turns(nest, tiling):
             return _bands(length, points(nest.axes))
@@ -125,7 +125,10 @@ class Cpu:
         return True
 
     def with_pointers(self, body: str, pointers: Mapping[str, str]) -> str:
-        """Compilers heed `__restrict__` only on parameters. With it, they move a row's constants out of its loop."""
+        """Wraps the body in a lambda that takes the pointers, since compilers heed `__restrict__` only on parameters.
+
+        With it, they move a row's constants out of its loop.
+        """
         parameters = ", ".join(["i64 first_task, i64 last_task, const i64* __restrict__ args", *pointers])
         arguments = ", ".join(["first_task, last_task, args", *pointers.values()])
         return f"[]({parameters}) __attribute__((noinline)) {{\n{body}\n}}({arguments});"

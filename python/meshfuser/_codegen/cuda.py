@@ -36,7 +36,7 @@ def _power_of_two_above(n: int) -> int:
 
 
 def _width(nest: Nest, vector: Axis) -> int:
-    """Enough lanes for a 16-byte access of the narrowest contiguous tensor, within reason."""
+    """Gives enough lanes for a 16-byte access of the narrowest contiguous tensor, up to 32 bytes in registers."""
     sizes = [itemsize(val.dtype) for val, index in nest.accesses() if index.step(vector) == 1]
     wanted = ACCESS_BYTES // min(sizes, default=ACCESS_BYTES)
     return min(wanted, 2 * ACCESS_BYTES // register_bytes(nest, vector), _power_of_two_above(vector.extent))
@@ -51,7 +51,7 @@ def _index_type(nest: Nest, buffers: Buffers) -> str:
 
 
 def _in_tiles(nest: Nest, walk: Transposition, buffers: Buffers) -> Tiling:
-    """A block does one tile."""
+    """Gives the tiling of a transposition, in which a block does one tile."""
     staged_bytes = sum(max(4, itemsize(node.dtype)) for node in walk.staged)
     is_large = minimum(walk.first.extent, walk.second.extent) > WARP and 64 * 65 * staged_bytes <= SHARED_BYTES
     side = 64 if is_large else 32
@@ -66,7 +66,10 @@ def _access(matrix: Matrix, axis: int, lanes: int, buffers: Buffers) -> int:
 
 
 def _around_matmul(nest: Nest, matmul: MatmulProblem, vector: Axis, buffers: Buffers) -> Tiling:
-    """A team does one vector of columns, and its members share the depth. It has a member for each row."""
+    """Gives the tiling of a matmul. A team does one vector of columns, and its members share the depth.
+
+    It has at least one member for each row.
+    """
     lanes, index_type = ACCESS_BYTES // itemsize(matmul.right.val.dtype), _index_type(nest, buffers)
     width = min(2 * ACCESS_BYTES // register_bytes(nest, vector), _power_of_two_above(vector.extent))
     if matmul.is_along_depth:

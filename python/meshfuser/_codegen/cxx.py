@@ -35,7 +35,7 @@ FLAGS = [
 
 @cache
 def compiler() -> tuple[str, ...] | None:
-    """The command in $CXX if that is set, or else the first usual compiler on the PATH."""
+    """Gives the command in $CXX if that is set, or else the first usual compiler on the PATH."""
     chosen = shlex.split(os.environ.get("CXX", ""))
     for program, *options in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if path := shutil.which(program):
@@ -44,7 +44,7 @@ def compiler() -> tuple[str, ...] | None:
 
 
 def _in_scratch(action: Callable[[Path], T]) -> T:
-    """In a new private folder: the first that has room, and that lets a library be loaded."""
+    """Runs `action` in a new private folder, in the first place that has room and lets a library be loaded."""
     failures = []
     for parent in dict.fromkeys([os.environ.get("TMPDIR") or "/tmp", "/dev/shm", str(cache_folder())]):
         try:
@@ -78,7 +78,7 @@ def _build(command: Sequence[str], target: Cpu, functions: Sequence[Function]) -
 
 
 def library(binary: bytes) -> ctypes.CDLL:
-    """Loaded from a copy that nothing can change. If a mapped file were cut short, the process would die."""
+    """Loads a binary from a copy that nothing can change. If a mapped file were cut short, the process would die."""
 
     def load_from(folder: Path) -> ctypes.CDLL:
         (path := folder / f"{digest}.so").write_bytes(binary)
@@ -90,7 +90,7 @@ def library(binary: bytes) -> ctypes.CDLL:
 
 
 def load(target: Cpu, functions: Sequence[Function]) -> dict[str, int]:
-    """By name, the address of each function."""
+    """Compiles the functions that are not cached, loads them all, and gives their addresses by name."""
     found = compiler()
     assert found is not None
     # Ours come after a command such as `ccache g++`, and before the user's, which then override them.

@@ -36,7 +36,7 @@ class Expressions:
         self.vectorize(tiling)
 
     def vectorize(self, tiling: Tiling) -> None:
-        """From here on, the lanes lie along this tiling's vector axis."""
+        """Lays the lanes along this tiling's vector axis, for all that is printed from here on."""
         self.tiling, self._one_lane = tiling, one_lane_nodes(self._nest, tiling.vector)
 
     def value(self, node: Node) -> str:
@@ -76,7 +76,7 @@ class Expressions:
         return f"store<{c_type}, W, true>({access}, {self.names[node]});"
 
     def _access(self, val: Val, index: Index) -> str:
-        """The address, pattern and live lanes of a load or a store."""
+        """Prints the address, the pattern and the live lanes of a load or a store."""
         step = index.step(self.tiling.vector)
         if any(self._varies(node) for node in index.nodes):
             pattern = " + ".join(self._lane_offsets(index, "Index")) + ", live"
@@ -95,7 +95,7 @@ class Expressions:
         return self.tiling.vector in self._dependence[node]
 
     def _start(self, index: Index) -> str:
-        """The part of `index` that is the same in every lane, taken at the first."""
+        """Prints the part of `index` that is the same in every lane, taken at the first."""
         terms = [self.number((index, None), index.offset)] if index.offset else []
         for atom, step in sorted(index.terms, key=lambda term: self.names[term[0]]):
             if isinstance(atom, Axis) or not self._varies(atom):

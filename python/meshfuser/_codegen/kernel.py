@@ -57,7 +57,7 @@ def prelude(headers: tuple[str, ...]) -> str:
 
 
 def translation_unit(target: Target, functions: Iterable[Function]) -> str:
-    """Self-contained source."""
+    """Gives self-contained source, with the target's headers and each function once."""
     definitions = {function.name: function.definition for function in functions}
     return "\n".join([prelude(tuple(target.headers)), *definitions.values()])
 
@@ -85,7 +85,7 @@ def _launch(nest: Nest, target: Target, buffers: Buffers, matmul_rows: int = 0) 
 
 
 def _kind(nest: Nest) -> str:
-    """In the words of nvFuser's SchedulerType."""
+    """Names the kind of a kernel, in the words of nvFuser's SchedulerType."""
     if has_columns(nest):
         return "inner_outer_persistent"
     passes = nest.passes()

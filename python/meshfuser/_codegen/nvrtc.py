@@ -12,7 +12,7 @@ from meshfuser._codegen.kernel import Function, translation_unit
 OPTIONS = ("--std=c++17", "--disable-warnings")
 
 
-def _call(function: str, *arguments: Any) -> Any:
+def _call(function: str, *arguments: object) -> Any:
     from cuda.bindings import nvrtc
 
     status, *results = getattr(nvrtc, function)(*arguments)
@@ -23,7 +23,7 @@ def _call(function: str, *arguments: Any) -> Any:
 
 @cache
 def version() -> tuple[int, ...] | None:
-    """None if NVRTC or its bindings are not installed."""
+    """Gives NVRTC's version, or None if it or its bindings are not installed."""
     try:
         return tuple(_call("nvrtcVersion"))
     except (ImportError, RuntimeError):
@@ -37,14 +37,14 @@ def architecture_for(major: int, minor: int) -> str | None:
     return None if newest is None else f"sm_{card}" if newest == card else f"compute_{newest}"
 
 
-def _fetch(program: Any, what: str) -> bytes:
+def _fetch(program: object, what: str) -> bytes:
     buffer = bytearray(_call(f"nvrtcGet{what}Size", program))
     _call(f"nvrtcGet{what}", program, buffer)
     return bytes(buffer)
 
 
 def compile_source(source: str, architecture: str, *options: str, output: str = "CUBIN") -> tuple[bytes, str]:
-    """The binary for an architecture such as "sm_90", and the compiler's log."""
+    """Gives the binary for an architecture such as "sm_90", and the compiler's log."""
     program = _call("nvrtcCreateProgram", source.encode(), b"meshfuser.cu", 0, [], [])
     flags = [flag.encode() for flag in (f"--gpu-architecture={architecture}", *OPTIONS, *options)]
     try:

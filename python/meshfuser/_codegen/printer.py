@@ -172,7 +172,7 @@ class Printer:
             self._tile_work(walk, [node for node in needed if node not in walk.staged], walk.late)
 
     def _tile_work(self, walk: Transposition, nodes: Sequence[Node], stores: Sequence[Store]) -> None:
-        """A tile's rows are too short for the hardware to prefetch, so each access asks for its place in the next."""
+        """Prints one walk's work, with prefetches for the next tile, whose rows are too short for the hardware's."""
 
         def in_next_tile(val: Val, index: Index) -> str:
             return f"{self._text.address(val, index)} + i64({self._text.step(index, walk.first)}) * {self._tiling.side}"
@@ -187,7 +187,7 @@ class Printer:
 
     @contextmanager
     def _walk(self, rows: tuple[Axis, Axis], columns: tuple[Axis, Axis]) -> Iterator[None]:
-        """Each pair is an axis of the nest, and the one that counts the tiles along it."""
+        """Prints a loop over a tile. Each pair is an axis of the nest, and the axis that counts the tiles along it."""
         names, side = self._names, self._tiling.side
         self._text.vectorize(replace(self._tiling, vector=columns[0]))
         bounds = ", ".join(f"{names[tile]} * {side}, {self._text.extent(axis)}" for axis, tile in (rows, columns))
@@ -213,7 +213,7 @@ class Printer:
 
     @contextmanager
     def _loop(self, method: str, bounds: str, axes: Sequence[Axis], work: Sequence[Node] = ()) -> Iterator[None]:
-        """An innermost loop is told its `work`, which it may do for a group of vectors at a time."""
+        """Prints a loop over `axes`. An innermost one is told its `work`, which it may do for a group of vectors."""
         *outer, inner = axes
         names, extent = self._names, self._text.extent
         is_vector = inner is self._tiling.vector
@@ -258,7 +258,7 @@ class Printer:
             self._line(each + statement)
 
     def _assign(self, node: Node, value: str) -> None:
-        """The vectors of a group share the values that do not change along it."""
+        """Prints a node's definition. The vectors of a group share the values that do not change along it."""
         label = self._labels[node]
         if self._grouped in self._dependence[node]:
             self._names[node] = f"{label}[u]"
@@ -272,7 +272,7 @@ class Printer:
             self._assign(node, self._text.value(node))
 
     def _is_streamed(self, index: Index) -> bool:
-        """Tells whether the innermost loop walks along it, no outer one comes back, and no loaded index moves it."""
+        """Tells whether the innermost loop walks along `index`, no outer one comes back, and no load moves it."""
         nest, vector = self._nest, self._tiling.vector
         is_innermost = vector is (nest.reduced or nest.parallel)[-1] and not self._tiling.transposition
         walked = [

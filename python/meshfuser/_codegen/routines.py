@@ -27,7 +27,7 @@ _DTYPES = DataType.Float, DataType.Half, DataType.BFloat16
 
 
 def _fit(strides: Mapping[Val, Strides], *tensors: Val) -> bool:
-    """They are of one type, and each row is contiguous."""
+    """Tells whether the tensors have one float type that the routines take, some elements, and contiguous rows."""
     is_one_type = tensors[0].dtype in _DTYPES and len({val.dtype for val in tensors}) == 1
     return is_one_type and all(0 not in val.shape and strides[val][-1] == 1 for val in tensors)
 
@@ -82,7 +82,8 @@ def _index_add(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Gener
     has_types = source.dtype in (*_DTYPES, DataType.Double) and index.dtype in (DataType.Int, DataType.Int32)
     if not (is_dense and has_types) or 0 in source.shape:
         return None
-    count, width, scratch = math.prod(index.shape), math.prod(result.shape[op.dim + 1 :]), Graph(prefix="workspace")
+    count, width = math.prod(index.shape), math.prod(result.shape[op.dim + 1 :])
+    scratch = Graph(prefix="workspace")
     lists = [scratch.tensor(DataType.Int, [Factor(size)]) for size in (op.rows, count)]
 
     def addresses(*tensors: Val) -> list[Word]:
@@ -97,20 +98,21 @@ def _index_add(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Gener
 
 def _grouped(expr: Expr, strides: Mapping[Val, Strides], target: Cpu) -> Generated | None:
     op, (rows, weights, bounds), (result,) = expr.call.op, expr.inputs, expr.outputs
-    (count, depth), columns, (apart, *steps) = rows.shape, result.shape[1], strides[weights]
+    count, depth = rows.shape
+    columns = result.shape[1]
+    apart, *steps = strides[weights]
     if op.depth is None:
         right = own = (steps[1], steps[0]) if op.is_transposed else (steps[0], steps[1])
     elif steps[2] == 1 and steps[0] == steps[1] * weights.shape[2]:
-        right, own = (steps[1], 1) if op.is_transposed else (1, steps[1]), (steps[1], 0)
+        right = (steps[1], 1) if op.is_transposed else (1, steps[1])
+        own = steps[1], 0
     else:
         return None
     if 0 in (*rows.shape, *weights.shape) or 1 not in right or depth < 2 or columns < 2 or any(result.broadcast[1:]):
         return None
     each = count // weights.shape[0] if not is_symbolic(count) else 2**30
-    left, bits = (
-        Matrix(rows, 0, (strides[rows][0], strides[rows][1])),
-        0 if op.depth is None else bits_of(weights.shape),
-    )
+    left = Matrix(rows, 0, (strides[rows][0], strides[rows][1]))
+    bits = 0 if op.depth is None else bits_of(weights.shape)
     problem = MatmulProblem(left, Matrix(weights, 0, right), each, columns, depth, bits)
     if not target.multiplies(problem):
         return None

@@ -36,7 +36,7 @@ class Buffers:
     misaligned: Collection[Val]  # the inputs that do not start at a multiple of 16 bytes
 
     def span(self, val: Val) -> int:
-        """In elements, from its first to its last."""
+        """Counts the elements from a tensor's first to its last."""
         return span(val.shape, self.strides.get(val) or dense_strides(val.shape))
 
 
@@ -83,15 +83,15 @@ class Tiling:
 class Target(Protocol):
     @property
     def headers(self) -> Sequence[str]:
-        """In csrc/kernels, in order."""
+        """Lists the headers in csrc/kernels that its kernels need, in order."""
 
     def tile(self, nest: Nest, vector: Axis, buffers: Buffers) -> Tiling: ...
 
     def multiplies(self, matmul: MatmulProblem) -> bool:
-        """Whether it has a kernel for this product that beats the library."""
+        """Tells whether the target has a kernel for this matmul that beats the library."""
 
     def chunks(self, nest: Nest, tiling: Tiling) -> int:
-        """Into how many pieces each row's reduction is cut."""
+        """Gives the number of pieces into which each row's reduction is cut."""
 
     def bands(self, nest: Nest, tiling: Tiling) -> int:
         """Gives the number of bands into which the rows are cut, for a nest that also reduces its columns."""
@@ -100,13 +100,13 @@ class Target(Protocol):
         """Tells whether the chunks of an outer reduction are better done as bands."""
 
     def is_aligned(self, val: Val, index: Index, tiling: Tiling, buffers: Buffers) -> bool:
-        """Whether one access can move a whole vector."""
+        """Tells whether one access can move a whole vector."""
 
     def with_pointers(self, body: str, pointers: Mapping[str, str]) -> str:
         """Gives a kernel's body with these declarations, and their values, in scope."""
 
     def declarations(self, nest: Nest, tiling: Tiling) -> Sequence[str]:
-        """What the target's MF_KERNEL and MF_TEAM need in scope."""
+        """Gives the declarations that the target's MF_KERNEL and MF_TEAM need in scope."""
 
 
 def arranged(nest: Nest) -> tuple[Nest, Axis]:
@@ -124,9 +124,8 @@ def arranged(nest: Nest) -> tuple[Nest, Axis]:
         )
 
     parallel = nest.parallel or (Axis(1) if nest.reduced else vector,)
-    return replace(
-        nest, parallel=tuple(sorted(parallel, key=place)), reduced=tuple(sorted(nest.reduced, key=place))
-    ), vector
+    ordered = replace(nest, parallel=tuple(sorted(parallel, key=place)), reduced=tuple(sorted(nest.reduced, key=place)))
+    return ordered, vector
 
 
 def _long_chains(nodes: Sequence[Node]) -> int:
@@ -167,7 +166,12 @@ class Sweep:
 
 
 def sweeps(nest: Nest, keeps: bool, keeps_loads: bool) -> list[Sweep]:
-    """Sweep p feeds the reductions and makes the stores that need p earlier sweeps."""
+    """Plans the loops over a row. Sweep p feeds the reductions and makes the stores that need p earlier sweeps.
+
+    A softmax takes three: one for the max, one for the sum of `exp(x - max)`, and one to store the quotients. If it
+    `keeps` values, the third reuses the exponentials of the second, and otherwise it computes them again. Values that
+    are only loaded are kept if it also `keeps_loads`.
+    """
     passes, dependence = nest.passes(), nest.dependence()
     per_point = {node for node in nest.nodes if dependence[node] & set(nest.reduced)}
     sinks = [(passes[node] - 1, node.operands[0]) for node in nest.nodes if node.form is Form.REDUCE]
@@ -199,7 +203,7 @@ def _only_loads(node: Node) -> bool:
 
 
 def most_kept(plan: Sequence[Sweep]) -> int:
-    """The most values per point that are alive between two sweeps."""
+    """Counts the most values per point that are alive between two sweeps."""
     return max(
         (
             len({n for later in plan[at:] for n in later.reuses} & {n for s in plan[:at] for n in s.computes})

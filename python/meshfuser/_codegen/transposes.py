@@ -1,4 +1,8 @@
-"""Finds the pointwise nests whose tensors are contiguous along different axes, which are best done tile by tile."""
+"""Finds the pointwise nests whose tensors are contiguous along different axes, which are best done tile by tile.
+
+In `y[i, j] = x[j, i] + b[i, j]`, a vector along either axis has a strided access. So each square tile is walked twice:
+along i to load `x` into fast memory, and then along j to add `b` and store `y`.
+"""
 
 import itertools
 from dataclasses import dataclass

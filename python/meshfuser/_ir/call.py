@@ -16,7 +16,7 @@ def _entire(val: Val) -> list[Factor]:
 
 @dataclass(frozen=True)
 class Call(Op):
-    """Its operands are the inputs of its `body`, and its results are the outputs.
+    """Runs the definition `body`, whose inputs are the call's operands and whose outputs are its results.
 
     Where the body writes to an input, the call leaves that operand as it is, and its result is the new value.
     Each pass handles a body once for every way in which operands arrive, and the last writes it out at each call.

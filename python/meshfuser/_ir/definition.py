@@ -19,7 +19,10 @@ def _without_reductions(val: Val, cut: Cut) -> Cut:
 
 
 class Definition(Graph):
-    """Annotations are on the values: a mesh in `layout`, which marks one as fixed, and a scheduled `domain`."""
+    """Holds a program and its annotations, which are on its values.
+
+    A mesh in a value's `layout` marks the value as fixed, and its scheduled `domain` says how it is sharded.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,13 +65,13 @@ class Definition(Graph):
         return [(val, val.layout.mesh) for val in vals if val.layout.mesh]
 
     def ranks(self, arrivals: Iterable[Layout] = ()) -> set[int]:
-        """Those that it names, in annotations or in its ops, and those of the DTensors that it is given."""
+        """Gives the ranks that its annotations and ops name, and those of the DTensors that it is given."""
         meshes = {mesh for _, mesh in self.meshes()} | {layout.mesh for layout in arrivals}
         layouts = (getattr(expr.call.op, "result_layout", None) for expr in self.fusion.live_exprs())
         return {rank for mesh in meshes.union(layout.mesh for layout in layouts if layout) for rank in mesh.ranks}
 
     def depth_first(self) -> list[Expr]:
-        """The live ops, from the outputs, operands left to right. That does not depend on the order of definition."""
+        """Lists the live ops depth first from the outputs, so that their order of definition does not matter."""
         order: dict[Expr, None] = {}
         stack = [(val.definition, False) for val in reversed(self.fusion.outputs)]
         while stack:
@@ -80,7 +83,7 @@ class Definition(Graph):
         return list(order)
 
     def shaping_inputs(self) -> list[int]:
-        """The positions of the scalar inputs that decide a shape, and so are part of a plan's key."""
+        """Lists the positions of the scalar inputs that decide a shape, and so are part of a plan's key."""
         needed: set[Val] = set()
         for expr in reversed(self.fusion.live_exprs()):
             needed.update(self.fusion.val(ref.id) for ref in expr.call.op.refs())
@@ -89,12 +92,12 @@ class Definition(Graph):
         return [position for position, val in enumerate(self.fusion.inputs) if val in needed]
 
     def title(self, val: Val) -> str:
-        """How errors refer to `val`."""
+        """Gives the words by which errors refer to `val`."""
         return f"input {self.input_positions[val]} ({val})" if val in self.input_positions else str(val)
 
     @contextmanager
     def about(self, val: Val) -> Iterator[None]:
-        """Makes `val` the subject of the IR's complaints about its annotations."""
+        """Puts the title of `val` before any error that the IR raises about its annotations."""
         try:
             yield
         except RuntimeError as error:
@@ -105,7 +108,7 @@ class Definition(Graph):
             return holder.domain.cuts(extents, holder.layout.mesh or val.layout.mesh, reduced)
 
     def layout(self, val: Val, extents: Sequence[int]) -> Layout:
-        """The layout that `val`'s loop domain gives it, when its logical domain has these extents."""
+        """Gives the layout that `val`'s loop domain means, when its logical domain has these extents."""
         layout = Layout(val.layout.mesh)
         for axis, cut in self._cuts(val, val, extents, reduced=False):
             layout = layout.placing(axis, _without_reductions(val, cut))
@@ -117,6 +120,6 @@ class Definition(Graph):
         return window and window.cutting(_without_reductions(val, window.cut))
 
     def reduction_cuts(self, val: Val, extents: Sequence[int]) -> dict[int, Cut]:
-        """By mesh axis. A cut's dim is a position in `val`'s logical domain."""
+        """Gives the cuts of `val`'s reduced axes, by mesh axis. A cut's dim is a position in the logical domain."""
         holders = (val, *self.rfactors.get(val, ()))
         return {axis: cut for holder in holders for axis, cut in self._cuts(val, holder, extents, reduced=True)}

@@ -1,4 +1,9 @@
-"""How the axes of an op's operands and results correspond, in the manner of einsum."""
+"""How the axes of an op's operands and results correspond, in the manner of einsum.
+
+A factor is one letter of an einsum: the axes that share it have one extent, and are sharded together. A matmul is
+"m k, k n -> m n k" with k reduced. Sharding n cuts the right operand and the result, while sharding k cuts both
+operands and leaves a partial sum.
+"""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +23,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Factors:
-    """A result lists its domain: its axes, and among them the factors that were reduced."""
+    """Holds the factors of an op's operands and results. A result's also include those that were reduced."""
 
     operands: Sequence[Sequence[Factor]]
     results: Sequence[Sequence[Factor]]
@@ -26,7 +31,7 @@ class Factors:
     stretched: Collection[tuple[int, int]] = ()
 
     def axes(self, port: int) -> Sequence[Factor | None]:
-        """The factor of each axis of an operand or, after those, of a result."""
+        """Gives the factor of each axis at a port, or None if it is stretched. Ports count operands, then results."""
         if port >= len(self.operands):
             return [factor for factor in self.results[port - len(self.operands)] if not factor.reduced]
         return [None if (port, dim) in self.stretched else f for dim, f in enumerate(self.operands[port])]
@@ -38,7 +43,7 @@ def own_factors(val: Val, whole: Collection[int] = ()) -> list[Factor]:
 
 
 def resized(extent: int, whole: bool = True) -> Factor:
-    """An axis whose extent the op chose. At 1 it is a broadcast axis."""
+    """Makes the factor of an axis whose extent the op chose. At an extent of 1 it is a broadcast axis."""
     return Factor(extent, broadcast=extent == 1, whole=whole)
 
 
@@ -66,7 +71,7 @@ def match(
     reduced: Mapping[Hashable, str] | None = None,
     whole: Collection[Hashable] = (),
 ) -> Factors:
-    """One factor for each label. A Factor among the labels of a result stands for itself."""
+    """Makes one factor for each label, and checks its axes' extents. A Factor among a result's labels is kept as is."""
     axes: dict[Hashable, list[tuple[Val, int]]] = {}
     for val, names in zip(operands, labels, strict=True):
         for dim, name in enumerate(names):
@@ -91,7 +96,7 @@ def match(
 def einsum(
     equation: str, operands: Sequence[Val], reduced: Mapping[Hashable, str] | None = None, whole: str = ""
 ) -> Factors:
-    """For example "... k, n k -> ... n k". The axes under "..." broadcast, aligned from the right."""
+    """Makes factors from an equation such as "... k, n k -> ... n k". The axes under "..." broadcast from the right."""
     inputs, outputs = ([term.split() for term in side.split(",")] for side in equation.split("->"))
 
     def spelled(names: list[str], count: int) -> list[Hashable]:

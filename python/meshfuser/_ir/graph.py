@@ -11,7 +11,7 @@ from meshfuser._ir.op import Application, Op
 
 
 def in_domain(factor: Factor) -> bool:
-    """Reducing a broadcast axis leaves no reduction axis."""
+    """Tells whether a result's domain has an axis for this factor. A reduced broadcast axis leaves none."""
     return not (factor.reduced and factor.broadcast)
 
 
@@ -51,7 +51,7 @@ class Graph:
         layout: Layout | None = None,
         name: str | None = None,
     ) -> Val:
-        """A value of this graph that is like `val`, which may be of another, except as given."""
+        """Makes a value in this graph that is like `val`, except as given. `val` may belong to another graph."""
         if val.is_scalar:
             return self.fusion.add_scalar(val.dtype, val.value, val.name)
         axes = map(Factor, val.shape if shape is None else shape, val.broadcast)

@@ -24,7 +24,7 @@ Placement = Replicate | Partial | Cut
 
 @dataclass(frozen=True)
 class Ref:
-    """In an op's attributes, a scalar of the definition. Binding puts its value there."""
+    """Stands for a scalar of the definition in an op's attributes. Binding replaces it by its value."""
 
     id: int
     is_extent: bool = False  # it must be a whole number, even if the scalar is a float
@@ -73,7 +73,7 @@ class Division:
 
 @dataclass(frozen=True)
 class Integers:
-    """In a sample, a tensor of integers below `limit`, or of bools."""
+    """Stands in a sample for a random tensor of integers below `limit`, or of bools."""
 
     shape: tuple[int, ...]
     limit: int
@@ -96,7 +96,7 @@ class Op:
         return "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__).lstrip("_")
 
     def factors(self, *operands: Val) -> Factors:
-        """Also checks the operands. Extents may still be DYNAMIC."""
+        """Checks the operands, and says how their axes correspond to the results'. Extents may still be DYNAMIC."""
         raise NotImplementedError
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
@@ -106,7 +106,7 @@ class Op:
         return False
 
     def reference(self, *operands: Any) -> Any:
-        """The results in PyTorch. Scalars are Python numbers."""
+        """Computes the results with PyTorch. Scalar operands are Python numbers."""
         raise NotImplementedError
 
     def folded(self, *operands: Any) -> Number:
@@ -114,7 +114,7 @@ class Op:
         return self.reference(*map(pinned, operands)).item()
 
     def on(self, device: torch.device) -> Callable[..., Any]:
-        """`reference`, for an op that has to be told the device because no operand is a tensor."""
+        """Gives the function that runs the op on a device, which for most ops is `reference`."""
         return self.reference
 
     def into(self) -> Callable[..., Any] | None:
@@ -126,34 +126,34 @@ class Op:
         return False
 
     def bound(self, *operands: Val) -> Op:
-        """The op once sizes are bound, with whatever `reference` and `element` need worked out."""
+        """Gives the op for operands whose sizes are bound, with whatever `reference` and `element` need worked out."""
         return self
 
     def expand(self, graph: Graph, *operands: Val) -> Sequence[Val] | None:
-        """The results in terms of other ops, once sizes are bound; None for a primitive."""
+        """Builds the results from other ops once sizes are bound, or gives None if the op is a primitive."""
         return None
 
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
-        """What the generic tests compare with `reference`, on every target and under every layout."""
+        """Gives the cases that the generic tests compare with `reference`, on every target and under every layout."""
         return ()
 
     # Sharding
 
     def passes_partial(self, operator: str, partial: Sequence[bool]) -> bool:
-        """Whether the op may work on the pieces of a pending reduction, when those operands have one."""
+        """Tells whether the op can run before a reduction across ranks, when the flagged operands are partial."""
         return False
 
     def addend(self, count: int) -> int | None:
-        """Which of `count` operands is added to the result once, however its reduction is divided."""
+        """Gives the position of the operand, such as a bias, that is added once however the reduction is divided."""
         return None
 
     def precedence(self, count: int) -> Sequence[int] | None:
-        """The order in which the operands' shardings are followed; None for the most parallel first."""
+        """Gives the order in which the operands' shardings are followed, or None to leave that to the policy."""
         return None
 
     def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
-        """The division under which an operand or, counting on from those, a result has `cut`."""
+        """Gives the division under which the tensor at `port` has `cut`. Ports count operands, then results."""
         factors: Factors = expr.call.factors
         return divide_factor(factors, factors.axes(port)[cut.dim], cut)
 
@@ -166,13 +166,13 @@ class Op:
         return factors
 
     def localized(self, expr: Expr, shapes: Sequence[Sequence[int]], rank: int) -> Op:
-        """The op as `rank` applies it. `shapes` are those of its local results."""
+        """Gives the op as `rank` applies it. `shapes` are those of its local results."""
         return self
 
     # Kernels
 
     def memory_orders(self, expr: Expr, strides: Mapping[Val, Strides]) -> Sequence[Sequence[int] | None]:
-        """For each result, its axes from outermost in memory to innermost; None for row-major."""
+        """Gives each result's axes from outermost in memory to innermost, or None for row-major."""
         return [None] * len(expr.outputs)
 
     @property
@@ -180,11 +180,11 @@ class Op:
         return type(self).element is not Op.element
 
     def computed(self, expr: Expr) -> Sequence[Val]:
-        """The values in whose types a kernel has to compute."""
+        """Lists the values in whose types a kernel has to compute."""
         return expr.inputs + expr.outputs
 
     def element(self, builder: NestBuilder, expr: Expr, point: Point) -> Node:
-        """The result's element at `point`. An op without this is a library call."""
+        """Builds the result's element at `point`. An op without this is not fusible, unless it says otherwise."""
         raise NotImplementedError
 
     # Attributes
@@ -221,7 +221,7 @@ def divide_factor(factors: Factors, factor: Factor | None, cut: Cut) -> Division
 
 @dataclass(frozen=True)
 class Application:
-    """What an Expr carries. It must not refer to a Val, or the graph could never be freed."""
+    """Holds the op that an Expr applies. It must not refer to a Val, or the graph could never be freed."""
 
     op: Op
     factors: Factors
@@ -238,5 +238,5 @@ class Application:
 
 
 def operands_of(expr: Expr) -> list[Val]:
-    """In a definition, an Expr's inputs end with the scalars that its attributes refer to."""
+    """Gives an Expr's inputs, without the scalars at their end that its attributes refer to in a definition."""
     return expr.inputs[: len(expr.call.factors.operands)]

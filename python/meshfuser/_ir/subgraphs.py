@@ -14,8 +14,11 @@ T = TypeVar("T")
 
 
 def between(ends: Iterable[Val], is_start: Callable[[Val], bool]) -> tuple[list[Val], list[Expr]]:
-    """The starts, or inputs, that `ends` are computed from, and the ops in between, both in order of definition."""
-    stack, seen, exprs, starts = list(ends), set(), set(), []
+    """Gives the starts or inputs that `ends` are computed from, and the ops in between, both in order of definition."""
+    stack = list(ends)
+    seen: set[Val] = set()
+    exprs: set[Expr] = set()
+    starts: list[Val] = []
     while stack:
         val = stack.pop()
         if val.is_scalar or val in seen:
@@ -36,7 +39,9 @@ def in_shared_order(ends: Sequence[Val], starts: Collection[Val], anchors: Colle
     So an op keeps its place only if it is one of the `anchors` or follows from one, or places a value. Any other
     goes just before its first user, deepest operand first, which depends on the graph alone.
     """
-    exprs, anchored, depth = between(ends, starts.__contains__)[1], set(anchors), dict[Val, int]()
+    _, exprs = between(ends, starts.__contains__)
+    anchored = set(anchors)
+    depth: dict[Val, int] = {}
     kept = []
     for expr in exprs:
         depth.update(dict.fromkeys(expr.outputs, 1 + max((depth.get(val, 0) for val in expr.inputs), default=0)))

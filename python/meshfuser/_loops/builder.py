@@ -28,14 +28,14 @@ class Stored:
 
 
 class _Refine(Exception):
-    """Splitting `axis` would spare a division."""
+    """Asks `build_nest` to start again with `axis` split, which spares a division. `inner` is the inner extent."""
 
     def __init__(self, axis: Axis, inner: int) -> None:
         self.axis, self.inner = axis, inner
 
 
 def word(value: Number, dtype: DataType) -> int:
-    """A number as a kernel argument: a float's or a double's bits, or an integer."""
+    """Encodes a number as a kernel argument, which is an integer or the bits of a float or a double."""
     if isinstance(value, Symbol) and kind(dtype) is Kind.FLOAT:
         return compute(Operator.float64_bits if dtype is DataType.Double else Operator.float32_bits, value)
     if dtype is DataType.Double:
@@ -46,7 +46,7 @@ def word(value: Number, dtype: DataType) -> int:
 
 
 class NestBuilder:
-    """Values in `memory` are loaded. Any other is computed where it is read."""
+    """Makes the nodes of one nest. It loads the values in `memory`, and computes others where they are read."""
 
     def __init__(self, memory: Stored) -> None:
         self._memory = memory
@@ -55,7 +55,7 @@ class NestBuilder:
         self._guard: Node | None = None
 
     def read(self, val: Val, point: Sequence[Index], dtype: DataType | None = None) -> Node:
-        """The element of `val` at `point`, converted to `dtype`."""
+        """Gives the element of `val` at `point`, converted to `dtype`."""
         dtype = dtype or val.dtype
         if val.value is not None:
             return self.constant(val.value, dtype)
@@ -85,7 +85,7 @@ class NestBuilder:
         return self._nodes.make(Form.CONSTANT, dtype, word(converted(value, dtype), dtype))
 
     def apply(self, expression: str, dtype: DataType, *operands: Node) -> Node:
-        """`expression` is C, with `{0}`, `{1}`... for the operands; its value is converted to `dtype`."""
+        """Applies a C expression, with `{0}`, `{1}`... for the operands, and converts its value to `dtype`."""
         return self._nodes.make(Form.APPLY, dtype, expression, operands)
 
     def cast(self, node: Node, dtype: DataType) -> Node:
@@ -103,7 +103,7 @@ class NestBuilder:
         return self._nodes.make(Form.POSITION, DataType.Int32 if narrow else DataType.Int, index=index)
 
     def within(self, index: Index, extent: int) -> Node | bool:
-        """Whether 0 <= index < extent."""
+        """Gives the condition 0 <= index < extent, as a bool if it is the same at every point."""
         if (answer := index.is_within(extent)) is not None:
             return answer
         position = self.position(index)
@@ -118,7 +118,7 @@ class NestBuilder:
         self._guard = outer
 
     def choose(self, condition: Node | bool, inside: Callable[[], Node], outside: Callable[[], Node]) -> Node:
-        """`inside` touches memory only where `condition` holds."""
+        """Selects `inside()` where `condition` holds and `outside()` elsewhere. The loads of `inside` are masked."""
         if isinstance(condition, bool):
             return inside() if condition else outside()
         with self._guarded(condition):
@@ -126,6 +126,11 @@ class NestBuilder:
         return self.apply(CHOICE, chosen.dtype, condition, chosen, outside())
 
     def divmod(self, index: Index, divisor: int) -> tuple[Index, Index]:
+        """Gives the quotient and the remainder of an index, with no division in the kernel if it can.
+
+        For `4 * i + j` with j below 4, dividing by 4 gives `i` and `j`. For one axis of 12 it raises `_Refine`, which
+        splits that into 3 and 4, and so leads to the first case. Only where no split helps does the kernel divide.
+        """
         multiples = tuple((atom, step // divisor) for atom, step in index.terms if always_divides(divisor, step))
         whole = Index(index.offset // divisor, multiples)
         rest = index + whole * -divisor
@@ -151,7 +156,7 @@ ON_HOST: Strides = (-1,)
 def build_nest(
     extents: Sequence[int], memory: Stored, element: Callable[[NestBuilder, Point], Node]
 ) -> tuple[list[list[Axis]], Node]:
-    """The axes that run over each of `extents`, and the element at each point of them."""
+    """Gives the axes that run over each of `extents`, and the node for the element at each point of them."""
     dims = [[Axis(extent)] if extent != 1 else [] for extent in extents]
     while True:
         try:

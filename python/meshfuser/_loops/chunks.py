@@ -25,9 +25,16 @@ def _known_values(nest: Nest) -> list[Node]:
 def chunked(nest: Nest, chunks: int, workspace: Workspace, turns: bool) -> list[Nest]:
     """Makes two nests of each sweep: one reduces each chunk of a row, and one reduces those results.
 
+    A last nest makes the remaining stores. So `y = x / sum(x)` over one long row becomes three:
+
+        partial[c] = sum(x[i] for i in chunk c)    a task for each chunk
+        total = sum(partial)
+        y[i] = x[i] / total                        pointwise
+
     If it `turns`, the first of them takes all rows side by side, so that it reads an outer reduction in memory order.
     """
-    chunk, nests = Axis(chunks), []
+    chunk = Axis(chunks)
+    nests: list[Nest] = []
     while True:
         passes = nest.passes()
         first = [node for node, count in passes.items() if node.form is Form.REDUCE and count == 1]

@@ -1,4 +1,17 @@
-"""Joins two loop nests into one."""
+"""Joins two loop nests into one.
+
+Each nest has axes of its own, and a reshape between them may group the same points differently. So both are restated
+over common pieces of their axes, and a load of what the first nest stores becomes the stored node:
+
+    before                              after
+    for i in 6:                         for a in 2, b in 3:
+        t[i] = exp(x[i])                    v = exp(x[3a + b])
+    for a in 2, b in 3:                     t[3a + b] = v
+        y[3a + b] = t[3a + b] + c[b]        y[3a + b] = v + c[b]
+
+The correspondence of the axes is a guess. If any load of `t` is then at another index than its store, nothing is fused,
+so a wrong guess never gives a wrong result.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,7 +27,10 @@ Pieces = dict[Axis, list[Axis]]
 
 
 def _paired(ours: Sequence[Axis], theirs: Sequence[Axis]) -> Pieces | None:
-    """Cuts two sequences of axes into common pieces, so that both count through the same points."""
+    """Cuts two sequences of axes into common pieces, so that both count through the same points.
+
+    For the extents [6, 4] and [2, 12], the pieces are [2, 3, 4]. For [2, 3] and [3, 2] there are none.
+    """
     if not always_equal(points(ours), points(theirs)):
         return None
     pieces: Pieces = {axis: [] for axis in (*ours, *theirs)}
@@ -44,10 +60,8 @@ def _alignment(first: Nest, second: Nest) -> Pieces | None:
     pieces = _paired(ours, theirs)
     if pieces is None:
         return None
-    our_rest, their_rest = (
-        [a for a in first.axes if a not in ours],
-        [a for a in second.axes if a not in theirs],
-    )
+    our_rest = [a for a in first.axes if a not in ours]
+    their_rest = [a for a in second.axes if a not in theirs]
     if not (our_rest and their_rest):
         return pieces | {axis: [axis] for axis in our_rest + their_rest}
     rest = _paired(our_rest, their_rest)
@@ -69,7 +83,8 @@ def _joined(first: Nest, second: Nest) -> Nest | None:
         if nest.reduced and set(common(nest.reduced)) != set(reduced):
             return None
 
-    meanings, nodes = {axis: Index.over(parts) for axis, parts in pieces.items()}, Nodes()
+    meanings = {axis: Index.over(parts) for axis, parts in pieces.items()}
+    nodes = Nodes()
     earlier = {store.val: store for store in rewritten(first.stores, meanings, nodes)}
 
     def forward(node: Node) -> Node | None:

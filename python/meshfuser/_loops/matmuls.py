@@ -49,10 +49,10 @@ class MatmulProblem:
 
 @dataclass(frozen=True)
 class RowClass:
-    """Some numbers of rows for which a target does a matmul in one way."""
+    """Stands for a range of row counts over which a target does a matmul in one way."""
 
-    problem: MatmulProblem  # with one of them
-    applies: int  # 1 if the real number is among them, and otherwise 0
+    problem: MatmulProblem  # with a row count from the range
+    applies: int  # 1 if the real count is in the range, and otherwise 0
 
 
 def row_classes(problem: MatmulProblem) -> list[RowClass]:
@@ -69,7 +69,7 @@ def matmul_of(nest: Nest) -> Node | None:
 
 
 def matmul_axes(nest: Nest, matmul: Node) -> tuple[Axis, ...] | None:
-    """The axes that count through its rows and then its columns, if the nest is just those loops around it."""
+    """Gives the axes that count through a matmul's rows and then its columns, if the nest has no other loops."""
     row, column = (position.index for position in matmul.operands)
     is_alone = not nest.reduced and sum(node.form is Form.MATMUL for node in nest.nodes) == 1
     counts = row == Index.over(row.axes) and column == Index.over(column.axes[:1])

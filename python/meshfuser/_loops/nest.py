@@ -59,12 +59,12 @@ class Index:
 
     @property
     def axes(self) -> list[Axis]:
-        """The axes among the terms, largest step first."""
+        """Lists the axes among the terms, largest step first."""
         return [atom for atom, _ in sorted(self.terms, key=lambda term: -typical(term[1])) if isinstance(atom, Axis)]
 
     @property
     def bounds(self) -> tuple[int, int] | None:
-        """The least and greatest value, unless they depend on data."""
+        """Gives the least and the greatest value, or None if they depend on data."""
         if self.nodes:
             return None
         reaches = [step * (atom.extent - 1) for atom, step in self.terms if isinstance(atom, Axis)]
@@ -120,13 +120,13 @@ class Nodes:
     """Makes each distinct node once, which removes common subexpressions."""
 
     def __init__(self) -> None:
-        self._made: dict[tuple[Any, ...], Node] = {}
+        self._made: dict[tuple[object, ...], Node] = {}
 
     def make(
         self,
         form: Form,
         dtype: DataType,
-        detail: Any = None,
+        detail: object = None,
         operands: Iterable[Node] = (),
         index: Index | None = None,
     ) -> Node:
@@ -141,7 +141,7 @@ class Nodes:
 
 
 def reachable(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """`roots` and what they depend on, operands first. The sources of a `stop` node are not followed."""
+    """Lists `roots` and what they depend on, operands first. The sources of a `stop` node are not followed."""
     seen = set(roots)
     stack = list(seen)
     while stack:
@@ -195,7 +195,7 @@ class Nest:
         yield from ((load.detail, load.index) for load in self.loads())
 
     def dependence(self) -> dict[Node, frozenset[Axis]]:
-        """The axes along which each node may change."""
+        """Gives the axes along which each node may change."""
         axes: dict[Node, frozenset[Axis]] = {}
         for node in self.nodes:
             axes[node] = frozenset(node.index.axes).union(*(axes[source] for source in node.sources))
@@ -206,7 +206,7 @@ class Nest:
         return axes
 
     def passes(self) -> dict[Node, int]:
-        """For each node, how many sweeps over a row must end before it is known."""
+        """Counts, for each node, the sweeps over a row that must end before it is known."""
         count: dict[Node, int] = {}
         for node in self.nodes:
             count[node] = max((count[source] for source in node.sources), default=0) + (node.form is Form.REDUCE)
@@ -254,7 +254,7 @@ def rewritten(
 
 
 def coalesced(nest: Nest) -> Nest:
-    """Merges the axes that every index steps through as one."""
+    """Merges the axes that every index steps through as one, as `3 * a + b` does if `b` has an extent of 3."""
     indices = [store.index for store in nest.stores] + [node.index for node in nest.nodes if node.index.terms]
     meanings: dict[Axis, Index] = {}
 

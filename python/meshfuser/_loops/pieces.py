@@ -50,7 +50,8 @@ def _decided(node: Node, nodes: Nodes) -> Node | None:
 
 def _piece(nest: Nest, axis: Axis, starts: list[int], length: int) -> Nest:
     """Makes one nest for the stretches of `axis` that have this length."""
-    nodes, stores = Nodes(), list[Store]()
+    nodes = Nodes()
+    stores: list[Store] = []
     short = [Axis(length)] if length > 1 else []
     for start in starts:
         meaning = {axis: (index_of(short[0]) if short else Index()) + start}

@@ -1,4 +1,4 @@
-"""Where in mid-run the ranks check again that none has failed. It must come out the same on all of them."""
+"""Decides where in mid-run the ranks check again that none has failed. All ranks must decide alike."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from meshfuser._sharding.overlap import Phase, communicates, overlapped
 
 @dataclass(frozen=True)
 class Confirm(Op):
-    """All ranks make sure that no op has refused its values on any of them, before more is sent or written."""
+    """Checks that no op has raised for its values on any rank, before more is sent or written."""
 
 
 def with_confirms(sharded: Fusion) -> Iterator[tuple[Expr, Phase] | None]:
-    """The ops in the order in which they run, with None for each Confirm."""
+    """Yields the ops in the order in which they run, with None for each Confirm."""
     # Work on local tensors may have such ops on one rank and not on another.
     is_always_in_doubt = is_in_doubt = has_local_work(sharded)
     for expr, phase in overlapped(sharded):

@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
@@ -85,13 +85,13 @@ class StoreOp(Op):
 
 @dataclass(frozen=True)
 class Prefetch(StoreOp):
-    def reference(self, *operands: Any) -> None:
+    def reference(self, *operands: Tensor) -> None:
         current_store.get().prefetch(self.numbers)
 
 
 @dataclass(frozen=True)
 class Fetch(StoreOp):
-    def reference(self, *operands: Any) -> Tensor | list[Tensor]:
+    def reference(self, *operands: Tensor) -> Tensor | list[Tensor]:
         tensors = current_store.get().fetch(self.numbers)
         return tensors if len(tensors) > 1 else tensors[0]
 
@@ -100,7 +100,7 @@ class Fetch(StoreOp):
 class Deliver(StoreOp):
     routed: tuple[int, ...] = field(default=(), repr=False)
 
-    def reference(self, *operands: Any) -> None:
+    def reference(self, *operands: Tensor) -> None:
         current_store.get().deliver(self.numbers, operands, self.routed)
 
 
@@ -110,7 +110,7 @@ class Route(StoreOp):
 
     op: GroupedProduct = field(repr=False)
 
-    def reference(self, *operands: Any) -> Tensor:
+    def reference(self, *operands: Tensor) -> Tensor:
         rows, number, bounds = operands
         return current_store.get().route(self.op, rows, int(number), self.op.own_bounds(bounds, len(rows)))
 
@@ -122,7 +122,7 @@ class Defer(StoreOp):
     op: GroupedSum = field(repr=False)
     is_transposed: bool = field(repr=False)
 
-    def reference(self, *operands: Any) -> Tensor:
+    def reference(self, *operands: Tensor) -> Tensor:
         left, right, bounds = operands
         pair = (right, left.T) if self.is_transposed else (left.T, right)
         return bounds.new_tensor([current_store.get().defer(*pair, self.op.own_bounds(bounds, len(right)))])
@@ -210,6 +210,5 @@ def with_errands(sharded: Fusion, steps: Iterable[Scheduled], remotes: Remotes) 
                 yield _errand(Prefetch, coming[0])
         yield step
         for bucket in deliveries.get(at, ()):
-            yield _errand(
-                partial(Deliver, routed=tuple(x.number for val, x in bucket.items() if val in routes)), bucket
-            )
+            routed = tuple(x.number for val, x in bucket.items() if val in routes)
+            yield _errand(partial(Deliver, routed=routed), bucket)

@@ -31,7 +31,7 @@ def _may_raise(step: Step) -> bool:
 
 
 def _may_keep_operands(step: Step) -> bool:
-    """A collective may go on reading after its start, and a library call may return its operand."""
+    """Tells whether a step may use its operands later, as a started collective or a call that returns one does."""
     return isinstance(step, Library) and not isinstance(step.expr.call.op, Contraction | PlannedCall)
 
 
@@ -39,7 +39,9 @@ def with_stores_in_place(host: HostProgram, bases: Mapping[Val, Val]) -> HostPro
     """Drops each write-back whose value a kernel can store where it belongs. `bases` has the base of each view."""
     if not host.write_backs:
         return host
-    steps, writers, last_read = list(host.steps), dict[Val, int](), dict[Val, int]()
+    steps = list(host.steps)
+    writers: dict[Val, int] = {}
+    last_read: dict[Val, int] = {}
     for at, step in enumerate(steps):
         writers.update(dict.fromkeys(step.writes, at))
         for val in (bases.get(val, val) for val in step.reads):

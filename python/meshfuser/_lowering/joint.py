@@ -29,7 +29,7 @@ class LocalJoint(Op):
     def name(self) -> str:
         return f"joint {self.op.name}"
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, object]:
         return self.op.attributes() | {"group": self.group}
 
     def runs(self, port: int, dim: int) -> list[Runs]:

@@ -95,7 +95,7 @@ class Absent(Op):
 
 
 def has_effect(op: Op) -> bool:
-    """It runs even if nothing here uses its result: other ranks wait for it, or it writes an input."""
+    """Tells whether an op must run even if its result is unused, as other ranks wait for it or it writes an input."""
     return (
         isinstance(op, Seed | Confirm | StoreOp | LocalJoint)
         or (isinstance(op, Exchange) and op.communicates)
@@ -105,7 +105,7 @@ def has_effect(op: Op) -> bool:
 
 
 def _sources(source: Layout, target: Layout, receiver: int) -> list[int]:
-    """The ranks that serve `receiver` in a send_recv: together they hold one copy of the tensor."""
+    """Lists the ranks that serve `receiver` in a send_recv. Together they hold one copy of the tensor."""
     if receiver not in target.mesh:
         return []
     ranks = source.mesh.ranks
@@ -139,7 +139,10 @@ def _local_reshard(expr: Expr, rank: int) -> Op:
 
 
 def _local_piece(graph: Graph, step: Reshard, layout: Layout, whole: Val, rank: int) -> tuple[Op, list[Val]]:
-    """Unlike a division among the ranks, this is exact, and keeps integers."""
+    """Gives the op and operands that make this rank's term of a partial value from a replicated one.
+
+    For a sum, the first rank keeps the value and the others have zeros. Unlike dividing it, that is exact for any type.
+    """
     coordinates = layout.mesh.coordinates(rank)
     if any(coordinates[axis] and layout.at(axis) == Partial("sum") for axis in step.axes):
         return Full(tuple(whole.shape), whole.dtype), [graph.constant(0)]
@@ -147,7 +150,7 @@ def _local_piece(graph: Graph, step: Reshard, layout: Layout, whole: Val, rank: 
 
 
 def _local_join(expr: Expr, chunks: list[Val], result: Val, rank: int) -> tuple[Op, list[Val]]:
-    """A concatenation, which fuses with its consumers, unless the chunks interleave."""
+    """Gives the op and operands that join a loop's chunks. Unless they interleave it is a Cat, which can fuse."""
     whole, window = expr.outputs[0], expr.inputs[0].layout.window
     assert window is not None
     regions = [whole.layout.overlap(whole.shape, rank, chunk.layout, rank) for chunk in expr.inputs]
@@ -188,7 +191,8 @@ def _updated(expr: Expr, x: Val) -> Val | None:
 def _written_in_place(sharded: Fusion) -> dict[Val, Val]:
     """Gives, by output, the input that one op can write it straight into, such as a cache, as nothing else reads it."""
     pairs = list(zip(sharded.outputs, sharded.aliases, strict=True))
-    returned, found = {viewed(val) for val, alias in pairs if not alias}, {}
+    returned = {viewed(val) for val, alias in pairs if not alias}
+    found: dict[Val, Val] = {}
     for val, alias in pairs:
         if alias and len(alias.uses) == 1 and val.definition and isinstance(val.definition.call.op, Set):
             new = _updated(alias.uses[0], alias)
@@ -214,7 +218,10 @@ def localize(
     seed: Val | None = None,
     given_routes: Routes | None = None,
 ) -> Fusion:
-    """It `confirms` if the call has several ranks. The body of a call is given its routes, and perhaps a `seed`."""
+    """Builds the graph of one rank, in the shapes of its shards and in the order in which its steps run.
+
+    `confirms` is set if the call has several ranks. The body of a call is given its routes, and perhaps a `seed`.
+    """
     routes = remotes.routes(sharded) if given_routes is None else given_routes
     graph = Graph(prefix="e")
     twins: dict[Val, Val] = {}

@@ -14,7 +14,7 @@ from meshfuser._ops.quantized import Dequantize
 from meshfuser._ops.reductions import Reduction
 from meshfuser._ops.views import Broadcast, Expand, Set, Slice, View
 
-# These bound the tracer's recursion and the size of a nest.
+# These bound the nest builder's recursion and the size of a nest.
 MAX_DEPTH = 48
 MAX_INLINED = 64
 # How often a broadcast may repeat the work for one value before that gets a nest of its own.
@@ -22,12 +22,24 @@ MAX_REPEATS = {Cost.LOW: math.inf, Cost.MODERATE: 4, Cost.HIGH: 1}
 
 
 def distinct(val: Val) -> list[int]:
-    """Gives its extents, without the repeats along expanded axes."""
+    """Gives a value's extents, without the repeats along expanded axes."""
     return [1 if flag else extent for extent, flag in zip(val.shape, val.broadcast, strict=True)]
 
 
 def materialized(local: Fusion, fusible: Callable[[Expr], bool]) -> set[Val]:
-    """A value is inlined if that computes it once, or if it is only a view, a cast or a cheap function of memory."""
+    """Gives the values that must be in memory. Any other is inlined into the nests that read it.
+
+    Inlining saves a store and a load, but repeats the work for each site, which is a nest and a way of indexing in it.
+    So ops are visited from the last, and a value is inlined if it has one site, or if it is only a view, a cast or a
+    cheap function of memory. In a softmax:
+
+        d = sub(x, m)    has one site, in the nest of e, so it is inlined
+        e = exp(d)       has two, in the nests of s and y, so it is stored
+        s = sum(e)       is a reduction, which is always stored
+        y = div(e, s)
+
+    Fusion may later join those nests, and drop the stores that nothing else reads.
+    """
     exprs = local.live_exprs()
     stored = {*local.inputs, *local.outputs}
     for expr in exprs:
@@ -89,7 +101,7 @@ def _is_cheap_to_repeat(expr: Expr) -> bool:
 
 
 def _is_only_unstacked(expr: Expr) -> bool:
-    """Whether it is a `cat` from which every reader takes a single index, and so a single piece."""
+    """Tells whether an op is a `cat` from which every reader takes a single index, and so a single piece."""
     op, (val,) = expr.call.op, expr.outputs
     return isinstance(op, Cat) and all(
         isinstance(use.call.op, Slice) and use.outputs[0].shape[op.dim] == 1 for use in val.uses

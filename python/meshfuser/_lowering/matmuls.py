@@ -19,7 +19,7 @@ Chooser = Callable[[MatmulProblem], bool]
 
 
 def _matrix(val: Val, memory: Stored) -> Matrix | None:
-    """With all axes but the last as its rows, if one stride steps through them."""
+    """Gives a tensor as a matrix whose rows are all its axes but the last, if one stride steps through those."""
     (*extents, _), (*strides, last) = val.shape, memory.strides[val]
     leading = [(extent, stride) for extent, stride in zip(extents, strides, strict=True) if extent > 1]
     if any(outer != extent * inner for (_, outer), (extent, inner) in itertools.pairwise(leading)):

@@ -55,7 +55,7 @@ class Routes:
 
     @staticmethod
     def of(weights: list[Val], gradients: Mapping[Val, bool]) -> "Routes":
-        """Takes a graph's inputs and outputs among them, and adds their copies and views."""
+        """Makes the routes from a graph's routed inputs and outputs, by adding their copies and views."""
         for val in weights:
             weights += [expr.outputs[0] for expr in val.uses if isinstance(expr.call.op, Set)]
         found = {}

@@ -55,7 +55,7 @@ class _Schedule:
         return {self.writer[val] for val in step.reads if val in self.writer}
 
     def _meeting_time(self, first: Fused, second: Fused) -> int | None:
-        """When one kernel could do the work of both, if no other step must come between them."""
+        """Gives the time at which one kernel could do the work of both, or None if a step must come between them."""
         consumers = {step for val in first.writes for step in self.readers[val]} - {second}
         if all(self.time[step] > self.time[second] for step in consumers):
             return self.time[second]
@@ -86,11 +86,12 @@ class _Schedule:
             if time is not None and (nest := fuse(other.nest, step.nest)):
                 self._remove(other)
                 self._remove(step)
-                self._place(step := Fused(nest), time)
+                step = Fused(nest)
+                self._place(step, time)
         self._last = step
 
     def steps(self) -> list[Step]:
-        """In order, without the stores that fusion made needless."""
+        """Lists the steps in order, without the stores that fusion made needless."""
         needed, steps = set(self._outputs), []
         for step in sorted(self.time, key=lambda step: -self.time[step]):
             if isinstance(step, Fused):
@@ -125,7 +126,7 @@ def _reduction_nest(expr: Expr, memory: Stored, strides: Strides) -> Nest:
 
 
 def _as_alias(val: Val, dims: Sequence[Sequence[Axis]], node: Node) -> Alias | None:
-    """The view, if `node` only loads and each axis of `val` steps evenly through memory."""
+    """Gives `val` as a view, if `node` only loads and each axis of `val` steps evenly through memory."""
     if node.form is not Form.LOAD or node.sources:
         return None
     strides = [node.index.step(axes[-1]) if axes else 0 for axes in dims]
@@ -133,9 +134,9 @@ def _as_alias(val: Val, dims: Sequence[Sequence[Axis]], node: Node) -> Alias | N
         return None
     dense = dense_strides(val.shape)
     strides = [dense[dim] if extent == 1 else strides[dim] for dim, extent in enumerate(val.shape)]
-    return (
-        Alias(val, node.detail, tuple(strides), node.index.offset) if all(stride >= 0 for stride in strides) else None
-    )
+    if not all(stride >= 0 for stride in strides):
+        return None
+    return Alias(val, node.detail, tuple(strides), node.index.offset)
 
 
 def _may_alias(alias: Alias, local: Fusion, outputs: Collection[Val], strides: Strides) -> bool:
@@ -165,10 +166,11 @@ def segment(
     is_ours: Chooser,
     are_apart: bool,
 ) -> HostProgram:
-    """An op on any type outside `kernel_dtypes` becomes a library call, as does arithmetic on scalars.
+    """Builds the host program of a rank's graph. Each stored value gets a step, which is then fused with earlier ones.
 
-    So does a matrix product, unless it `is_ours`. The `misaligned` inputs start at no multiple of 16 bytes.
-    Inputs `are_apart` if none that is written shares its memory with another.
+    An op on any type outside `kernel_dtypes` becomes a library call, as does arithmetic on scalars. So does a matmul,
+    unless it `is_ours`. The `misaligned` inputs start at no multiple of 16 bytes. Inputs `are_apart` if none that is
+    written shares its memory with another.
     """
 
     def fusible(expr: Expr) -> bool:
@@ -239,7 +241,8 @@ def segment(
         schedule.add(step)
 
     pairs = list(zip(local.aliases, local.outputs, strict=True))
-    returned, write_backs = [val for alias, val in pairs if not alias], [(a, val) for a, val in pairs if a]
+    returned = [val for alias, val in pairs if not alias]
+    write_backs = [(alias, val) for alias, val in pairs if alias]
     off_lines = set(filter(is_misaligned, memory.strides))
     host = HostProgram(local.inputs, returned, write_backs, memory.strides, schedule.steps(), off_lines)
     return with_stores_in_place(host, {val: base for val, (base, _) in memory.views.items()}) if are_apart else host

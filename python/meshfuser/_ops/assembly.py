@@ -1,6 +1,6 @@
 """Ops that put a tensor together from pieces."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,7 +37,7 @@ class Cat(Op):
         extents = [val.shape[self.dim] for val in operands]
         joined = Factor(DYNAMIC if DYNAMIC in extents else sum(extents), broadcast=extents == [1], whole=True)
 
-        def labels(own: Any) -> list[Any]:
+        def labels(own: Hashable) -> list[Hashable]:
             return [own if dim == self.dim else dim for dim in range(first.ndim)]
 
         pieces = [("piece", i) for i in range(len(operands))]
@@ -67,7 +67,7 @@ class Cat(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(1), [(5, 4), (5, 1), (5, 18)]), (cls(0), [(4, 3), (4, 3)]), (cls(0), [(2, 3)] * 9)]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         return torch.cat(operands, self.dim)
 
     @property
@@ -90,7 +90,7 @@ class Cat(Op):
 
 @dataclass(frozen=True)
 class Pad(Op):
-    """Widths go in pairs, last axis first, and a negative one crops. The second operand is the fill value."""
+    """Pads with its second operand. The widths go in pairs, last axis first, and a negative one crops."""
 
     pad_widths: tuple[Extent, ...]
 
@@ -120,7 +120,7 @@ class Pad(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls((3, 20)), [(5, 19), 1]), (cls((0, 0, -1, 2)), [(3, 5, 4), 0])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         x, value = operands
         widths, fill = list(map(static, self.pad_widths)), converted_operand(value, DATA_TYPE[x.dtype], x.device)
         return torch.where(F.pad(torch.ones_like(x, dtype=torch.bool), widths), F.pad(x, widths), fill)

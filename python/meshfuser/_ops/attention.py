@@ -69,7 +69,7 @@ class Attending(Op):
     tensor_count: ClassVar[int]  # of the operands before the bias
 
     def divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
-        """Along a sequence, it cuts queries and keys alike. A bias keeps the scores of all keys."""
+        """Cuts queries and keys alike along a sequence, which is a joint division. A bias keeps all its keys."""
         factors: Factors = expr.call.factors
         rows, keys, values = (factors.axes(self.query_port + i)[-2] for i in range(3))
         factor, count = factors.axes(port)[cut.dim], len(expr.inputs)
@@ -89,7 +89,7 @@ class Attending(Op):
         return Division(placements[:count], placements[count:], is_joint=True, is_optional=True)
 
     def joint_factors(self, factors: Factors) -> Factors:
-        """A rank needs the bias of other ranks' keys and queries too, so it is not stretched to its own."""
+        """Leaves the bias unstretched along the sequence, since a rank needs it for other ranks' keys and queries."""
         count, ndim = self.tensor_count, len(factors.operands[0])
         extras = [[*axes[:-2], *map(replace, axes[-2:])] for axes in factors.operands[count:]]
         stretched = {(port, dim) for port, dim in factors.stretched if port < count or dim < ndim - 2}
@@ -117,13 +117,15 @@ class Attention(Attending):
         )
 
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
-        return [dtype := _float_dtype(operands[:3]), widened(dtype)]
+        dtype = _float_dtype(operands[:3])
+        return [dtype, widened(dtype)]
 
     def memory_orders(self, expr: Expr, strides: Mapping[Val, Strides]) -> Sequence[Sequence[int] | None]:
         return [_order_like(expr.inputs[0], strides), None]
 
-    def reference(self, *operands: Any) -> Any:
-        rows, (query, key, value) = operands[0].shape[:-1], map(four_axes, operands[:3])
+    def reference(self, *operands: Tensor) -> tuple[Tensor, Tensor]:
+        rows = operands[0].shape[:-1]
+        query, key, value = map(four_axes, operands[:3])
         output, logsumexp = self._kernel(query, key, value, operands[3:]).forward(query, key, value)
         return output.reshape(*rows, value.shape[-1]), logsumexp.reshape(rows)
 
@@ -155,7 +157,7 @@ class AttentionBackward(Attending):
         is_at_risk = self.has_replicas and device.type == "cuda"
         return _torch.deterministic(self.reference, only_warns=False) if is_at_risk else self.reference
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Tensor) -> list[Tensor]:
         tensors, logsumexp = list(map(four_axes, operands[:5])), four_axes(operands[5], 2).contiguous()
         _, query, key, value, _ = tensors
         gradients = self._kernel(query, key, value, operands[6:]).backward(tensors, logsumexp)
@@ -242,7 +244,7 @@ class SdpfaFwd(_Sdpfa, Drawing):
         yield cls(None, True, None, is_class_api=True), [q, q, q]
         yield cls(None, None, 0.5, ("bias",), is_class_api=True), [q, k, (2, 3, 7, 4), (2, 1, 5, 7)]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> tuple[Tensor, ...]:
         query, key, value, *bias = (x.double() for x in operands)
         scale = self.scale or query.shape[-1] ** -0.5
         scores = sum(bias, query @ key.mT * scale)
@@ -283,7 +285,7 @@ class SdpfaBwd(_Sdpfa):
         q = (2, 3, 5, 8)
         yield cls(None, True, None), [q, q, q, q, q, torch.full(q[:-1], 6.0)]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> list[Tensor]:
         grad, query, key, value, output, logsumexp = (x.double() for x in operands)
         scale = self.scale or query.shape[-1] ** -0.5
         weights = (query @ key.mT * scale - logsumexp[..., None]).exp()

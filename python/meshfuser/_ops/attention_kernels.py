@@ -123,7 +123,10 @@ class InBlocks(Kernel):
             yield rows, scores if self.bias is None else scores.add_(self.bias[:, :, rows])
 
     def _weights(self, scores: Tensor, logsumexp: Tensor) -> Tensor:
-        """If a whole row has a huge bias, its logsumexp has lost the number of terms to rounding, so this divides."""
+        """Gives the softmax of the scores.
+
+        If a whole row has a huge bias, its logsumexp has lost the number of terms to rounding, so this normalizes it.
+        """
         weights = (scores - logsumexp.unsqueeze(-1)).exp()
         if self.bias is None:  # then these may be only some of the row's scores
             return weights

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -38,7 +37,7 @@ class InRange(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(7, True), [torch.tensor([[-7, 0, 6], [3, -1, 2]])])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         index = operands[0].long()
         lowest = -self.extent if self.wraps else 0
         if index.is_cuda:  # raising would need a wait for the GPU
@@ -73,7 +72,7 @@ class Require(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls("got {value}"), [(5, 4), torch.ones(5, 4, dtype=torch.bool)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, holds = operands
         if holds.is_cuda:  # raising would need a wait for the GPU
             _torch.assert_async(holds.all(), self.message.replace("{value}", "another value"))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -55,7 +54,7 @@ class CachedAttention(Op):
     def is_capturable(self, dtype: DataType) -> bool:
         return True
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         query, key, value, bias = operands
         if not bias.is_cuda and bias.numel():  # reading it would wait for the GPU
             seen = (bias if bias.dtype is torch.bool else bias != -math.inf).flatten(0, 1).any(0).nonzero()

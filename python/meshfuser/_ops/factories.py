@@ -33,12 +33,12 @@ def all_scalars(operands: Sequence[Val]) -> list[list[Factor]]:
 
 @dataclass(frozen=True)
 class Factory(Op):
-    """Its `reference` also takes a device."""
+    """Makes a tensor from scalars. No operand shows the device, so `make` is told it."""
 
     def on(self, device: torch.device) -> Callable[..., Any]:
         return partial(self.make, device)
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         return self.make(torch.device("cpu"), *operands)
 
     def make(self, device: torch.device, *operands: Any) -> torch.Tensor:
@@ -73,7 +73,10 @@ class Full(Factory):
 
 @dataclass(frozen=True)
 class Iota(Factory):
-    """Its operands are the start and the step. A shard is a slice of the whole, which a kernel never stores."""
+    """Counts from its first operand in steps of its second.
+
+    A shard is a slice of the whole, which a kernel never stores.
+    """
 
     length: Extent
     dtype: DataType
@@ -109,7 +112,7 @@ class Iota(Factory):
 
 
 def positions(graph: Graph, shape: Sequence[int], dim: int, step: int = 1, dtype: DataType = DataType.Int) -> Val:
-    """Each element's global index along `dim`, times `step`, ready to broadcast to `shape`."""
+    """Gives each element's global index along `dim`, times `step`, ready to broadcast to `shape`."""
     numbers = graph.apply(Iota(shape[dim], dtype), 0, step)
     return graph.apply(Broadcast(tuple(other != dim for other in range(len(shape)))), numbers)
 

@@ -53,7 +53,7 @@ class Foreign(Op):
         return [dtype for dtype, _ in self.results]
 
     def localized(self, expr: Expr, shapes: Shapes, rank: int) -> Op:
-        """Many library ops refuse an empty batch, so a rank that has nothing to compute does not call them."""
+        """Gives a rank's call, or zeros if it has nothing to compute, since many library ops refuse an empty batch."""
         results = tuple((dtype, tuple(shape)) for (dtype, _), shape in zip(self.results, shapes, strict=True))
         local = replace(self, results=results, has_replicas=has_replicas(expr.outputs[0].layout))
         empty = {

@@ -5,9 +5,8 @@ so the result is a partial sum. If the rows are sharded too, they travel to thei
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +37,7 @@ class GroupBounds(Op):
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         return [DataType.Int]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Tensor) -> Tensor:
         ends = operands[0].tolist()
         bounds = list(itertools.pairwise([0, *ends]))
         if any(not start <= end <= self.rows for start, end in bounds):
@@ -103,12 +102,12 @@ class GroupedProduct(Grouped):
         return 0
 
     def factors(self, *operands: Val) -> Factors:
-        weights: list[Any] = ["g", "n", "k"] if self.is_transposed else ["g", "k", "n"]
-        columns: Any = "n"
+        weights: list[Hashable] = ["g", "n", "k"] if self.is_transposed else ["g", "k", "n"]
+        columns: Hashable = "n"
         if self.depth is not None:
             columns = "n" if self.is_transposed else Factor(self.depth, self.depth == 1)
             weights = ["g", "groups", "words", weights[1]]
-        labels = [["m", "k"], weights, ["g", "ends"]]
+        labels: list[list[Hashable]] = [["m", "k"], weights, ["g", "ends"]]
         return match(operands, labels, [["m", columns, "k", "g"]], {"k": "sum", "g": "sum"}, whole=["words", "ends"])
 
     def precedence(self, count: int) -> Sequence[int]:
@@ -134,7 +133,7 @@ class GroupedProduct(Grouped):
             return weights.shape[1 if self.is_transposed else 2]
         return weights.shape[-1] if self.is_transposed else self.depth
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Tensor) -> Tensor:
         rows, weights, bounds = operands
         result = rows.new_zeros(len(rows), self.columns(weights))
         for number, (start, end) in enumerate(self.own_bounds(bounds, len(rows))):
@@ -167,7 +166,7 @@ class GroupedSum(Grouped):
             return Division((rows.on(1), rows.on(0), Replicate()), (result,), is_joint=True)
         return None
 
-    def into(self) -> Any:
+    def into(self) -> Callable[..., Tensor]:
         return self._multiply
 
     def _multiply(self, left: Tensor, right: Tensor, bounds: Tensor, out: Tensor) -> Tensor:
@@ -175,13 +174,13 @@ class GroupedSum(Grouped):
             torch.mm(left[:, start:end], right[start:end], out=out[number])
         return out
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Tensor) -> Tensor:
         left, right, bounds = operands
         return self._multiply(left, right, bounds, left.new_empty(len(bounds), len(left), right.shape[1]))
 
 
 def _product(graph: Graph, rows: Val, weights: Val, bounds: Val, is_transposed: bool) -> Val:
-    """Reads the weights as they are stored, before they were transposed or dequantized."""
+    """Applies a GroupedProduct to the weights as they are stored, before they were transposed or dequantized."""
     while weights.definition and weights.definition.call.op == TRANSPOSE_EACH:
         weights, is_transposed = weights.definition.inputs[0], not is_transposed
     depth = None
@@ -192,7 +191,7 @@ def _product(graph: Graph, rows: Val, weights: Val, bounds: Val, is_transposed: 
 
 @dataclass(frozen=True)
 class GroupedMm(Contraction):
-    """The third operand holds the running ends of the groups. What lies past the last is zero."""
+    """Multiplies group by group. The third operand holds the groups' running ends, and what lies past the last is 0."""
 
     def factors(self, *operands: Val) -> Factors:
         forms = {
@@ -221,9 +220,10 @@ class GroupedMm(Contraction):
             return [graph.apply(TRANSPOSE, _product(graph, graph.apply(TRANSPOSE, b), a, bounds, is_transposed=True))]
         return [graph.apply(GroupedSum(), a, b, bounds)]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Tensor) -> Tensor:
         a, b, offsets = operands
-        result = a.new_zeros(*[len(offsets)] * (a.ndim == b.ndim), a.shape[-2], b.shape[-1])
+        stack = [len(offsets)] if a.ndim == b.ndim else []
+        result = a.new_zeros(*stack, a.shape[-2], b.shape[-1])
         for number, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
             if b.ndim == 3:
                 result[start:end] = a[start:end] @ b[number]

@@ -52,7 +52,7 @@ class Lookup(Op):
         return replace(self, first=runs[0][0] if runs else 0)
 
     def _in_range(self, table: torch.Tensor, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """A table with at least one row, indices that are safe in it, and which of them were so already."""
+        """Gives a table with at least one row, indices that are safe in it, and which of them were so already."""
         rows, local = table.shape[self.dim], index.long() - self.first
         if not rows:
             table = table.new_zeros(*table.shape[: self.dim], 1, *table.shape[self.dim + 1 :])
@@ -72,7 +72,7 @@ class Lookup(Op):
 
 @dataclass(frozen=True)
 class IndexSelect(Lookup):
-    """The axes of the indices take the place of `dim`."""
+    """Picks rows of a table along `dim`. In the result, the axes of the indices take the place of `dim`."""
 
     def factors(self, *operands: Val) -> Factors:
         table, index = map(own_factors, operands)
@@ -83,7 +83,7 @@ class IndexSelect(Lookup):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(0), [(7, 19), Integers((2, 3), 7)]), (cls(1), [(3, 7), Integers((20,), 7, DataType.Int32)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         table, index, valid = self._in_range(*operands)
         before, after = table.shape[: self.dim], table.shape[self.dim + 1 :]
         rows = table.index_select(self.dim, index.flatten()).view((*before, *index.shape, *after))
@@ -103,7 +103,7 @@ class TakeAlongAxis(Lookup):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(1), [(5, 7), Integers((5, 1), 7)]), (cls(0), [(7, 19), Integers((3, 19), 7)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         table, index, valid = self._in_range(*operands)
         return torch.where(valid, table.take_along_dim(index, self.dim), table.new_zeros(()))
 
@@ -133,7 +133,7 @@ class Gather(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(1), [(5, 7), Integers((4, 9), 7)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         return operands[0].gather(self.dim, operands[1])
 
 
@@ -159,13 +159,13 @@ class Select(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(-2, 1), [(4, 5, 3)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         return operands[0].select(self.dim, self.index)
 
 
 @dataclass(frozen=True)
 class EmbeddingFwd(Op):
-    """Rows longer than `max_norm` come out scaled to it. Unlike torch's, it leaves the table as it is."""
+    """Looks up rows, and scales those longer than `max_norm` to it. Unlike torch's, it leaves the table as it is."""
 
     max_norm: float | Ref | None = None
     norm_type: float | Ref = 2.0
@@ -189,7 +189,7 @@ class EmbeddingFwd(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(op, [Integers((2, 3), 7), (7, 5)]) for op in (cls(), cls(1.5, 1.0))]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         rows = F.embedding(*operands)
         if self.max_norm is None or not rows.numel():
             return rows
@@ -225,7 +225,7 @@ class Scatter(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(1), [(5, 7), Integers((4, 1), 7), (5, 2)]), (cls(0), [(5, 7), Integers((4, 3), 5), 1])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         x, index, source = operands
         if not isinstance(source, torch.Tensor):
             source = converted_operand(source, DATA_TYPE[x.dtype]).item()
@@ -252,5 +252,5 @@ class Triu(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(0), [(5, 19)]), (cls(-2), [(2, 6, 4)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         return operands[0].triu(self.diagonal)

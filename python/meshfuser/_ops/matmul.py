@@ -68,10 +68,10 @@ class Matmul(Contraction):
     def precedence(self, count: int) -> Sequence[int]:
         return 1, 0
 
-    def into(self) -> Callable[..., Any]:
+    def into(self) -> Callable[..., torch.Tensor]:
         return torch.matmul
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         a, b = operands
         return torch.matmul(
             a, b, out=a.new_empty(len(a), b.shape[1]) if self.is_chunk and a.ndim == b.ndim == 2 else None
@@ -79,7 +79,7 @@ class Matmul(Contraction):
 
     @classmethod
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
-        shapes: list[Any] = [
+        shapes: list[list[tuple[int, ...]]] = [
             [(4, 5), (5, 3)],
             [(2, 1, 4, 5), (3, 5, 2)],
             [(5,), (2, 5, 3)],
@@ -92,9 +92,9 @@ class Matmul(Contraction):
 
 @dataclass(frozen=True)
 class Linear(Contraction):
-    """A weight's extra leading axes, which are meant to be device axes, come first in the result.
+    """Computes `x @ weight.T + bias`, and adds the bias once however the matmul is divided.
 
-    The bias is added once, however the product is divided.
+    A weight's extra leading axes, which are meant to be device axes, come first in the result.
     """
 
     def factors(self, *operands: Val) -> Factors:
@@ -111,7 +111,7 @@ class Linear(Contraction):
     def precedence(self, count: int) -> Sequence[int]:
         return (1, 2, 0) if count == 3 else (1, 0)
 
-    def into(self) -> Callable[..., Any] | None:
+    def into(self) -> Callable[..., torch.Tensor] | None:
         def multiply(x: torch.Tensor, weight: torch.Tensor, *bias: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
             if bias and x.ndim == weight.ndim == 2:
                 return torch.addmm(bias[0], x, weight.t(), out=out)
@@ -122,7 +122,7 @@ class Linear(Contraction):
     def addend(self, count: int) -> int | None:
         return 2 if count == 3 else None
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, weight, *bias = operands
         if self.is_chunk and x.ndim == weight.ndim == 2:
             product = Matmul(is_chunk=True).reference(x, weight.t())

@@ -26,14 +26,14 @@ def _require_order(x: Val) -> None:
 
 
 def _along(x: Val, dim: int, axis: Factor, results: int = 1) -> Factors:
-    """`axis` takes the place of an axis that is needed whole."""
+    """Gives the factors of an op that needs all of axis `dim`, and whose results have `axis` in its place."""
     axes = own_factors(x, whole=[dim])
     return Factors([axes], [[*axes[:dim], axis, *axes[dim + 1 :]]] * results)
 
 
 @dataclass(frozen=True)
 class Scan(Op):
-    """Inclusive. Along an axis that is cut into blocks, the ranks exchange only their blocks' totals."""
+    """Computes an inclusive scan. Along an axis that is cut into blocks, the ranks exchange only their totals."""
 
     operator: str = field(repr=False)
     dim: int
@@ -65,7 +65,7 @@ class Scan(Op):
     def is_capturable(self, dtype: DataType) -> bool:
         return True
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         (x,) = operands
         dtype, extent = DATA_TYPE[x.dtype], x.shape[self.dim]
         if self.part == "total":
@@ -78,7 +78,7 @@ class Scan(Op):
 
 @dataclass(frozen=True)
 class Topk(Op):
-    """Along an axis that is cut into blocks, the ranks exchange only their blocks' `Candidates`."""
+    """Finds the k best values and their indices. Along an axis cut into blocks, ranks exchange only `Candidates`."""
 
     k: Extent
     dim: int
@@ -103,7 +103,9 @@ class Topk(Op):
     def expand(self, graph: Graph, *operands: Val) -> Sequence[Val] | None:
         if self.k != 1:
             return None
-        (x,), operator, dims = operands, "max" if self.largest else "min", (self.dim,)
+        (x,) = operands
+        operator = "max" if self.largest else "min"
+        dims = (self.dim,)
         if operator == "min" and kind(x.dtype) is Kind.FLOAT:
             return None  # NaN sorts last, so it is the max, but unlike a reduction's never the min
         results = graph.apply(Reduction(operator, dims, x.dtype), x), graph.apply(ArgExtreme(operator, self.dim), x)
@@ -120,9 +122,11 @@ class Topk(Op):
     def is_capturable(self, dtype: DataType) -> bool:
         return True
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> list[torch.Tensor]:
         # A stable sort, so that ties go to the lowest index on every device.
-        (x,), dim, kept = operands, self.dim, None
+        (x,) = operands
+        dim = self.dim
+        kept = None
         if x.is_cpu and x.is_floating_point() and x.numel() and 0 < 16 * static(self.k) < x.shape[dim]:
             last = x.topk(self.k, dim, self.largest).values.narrow(dim, static(self.k) - 1, 1)
             count = int((~(x < last if self.largest else x > last)).sum(dim).max())  # only these need sorting
@@ -150,7 +154,7 @@ class Candidates(Op):
     def is_capturable(self, dtype: DataType) -> bool:
         return True
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         (x,), op = operands, self.of
         if (lacking := static(op.k) - x.shape[op.dim]) > 0:
             worst = identity("max" if op.largest else "min", DATA_TYPE[x.dtype])
@@ -180,5 +184,5 @@ class Argsort(Op):
     def is_capturable(self, dtype: DataType) -> bool:
         return True
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         return operands[0].argsort(dim=self.dim, descending=self.descending, stable=True)

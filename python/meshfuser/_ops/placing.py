@@ -14,7 +14,7 @@ from meshfuser._ops.views import Set
 
 @dataclass(frozen=True, kw_only=True)
 class Place(Set):
-    """The same values, lying as `layout`. With none, they lie in the nearest form that a DTensor can have."""
+    """Gives the same values in `layout` or, if that is None, in the nearest layout that a DTensor can have."""
 
     copies: bool = field(default=False, repr=False)
     layout: Layout | None = field(default=None, repr=False)
@@ -34,7 +34,7 @@ class Place(Set):
 
 @dataclass(frozen=True, kw_only=True)
 class Relabel(Place):
-    """Each rank's shard, taken as its shard of another tensor: DTensor's `to_local` and `from_local`.
+    """Takes each rank's shard as its shard of another tensor, as DTensor's `to_local` and `from_local` do.
 
     A local tensor passes for a replicated one, although the ranks' values differ.
     """
@@ -54,7 +54,7 @@ class Relabel(Place):
 
 
 def has_local_work(fusion: Fusion) -> bool:
-    """Whether it has tensors whose values, and perhaps shapes and ops, are each rank's own."""
+    """Tells whether a graph has tensors whose values, and perhaps shapes and ops, are each rank's own."""
     relabels = (op for expr in fusion.live_exprs() if isinstance(op := expr.call.op, Relabel))
     return not all(is_replicated(layout) for op in relabels for layout in (op.layout, op.becomes))
 

@@ -92,7 +92,7 @@ class Pointwise(Op):
         is_condition = self.function.rule is rules.selection
         return [DataType.Bool if is_condition and i == 0 else self.types[0] for i in range(count)]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor | Number) -> torch.Tensor:
         assert self.types is not None
         device = next((x.device for x in operands if isinstance(x, torch.Tensor)), "cpu")
         types = self._operand_types(len(operands))
@@ -121,7 +121,7 @@ class Pointwise(Op):
         return builder.apply(text, self.types[1], *nodes)
 
 
-def converted_operand(x: Any, dtype: DataType, device: torch.device | str = "cpu") -> torch.Tensor:
+def converted_operand(x: torch.Tensor | Number, dtype: DataType, device: torch.device | str = "cpu") -> torch.Tensor:
     if not isinstance(x, torch.Tensor):
         x = torch.full((), x, dtype=TORCH_DTYPE[number_dtype(x)], device=device)
     if x.is_complex() and kind(dtype) in (Kind.INTEGER, Kind.FLOAT):
@@ -155,7 +155,7 @@ class Cast(Op):
     def folded(self, *operands: Any) -> Number:
         return converted(operands[0], self.dtype) if is_symbolic(operands[0]) else super().folded(*operands)
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor | Number) -> torch.Tensor:
         result = converted_operand(operands[0], self.dtype)
         return result.clone() if result is operands[0] else result
 
@@ -174,6 +174,6 @@ def declare(
     reference: Callable[..., torch.Tensor] | None = None,
     **details: Any,
 ) -> Pointwise:
-    """The reference defaults to torch's function of the same name."""
+    """Adds a pointwise op to `FUNCTIONS`. Its reference defaults to torch's function of the same name."""
     FUNCTIONS[name] = Pointwise(Function(name, arity, rule, reference or getattr(torch, name), expression, **details))
     return FUNCTIONS[name]

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -109,7 +108,7 @@ class Dequantize(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(96, dtype), [_sample((19, 96), 4)]), (cls(70, dtype), [_sample((2, 5, 70), 8)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         return unpack(operands[0], self.depth).to(TORCH_DTYPE[self.dtype])
 
 
@@ -161,7 +160,7 @@ class QuantizedLinear(Contraction):
             (cls(70), [(5, 19), _sample((19, 70), 4)]),
         ]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, packed, *bias = operands
         wide = x if x.dtype is torch.float64 else x.float()
         depth = x.shape[-1] if self.depth is None else self.depth

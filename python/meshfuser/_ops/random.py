@@ -47,7 +47,7 @@ philox = declare(
 
 @dataclass(frozen=True)
 class Seed(Op):
-    """One draw from torch's generator for each call. Every rank draws, and all use the first rank's."""
+    """Draws once from torch's generator for each call. Every rank draws, and all use the first rank's number."""
 
     group: tuple[int, ...]
 
@@ -60,7 +60,7 @@ class Seed(Op):
     def gives_scalar(self, *operands: Val) -> bool:
         return True
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         return torch.randint(SEED_LIMIT, (), device="cpu")
 
 
@@ -85,7 +85,7 @@ def random_bits(graph: Graph, shape: Sequence[int], seed: Val, stream: Val) -> V
 
 
 def fraction(graph: Graph, bits: Val, first: int, count: int, dtype: DataType) -> Val:
-    """`count` of the bits, from bit `first` up, as a number in [0, 1)."""
+    """Turns `count` of the bits, from bit `first` up, into a number in [0, 1)."""
     chosen = graph.apply(
         FUNCTIONS["bitwise_and"], graph.apply(FUNCTIONS["bitwise_right_shift"], bits, first), 2**count - 1
     )
@@ -100,7 +100,7 @@ def _reference_fraction(shape: Sequence[Extent], seed: int, stream: int, first: 
 
 @dataclass(frozen=True)
 class Distribution(Drawing):
-    """Its operands are two parameters, then the seed and the stream."""
+    """Draws a random tensor. Its operands are two parameters, then the seed and the stream."""
 
     shape: tuple[Extent, ...]
     dtype: DataType
@@ -134,7 +134,7 @@ class Uniform(Distribution):
         # Rounding may reach the upper bound, which is excluded.
         return [graph.apply(where, graph.apply(eq, values, graph.apply(Cast(self.dtype), high)), low, values)]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         low, high, seed, stream = operands
         values = low + (high - low) * _reference_fraction(self.shape, seed, stream, 0, self._bits)
         values = values.to(TORCH_DTYPE[self.dtype])
@@ -143,7 +143,7 @@ class Uniform(Distribution):
 
 @dataclass(frozen=True)
 class Normal(Distribution):
-    """By the Box-Muller transform."""
+    """Draws normal values by the Box-Muller transform."""
 
     @property
     def _bits(self) -> int:
@@ -159,7 +159,7 @@ class Normal(Distribution):
         unit = graph.apply(mul, radius, graph.apply(FUNCTIONS["cos"], graph.apply(mul, v, math.tau)))
         return [graph.apply(Cast(self.dtype), graph.apply(add, graph.apply(mul, unit, deviation), mean))]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         mean, deviation, seed, stream = operands
         u, v = (_reference_fraction(self.shape, seed, stream, first, self._bits) for first in (0, 32))
         return (mean + deviation * (-2 * (1 - u).log()).sqrt() * (math.tau * v).cos()).to(TORCH_DTYPE[self.dtype])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -73,7 +72,7 @@ class Reduction(Op):
     def dtypes(self, *operands: Val) -> Sequence[DataType]:
         return [self.dtype]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor | Number) -> torch.Tensor:
         x = converted_operand(converted_operand(operands[0], self.dtype), self.accumulator)
         if x.numel() == 0:
             shape = [extent for dim, extent in enumerate(x.shape) if dim not in self.dims]

@@ -103,7 +103,7 @@ class ScaledMm(Contraction):
             result = graph.apply(add, result, given["bias"])
         return [cast(result, self.dtype)]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         a, b = operands[:2]
         given = {name: converted_operand(x, DataType.Float, a.device) for name, x in self._named(operands).items()}
         result = (a.float() @ b.float()) * given["scale1"] * given["scale2"]

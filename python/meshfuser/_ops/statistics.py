@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
@@ -70,7 +69,7 @@ def _rescaled(graph: Graph, x: Val, dims: tuple[int, ...]) -> tuple[Val, Val, Va
 
 @dataclass(frozen=True)
 class VarMean(Op):
-    """The variance and the mean, in two passes and so two collectives."""
+    """Computes the variance and the mean, in two passes and so two collectives."""
 
     dims: tuple[int, ...]
     correction: float
@@ -89,7 +88,8 @@ class VarMean(Op):
         return [FUNCTIONS["abs"].dtypes(x)[0], x.dtype]
 
     def expand(self, graph: Graph, *operands: Val) -> Sequence[Val]:
-        (x,), apply, dims = operands, graph.apply, self.dims
+        (x,) = operands
+        apply, dims = graph.apply, self.dims
         if kind(x.dtype) is Kind.COMPLEX:
             return self._of_complex(graph, x)
         if self.rescales:
@@ -114,14 +114,14 @@ class VarMean(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls((1,), 1), [(4, 7)]), (cls((0, 2), 0), [(3, 4, 5)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         function = torch.std_mean if self.takes_root else torch.var_mean
         return function(operands[0], self.dims, correction=self.correction)
 
 
 @dataclass(frozen=True)
 class Welford(Op):
-    """The mean, the sum of squared deviations from it, and the count."""
+    """Computes the mean, the sum of squared deviations from it, and the count."""
 
     dims: tuple[int, ...]
 
@@ -141,7 +141,7 @@ class Welford(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls((1,)), [(4, 7)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         variance, mean = torch.var_mean(operands[0], self.dims, correction=0)
         count = math.prod(operands[0].shape[dim] for dim in self.dims)
         return mean, variance * count, torch.full_like(mean, count, dtype=torch.int64)
@@ -149,7 +149,7 @@ class Welford(Op):
 
 @dataclass(frozen=True)
 class ArgExtreme(Op):
-    """The first index at which an axis has its "max" or its "min". NaN counts as both."""
+    """Finds the first index at which an axis has its "max" or its "min". NaN counts as both."""
 
     operator: str = field(repr=False)
     dim: int
@@ -175,5 +175,5 @@ class ArgExtreme(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls("max", 1), [(4, 21)]), (cls("min", 0), [(7, 3)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         return getattr(torch, self.name)(operands[0] * 1, self.dim)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from meshfuser._base.strides import Strides, dense_strides
 from meshfuser._base.symbols import minimum
 from meshfuser._core import Cut, DataType, Expr, Val
@@ -17,7 +19,7 @@ from meshfuser._loops.nest import Index, Node, address
 @dataclass(frozen=True)
 class View(Op):
     def source(self, builder: NestBuilder, expr: Expr, point: Point) -> Sequence[Index]:
-        """The operand's element that is the result's at `point`."""
+        """Gives the index of the operand's element that the result has at `point`."""
         factors: Factors = expr.call.factors
         indices = dict(zip(factors.results[0], point, strict=True))
         return [indices.get(factor, Index()) for factor in factors.operands[0]]
@@ -30,7 +32,7 @@ class View(Op):
 
 
 def viewed(val: Val) -> Val:
-    """What `val` is a view of, or itself."""
+    """Gives the value that `val` is a view of, or `val` itself if it is no view."""
     while val.definition and isinstance(val.definition.call.op, View):
         val = val.definition.inputs[0]
     return val
@@ -38,7 +40,7 @@ def viewed(val: Val) -> Val:
 
 @dataclass(frozen=True)
 class Set(View):
-    """The same values. `order`, outermost axis first, fixes their layout in memory."""
+    """Gives the same values. `order`, outermost axis first, fixes their layout in memory."""
 
     order: tuple[int, ...] | None = None
     copies: bool = field(default=True, repr=False)  # as an output, it shares memory with nothing else
@@ -72,7 +74,7 @@ class Permute(View):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls((2, 0, 1)), [(3, 4, 5)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         return operands[0].permute(self.dims)
 
 
@@ -91,7 +93,7 @@ class Broadcast(View):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls((True, False, True, False)), [(4, 5)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         return operands[0][tuple(None if new else slice(None) for new in self.is_broadcast_dim)]
 
 
@@ -115,7 +117,7 @@ class Squeeze(View):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls((0, 2)), [(1, 5, 1, 4)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         return operands[0][tuple(0 if dim in self.dims else slice(None) for dim in range(operands[0].ndim))]
 
 
@@ -151,7 +153,7 @@ class Expand(View):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls((5, 7, 3)), [(5, 1, 3)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         pairs = zip(operands[0].shape, self.shape, strict=True)
         return operands[0][tuple(slice(None if old == new else 1) for old, new in pairs)].expand(self.shape)
 
@@ -187,7 +189,7 @@ class Reshape(View):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls((4, 6, 2)), [(4, 12)]), (cls((-1, 5)), [(4, 3, 5)]), (cls((6, 10)), [(4, 15)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         return operands[0].reshape(self.new_shape)
 
     def source(self, builder: NestBuilder, expr: Expr, point: Point) -> Sequence[Index]:
@@ -252,7 +254,7 @@ class Slice(View):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls((0, 2), (5, 9)), [(5, 12)]), (cls((4, 1), (99, 2)), [(7, 3)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         return operands[0][tuple(map(slice, self.start_indices, self.end_indices))]
 
     def source(self, builder: NestBuilder, expr: Expr, point: Point) -> Sequence[Index]:

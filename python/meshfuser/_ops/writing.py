@@ -1,7 +1,7 @@
 """Defines the ops that write or add rows at given indices."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from meshfuser._ops.indexing import require_indices
 from meshfuser._ops.pointwise import Cast
 
 
-def _around(dim: int, count: int, middle: Sequence[Any]) -> list[Any]:
+def _around(dim: int, count: int, middle: Sequence[Hashable]) -> list[Hashable]:
     return [*range(dim), *middle, *range(dim + 1, count)]
 
 
@@ -46,7 +46,11 @@ class IndexCopy(Op):
         x, index, _ = operands
         chosen = [("index", dim) for dim in range(index.ndim)]
         rows = resized(x.shape[self.dim])
-        labels = [_around(self.dim, x.ndim, ["rows"]), chosen, _around(self.dim, x.ndim, chosen)]
+        labels: list[Sequence[Hashable]] = [
+            _around(self.dim, x.ndim, ["rows"]),
+            chosen,
+            _around(self.dim, x.ndim, chosen),
+        ]
         return match(operands, labels, [_around(self.dim, x.ndim, [rows])], whole=["rows", *chosen])
 
     def is_capturable(self, dtype: DataType) -> bool:
@@ -56,12 +60,13 @@ class IndexCopy(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(1), [(3, 7, 4), torch.tensor([[5, 0], [2, 6]]), (3, 2, 2, 4)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: Any) -> torch.Tensor:
         x, index, source = operands
         result = x if self.in_place else x.clone(memory_format=torch.contiguous_format)
         if index.ndim == 1:
             return result.index_copy_(self.dim, index.long(), source)
-        result[(*[slice(None)] * self.dim, index)] = source
+        leading = [slice(None)] * self.dim
+        result[(*leading, index)] = source
         return result
 
 
@@ -98,7 +103,7 @@ class IndexAdd(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(1, 5), [(3, 2, 4, 2), Integers((2, 4), 5)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         source, index = operands
         before, after = source.shape[: self.dim], source.shape[self.dim + index.ndim :]
         local = index.flatten().long() - self.first
@@ -141,7 +146,7 @@ class IndexPutAccumulate(Op):
     def samples(cls, dtype: DataType) -> Iterable[Sample]:
         return [(cls(1), [(3, 5, 2), Integers((2, 4), 5), (3, 2, 4, 2)])]
 
-    def reference(self, *operands: Any) -> Any:
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, index, rows = operands
         wide = TORCH_DTYPE[widened(DATA_TYPE[x.dtype])]
         return (x + IndexAdd(self.dim, x.shape[self.dim]).reference(rows.to(wide), index)).to(x.dtype)

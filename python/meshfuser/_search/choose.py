@@ -1,4 +1,10 @@
-"""Chooses the groups that share out each mesh axis, one axis at a time, from the innermost."""
+"""Chooses the groups that are sharded along each mesh axis, one axis at a time, from the innermost.
+
+Trying every layout of every tensor would take too long, so the search is over groups. A group is one cut and all that
+it spreads to. In `linear(relu(linear(x, up)), down)`, cutting the rows of `up` also cuts the hidden values and the
+columns of `down`, and costs one all-reduce. Each group is priced by its time relative to the unsharded ops, and the
+best that do not overlap are taken. Inputs that still do not fit in memory are stored in parts, as in FSDP.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -42,8 +48,11 @@ class Request:
 
 class _Search:
     def __init__(self, fusion: Fusion, request: Request, leaders: Mapping[int, int]) -> None:
-        self.request, self.exprs, inputs = request, fusion.live_exprs(), fusion.inputs
-        self.outputs, self.first_rank = set(fusion.outputs), request.mesh.ranks[0]
+        inputs = fusion.inputs
+        self.request = request
+        self.exprs = fusion.live_exprs()
+        self.outputs = set(fusion.outputs)
+        self.first_rank = request.mesh.ranks[0]
         self.free = [
             inputs[position] for position in request.free if not (inputs[position].is_scalar or position in leaders)
         ]
@@ -81,12 +90,11 @@ class _Search:
 
     def _share(self, val: Val, axis: int, cut: Cut) -> float:
         shape = val.shape
-        return math.prod(self.layouts[val].placing(axis, cut).local_shape(shape, self.first_rank)) / max(
-            math.prod(shape), 1
-        )
+        local = self.layouts[val].placing(axis, cut).local_shape(shape, self.first_rank)
+        return math.prod(local) / max(math.prod(shape), 1)
 
     def _even_cut(self, val: Val, dim: int, parts: int) -> Cut:
-        """Within whatever the inner mesh axes have left of that axis."""
+        """Cuts an axis into even blocks, within whatever the inner mesh axes have left of it."""
         blocks = [
             (p.block or 1, p.periods) for p in self.layouts[val].placements if isinstance(p, Cut) and p.dim == dim
         ]
@@ -94,7 +102,7 @@ class _Search:
         return Cut(dim, [*periods, max(extent, 1)], max(-(-extent // parts), 1)).normalized(val.shape[dim])
 
     def _groups(self, axis: int, whole: Collection[Val]) -> Iterator[Group]:
-        """Those from each axis of an input, and of a reshape, which is where heads appear."""
+        """Yields the groups that grow from each axis of an input, and of a reshape, which is where heads appear."""
         reshaped = [
             val for expr in self.exprs if isinstance(expr.call.op, Reshape) for val in expr.inputs + expr.outputs
         ]
@@ -109,7 +117,7 @@ class _Search:
                     yield group
 
     def _weighed(self, group: Group, axis: int) -> tuple[float, float]:
-        """The time of its ops and collectives, over that of its ops without it; and the bytes it takes off a rank."""
+        """Gives a group's time, collectives included, relative to its unsharded ops, and the bytes it saves a rank."""
         machine, peers = self.request.machine, self.request.mesh.peers(self.first_rank, [axis])
         after = {val: self._share(val, axis, cut) for val, cut in group.cuts.items()}
         saved = sum(size(val) * (self.shares[val] - share) for val, share in after.items() if val in self.stored)
@@ -124,7 +132,7 @@ class _Search:
         return seconds / max(before, saved / machine.memory), saved
 
     def _ranked(self, axis: int, whole: Collection[Val]) -> list[tuple[tuple[bool, float], list[Group]]]:
-        """By whether they gather anything, then by relative time. Repeated layers tie, and go as one."""
+        """Sorts the groups by whether they gather, then by relative time. Repeated layers tie, and are one entry."""
         weights = {group: self._weighed(group, axis) for group in self._groups(axis, whole)}
         members = {group: self.stored.intersection(group.cuts) for group, (_, saved) in weights.items() if saved > 0}
         rivals: dict[Val, list[Group]] = defaultdict(list)
@@ -133,7 +141,8 @@ class _Search:
                 rivals[val].append(group)
         ranked: dict[tuple[bool, float], list[Group]] = defaultdict(list)
         for group, own in members.items():
-            (price, saved), others = weights[group], rivals[min(own, key=lambda val: val.id)]
+            price, saved = weights[group]
+            others = rivals[min(own, key=lambda val: val.id)]
             # Query heads alone give way to key and query heads together, which also shares out a cache.
             is_part = any(
                 own < members[x] and weights[x][1] >= 0.95 * saved and len(x.reduced) <= len(group.reduced)
@@ -149,7 +158,8 @@ class _Search:
 
     def _take(self, group: Group, axis: int) -> None:
         for val, cut in group.cuts.items():
-            self.shares[val], self.layouts[val] = self._share(val, axis, cut), self.layouts[val].placing(axis, cut)
+            self.shares[val] = self._share(val, axis, cut)
+            self.layouts[val] = self.layouts[val].placing(axis, cut)
 
     def shard_along(self, axis: int, goal: float, limit: float, takes_groups: bool) -> None:
         """Takes the groups that save time and gather nothing, then the best others while a rank holds over `goal`."""
@@ -183,7 +193,7 @@ def choose_layouts(
     request: Request,
     scalars: Mapping[int, Number] | None = None,
 ) -> list[Layout]:
-    """That of each input, if outputs are wanted whole. The choice depends on nothing that differs between ranks."""
+    """Chooses each input's layout, for replicated outputs. The choice depends on nothing that differs between ranks."""
     sample = sampled(definition, request.pinned)
     fusion = bind(sample.definition, shapes, scalars or {}, {}).fusion
     limit, machine = request.memory_limit, request.machine

@@ -28,7 +28,7 @@ class Machine:
     ranks_per_host: int = 8
 
     def compute(self, expr: Expr, share: Callable[[Val], float]) -> float:
-        """`share` is the part of a value that the busiest rank has."""
+        """Estimates the seconds of an op. `share` gives the part of a value that the busiest rank has."""
         op, vals = expr.call.op, expr.inputs + expr.outputs
         op = op.op if isinstance(op, Joint) else op
         if isinstance(op, View):

@@ -1,4 +1,4 @@
-"""What a sharded program is expected to take."""
+"""Estimates the time that a sharded program takes."""
 
 import math
 
@@ -15,7 +15,7 @@ def _share(val: Val) -> float:
 
 
 def seconds(sharded: Fusion, machine: Machine) -> tuple[float, float]:
-    """Those of computing and of communicating, with no overlap."""
+    """Estimates the seconds of computing and those of communicating, with no overlap."""
     computing = communicating = 0.0
     for expr in written_out(sharded):
         if sends(expr):

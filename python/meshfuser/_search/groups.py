@@ -40,7 +40,10 @@ def _division(expr: Expr, port: int, cut: Cut) -> Division | None:
 
 
 def grown(seed: Val, cut: Cut, consumers: Mapping[Val, Sequence[Expr]], whole: Collection[Val]) -> Group:
-    """Where a cut cannot go back to a producer, or to an input that stays `whole`, a slice makes it for free."""
+    """Spreads a cut from `seed` through producers and consumers, and gives the group that it reaches.
+
+    Where it cannot go back to a producer, or to an input that stays `whole`, a slice makes it for free.
+    """
     group, stack = Group({seed: cut}), [seed]
     while stack:
         val = stack.pop()

@@ -75,12 +75,15 @@ def bind(
     is_explicit: bool = False,
     is_body: bool = False,
 ) -> Bound:
-    """`scalars` holds the values of the inputs that decide a shape. It and `arrivals` go by position.
+    """Copies a definition with known extents, with composite ops expanded and loop domains turned into layouts.
+
+    `scalars` holds the values of the inputs that decide a shape. It and `arrivals` go by position.
 
     The body of a call that draws random values gets more inputs: its caller's seed, and a number for each stream.
     """
     graph = _Expanding(prefix="t")
-    exprs, is_explicit = definition.fusion.live_exprs(), is_explicit and definition.is_from_torch
+    exprs = definition.fusion.live_exprs()
+    is_explicit = is_explicit and definition.is_from_torch
     bound = Bound(graph.fusion, is_from_torch=definition.is_from_torch, is_explicit=is_explicit)
     bound.keeps_partials = is_explicit or any(map(wants_partial, exprs))
     vals: dict[Val, Val] = {}
@@ -173,5 +176,5 @@ def bind(
 
 
 def _domain(defined: Factors, bound: Factors, result: int) -> list[Factor]:
-    """The bound factors of a result's logical domain. Which axes that has was settled at definition."""
+    """Gives the bound factors of a result's logical domain. Which axes that has was settled at definition."""
     return [now for then, now in zip(defined.results[result], bound.results[result], strict=True) if in_domain(then)]

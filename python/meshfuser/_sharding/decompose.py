@@ -1,4 +1,15 @@
-"""Rewrites each op as a local op between reshardings, and unrolls stream loops."""
+"""Rewrites each op as a local op between reshardings, and unrolls stream loops.
+
+Propagation gives every tensor a layout, but an op may be unable to work on those as they are. So each op gets a `Work`,
+its operands are moved to the layouts which that needs, and its results are moved to their own:
+
+    before                        after
+    a: [3, 9] = input             a: [3, 9] = input
+    w: [4, 9@x] = input           w: [4, 9@x] = input
+    y: [3, 4] = linear(a, w)      r0: [3, 9@x] = local_slice(a)
+                                  r1: [3, 4] sum(x) = linear(r0, w)
+                                  y: [3, 4] = all_reduce(r1)
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -45,7 +56,7 @@ class _Decomposer:
             self.graph.fusion.add_input(self.raw[val])
 
     def _choose(self, expr: Expr) -> Work:
-        """In a ring each rank is at another chunk, so the op's own results must need no collective."""
+        """Chooses an op's work. In a ring each rank is at another chunk, so its results must need no collective."""
         chunking = self.chunkings.get(expr)
         if chunking and (ring := chunking.window.ring) is not None:
             work = choose_work(self.bound, expr, follow_result=isinstance(expr.call.op, Set))
@@ -83,7 +94,7 @@ class _Decomposer:
         return self.graph.moved(self.whole(val), layout)
 
     def _forget_gathered_inputs(self, expr: Expr) -> None:
-        """Only the inputs of the latest op to gather any stay gathered. That is what bounds FSDP's memory."""
+        """Drops the gathered copies of earlier inputs when an op gathers others, which bounds FSDP's memory."""
         work = self.works[expr]
         inputs = [(val, work.operand(port)) for port, val in enumerate(expr.inputs) if not val.definition]
         gathered = [val for val, needed in inputs if cuts(val.layout).keys() - cuts(needed).keys()]
@@ -96,9 +107,11 @@ class _Decomposer:
     # Ops
 
     def apply(self, expr: Expr, windows: Sequence[Window | None]) -> list[Val]:
-        """The results in their own layouts. `windows` go with the operands, then the results."""
+        """Emits an op, and gives its results in their own layouts. `windows` go with the operands, then the results."""
         graph, work, call, inputs = self.graph, self.works[expr], expr.call, expr.inputs
-        op, count, dtype, graph.origin = call.op, len(inputs), None, call.origin
+        op, count = call.op, len(inputs)
+        graph.origin = call.origin
+        dtype = None
         bias = op.addend(count) if adds_bias_later(expr, work) else None
         ports = [port for port in range(count) if port != bias]
         operands = [self.operand(inputs[port], work.operand(port).within(windows[port])) for port in ports]
@@ -109,7 +122,8 @@ class _Decomposer:
             )
         if work.reduces and isinstance(op, Reduction) and op.accumulator is not op.dtype:
             # Partial results stay wide: they may overflow a small float although their total does not.
-            operands, dtype = [graph.cast(operands[0], op.dtype)], op.accumulator
+            operands = [graph.cast(operands[0], op.dtype)]
+            dtype = op.accumulator
             call = replace(call, op=replace(op, dtype=dtype))
         if axes := work.joint_axes:
             cause = next(p.cause for p in work.divisions[axes[0]].operands if isinstance(p, Cut))
@@ -126,7 +140,7 @@ class _Decomposer:
             graph.fusion.add_expr(call, operands, raws)
         results = []
         for val, raw in zip(expr.outputs, raws, strict=True):
-            self.raw[val], result = raw, raw
+            self.raw[val] = result = raw
             for axis in carried:
                 result = self._with_earlier_totals(op, operands[0], raw, axis)
             complete = result if not partial_axes(raw.layout) and val not in self.bound.fixed else None
@@ -151,7 +165,8 @@ class _Decomposer:
             written = tuple(sharded.inputs.index(alias) for alias in sharded.aliases if alias)
             title = expr.call.op.title
             self._calls[body.fusion] = PlannedCall(sharded, title, has_collectives, tuple(annotated), written)
-        op, graph.origin = self._calls[body.fusion], expr.call.origin
+        op = self._calls[body.fusion]
+        graph.origin = expr.call.origin
         operands = [graph.moved(self.whole(x), y.layout) for x, y in zip(expr.inputs, op.body.inputs, strict=True)]
         results = [graph.like(val, layout=val.layout) for val in expr.outputs]
         graph.fusion.add_expr(replace(expr.call, op=op), operands, results)
@@ -159,7 +174,8 @@ class _Decomposer:
 
     def place(self, expr: Expr) -> None:
         op, (x,), (val,) = expr.call.op, expr.inputs, expr.outputs
-        self.graph.origin, source = expr.call.origin, self.unreduced(x)
+        source = self.unreduced(x)
+        self.graph.origin = expr.call.origin
         layout = op.layout
         if layout is None:
             layout = nearest_form(x.shape, source.layout if op.keeps_partial or self.bound.is_explicit else x.layout)
@@ -170,7 +186,7 @@ class _Decomposer:
             self.annotated.append(self.raw[val])
 
     def _aligned_bias(self, expr: Expr, port: int, layout: Layout, window: Window | None) -> Val:
-        """A product's bias, ready to be added to a result that lies as `layout`."""
+        """Gives a matmul's bias, ready to be added to a result that has `layout`."""
         factors, count = expr.call.factors, len(expr.inputs)
         needed = Work(layout.mesh, divisions(expr, count, expr.outputs[0])).operand(port)
         bias = self.operand(expr.inputs[port], needed.within(window))
@@ -180,19 +196,27 @@ class _Decomposer:
         return aligned
 
     def _among_candidates(self, op: Topk, x: Val, results: Sequence[Val], axis: int) -> None:
-        graph, shape, (values, indices) = self.graph, x.shape, results
+        """Emits a top-k along a sharded axis: each rank finds its own best k, and all choose among those."""
+        graph, shape = self.graph, x.shape
+        values, indices = results
         shape[op.dim] = static(op.k) * x.layout.mesh.shape[axis]
         own = x.layout.placing(axis, Cut(op.dim, [], static(op.k), cuts(x.layout)[axis].cause))
         found = [graph.like(val, shape=shape, layout=own, name=graph.new_name()) for val in results]
         graph.fusion.add_expr(Application(Candidates(op), op.factors(x), graph.origin), [x], found)
         best, places = (graph.moved(val, values.layout) for val in found)
-        order, lookup = graph.like(indices, layout=indices.layout, name=graph.new_name()), TakeAlongAxis(op.dim)
+        order = graph.like(indices, layout=indices.layout, name=graph.new_name())
+        lookup = TakeAlongAxis(op.dim)
         graph.fusion.add_expr(Application(op, op.factors(best), graph.origin), [best], [values, order])
         graph.fusion.add_expr(
             Application(lookup, lookup.factors(places, order), graph.origin), [places, order], [indices]
         )
 
     def _with_earlier_totals(self, op: Scan, x: Val, scanned: Val, axis: int) -> Val:
+        """Completes a scan along a sharded axis, by combining each rank's own with the totals of the ranks before it.
+
+        For a cumsum of [1, 2 | 3, 4], the ranks have [1, 3 | 3, 7]. They gather the totals [3, 7], whose exclusive scan
+        is [0, 3], and add that to get [1, 3 | 6, 10].
+        """
         graph, shape = self.graph, x.shape
         shape[op.dim] = x.layout.mesh.shape[axis]
         one_each = x.layout.placing(axis, Cut(op.dim, [], 1, cuts(x.layout)[axis].cause))
@@ -209,7 +233,7 @@ class _Decomposer:
     # Order
 
     def unroll(self, loop: list[Expr]) -> None:
-        """Chunk by chunk, so that a later stage can start before an earlier one has finished."""
+        """Emits a loop's ops chunk by chunk, so that a later stage can start before an earlier one has finished."""
         for step in range(self.chunkings[loop[0]].window.parts if loop else 0):
             for expr in loop:
                 windows = [window and window.at(step) for window in self.chunkings[expr].ports]
@@ -249,13 +273,13 @@ class _Decomposer:
         self.unroll(loop)
 
     def _may_return(self, memory: Val, val: Val, for_dtensors: bool) -> bool:
-        """Whether the input `memory` can stand for the output `val`, which an annotation may place otherwise."""
+        """Tells whether the input `memory` can stand for the output `val`, which an annotation may place otherwise."""
         if for_dtensors and nearest_form(val.shape, memory.layout) != memory.layout:
             return False
         return memory.layout == val.layout or val not in self.bound.fixed or not val.definition
 
     def add_outputs(self, for_dtensors: bool) -> None:
-        """Returned values are read after the inputs have been overwritten.
+        """Adds the outputs, which the caller reads after the inputs have been overwritten.
 
         So a value that is written into an input, and that input itself, are both returned as the input's memory.
         """
@@ -281,12 +305,12 @@ class _Decomposer:
 
 
 def _reaches(val: Val, layout: Layout) -> bool:
-    """Whether a chunk of `val` can be brought to `layout` by itself. One of a ring cannot be moved."""
+    """Tells whether a chunk of `val` can be brought to `layout` by itself. A ring's chunk cannot be moved."""
     return layout.window is None or layout.window.ring is None or layout.within(None) == val.layout
 
 
 def decompose(bound: Bound, for_dtensors: bool = False) -> tuple[Fusion, list[Val]]:
-    """The sharded graph, and those of its values that lie as the user said.
+    """Gives the sharded graph, and those of its values whose layouts the user chose.
 
     In it, layouts differ only across a Reshard or a Join: every other op needs just its rank's shards.
     """
@@ -297,7 +321,7 @@ def decompose(bound: Bound, for_dtensors: bool = False) -> tuple[Fusion, list[Va
 
 
 def layouts_by_name(bound: Bound) -> dict[str, Layout]:
-    """How each value would lie as it is computed, pending reductions included."""
+    """Gives the layout that each value would have as it is computed, which may be partial."""
     decomposer = _Decomposer(bound)
     return {
         val.name: bound.arrivals.get(val) or (work.result(0) if val in decomposer.partial else val.layout)

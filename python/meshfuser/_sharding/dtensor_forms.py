@@ -1,7 +1,9 @@
-"""The layouts that DTensor's placements mean.
+"""Translates between DTensor's placements and layouts.
 
-There, each mesh axis chunks what the earlier ones left. With a split factor, it chunks each of that many blocks.
-Here, `sharded` says which tensor axis each mesh axis cuts, and nothing more.
+In a DTensor, each mesh axis chunks what the earlier ones left. With a split factor, it chunks each of that many blocks:
+of 8 elements on 2 ranks, the first rank holds 0 to 3, or with a split factor of 2 it holds 0, 1, 4 and 5.
+
+An argument named `sharded` says only which tensor axis each mesh axis cuts.
 """
 
 import itertools
@@ -12,8 +14,13 @@ from meshfuser._core import Cut, Layout, Replicate
 
 
 def _chunked_in_turn(shape: Sequence[int], sharded: Layout) -> Layout:
-    """Where pieces of unequal length would be cut a third time, which no Cut describes, that axis is replicated."""
-    placements, periods, is_even = sharded.placements, [list[int]() for _ in shape], [True] * len(shape)
+    """Gives the layout of plain `Shard` placements.
+
+    Where pieces of unequal length would be cut a third time, which no Cut describes, that mesh axis is replicated.
+    """
+    placements = sharded.placements
+    periods: list[list[int]] = [[] for _ in shape]
+    is_even = [True] * len(shape)
     for axis, (cut, parts) in enumerate(zip(sharded.placements, sharded.mesh.shape, strict=True)):
         if isinstance(cut, Cut):
             dim, earlier = cut.dim, periods[cut.dim]
@@ -21,7 +28,8 @@ def _chunked_in_turn(shape: Sequence[int], sharded: Layout) -> Layout:
                 placements[axis] = Replicate()
                 continue
             piece = earlier[-1] if earlier else shape[dim]
-            block, is_even[dim] = max(-(-piece // parts), 1), not earlier or shape[dim] % max(piece, 1) == 0
+            block = max(-(-piece // parts), 1)
+            is_even[dim] = not earlier or shape[dim] % max(piece, 1) == 0
             placements[axis] = Cut(dim, earlier, block if is_even[dim] else None, cut.cause).normalized(shape[dim])
             earlier.append(block)
     return Layout(sharded.mesh, placements)
@@ -33,7 +41,7 @@ def _chunk(indices: Sequence[int], parts: int, which: int) -> Sequence[int]:
 
 
 def _cut_dealing(extent: int, held: Sequence[Sequence[int]], like: Cut) -> Cut | None:
-    """The cut that gives each coordinate the indices in `held`. Its first two runs say what that must be."""
+    """Finds the cut that gives each coordinate the indices in `held`, from the first coordinate's first two runs."""
     first = held[0]
     block = next((position for position, index in enumerate(first) if index != position), len(first))
     for size in (max(block, 1), None):
@@ -45,7 +53,7 @@ def _cut_dealing(extent: int, held: Sequence[Sequence[int]], like: Cut) -> Cut |
 
 
 def meant_layout(shape: Sequence[int], sharded: Layout, split_factors: Sequence[int]) -> Layout | None:
-    """None if no layout says the same."""
+    """Gives the layout that DTensor's placements mean with these split factors, or None if no layout says the same."""
     layout = _chunked_in_turn(shape, sharded)
     cuts = {axis: cut for axis, cut in enumerate(sharded.placements) if isinstance(cut, Cut)}
     for dim in sorted({cut.dim for axis, cut in cuts.items() if split_factors[axis] > 1}):
@@ -63,7 +71,7 @@ def meant_layout(shape: Sequence[int], sharded: Layout, split_factors: Sequence[
 
 
 def split_factors(shape: Sequence[int], layout: Layout) -> list[int] | None:
-    """Those with which DTensor's placements mean `layout`, if there are any."""
+    """Gives the split factors with which DTensor's placements mean `layout`, or None if there are none."""
     placements, sizes = layout.placements, layout.mesh.shape
     strided = [1] * len(sizes)
     for axis, cut in enumerate(placements):
@@ -82,5 +90,5 @@ def split_factors(shape: Sequence[int], layout: Layout) -> list[int] | None:
 
 
 def nearest_form(shape: Sequence[int], layout: Layout) -> Layout:
-    """`layout` if a DTensor can lie so. Otherwise the same axes, in plain chunks."""
+    """Gives `layout` if a DTensor can have it, and otherwise one that shards the same axes in plain chunks."""
     return layout if split_factors(shape, layout) is not None else _chunked_in_turn(shape, layout)

@@ -27,7 +27,7 @@ class Emitter(Graph):
         shape: Sequence[int] | None = None,
         like: Val | None = None,
     ) -> Val:
-        """The result is like the first operand, except as given."""
+        """Adds an op whose result is like its first operand, except as given."""
         result = self.like(like or operands[0], shape=shape, dtype=dtype, layout=layout, name=self.new_name())
         self.fusion.add_expr(Application(op.bound(*operands), op.factors(*operands), self.origin), operands, [result])
         return result
@@ -36,11 +36,11 @@ class Emitter(Graph):
         return val if val.dtype is dtype else self.emit(Cast(dtype), [val], val.layout, dtype=dtype)
 
     def combined(self, op: Op, val: Val, other: Val) -> Val:
-        """A pointwise op whose result is in all respects like `val`."""
+        """Applies a pointwise op to two values, and gives a result with the shape, dtype and layout of `val`."""
         return self.cast(self.emit(op, [val, other], val.layout, dtype=op.dtypes(val, other)[0]), val.dtype)
 
     def _without_cuts_of_repeats(self, val: Val, wanted: Layout) -> Val:
-        """Along an expanded axis, a rank that has one element has them all, so nothing needs to be sent."""
+        """Replicates the expanded axes that `wanted` cuts otherwise. Their elements are equal, so nothing is sent."""
         layout = val.layout
         for axis, cut in cuts(layout).items():
             if val.broadcast[cut.dim] and wanted.mesh == layout.mesh and wanted.at(axis) != cut:

@@ -55,7 +55,7 @@ def _only_own_rows_are_read(bound: Bound, works: Mapping[Expr, Work], source: Ex
 
 
 def without_needless_sums(bound: Bound, works: Mapping[Expr, Work]) -> dict[Expr, Work]:
-    """Gives the works, with such a matmul's result passing for a replicated one."""
+    """Gives the works, with a grouped matmul's result marked replicated where each rank reads only its own rows."""
     changed = dict(works)
     for expr in (expr for expr in works if isinstance(expr.call.op, GroupedProduct)):
         work = works[expr]

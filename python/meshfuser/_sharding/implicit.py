@@ -27,7 +27,7 @@ def _moves_behind(val: Val) -> Iterator[Expr]:
 
 
 def _made_by(val: Val) -> str:
-    """The origin of the last op to compute something."""
+    """Gives the origin of the op that computed `val`, looking through views and reshardings."""
     while (expr := val.definition) and isinstance(expr.call.op, Reshard | View):
         val = expr.inputs[0]
     return expr.call.origin if expr else ""
@@ -42,11 +42,12 @@ def _needed_by(val: Val, live: set[Expr]) -> str:
 
 
 def implicit_moves(sharded: Fusion, annotated: Iterable[Val]) -> list[ImplicitMove]:
-    """The moves that end in an `annotated` value are the user's."""
+    """Lists the reshardings that the user did not write. Those that end in an `annotated` value are the user's."""
     exprs = sharded.live_exprs()
     live, written = set(exprs), {expr for val in annotated for expr in _moves_behind(val)}
     # Each rank makes its own part of a tensor that no input went into, so slicing one moves nothing.
-    from_inputs, found = {val for val in sharded.inputs if not val.is_scalar}, list[ImplicitMove]()
+    from_inputs = {val for val in sharded.inputs if not val.is_scalar}
+    found: list[ImplicitMove] = []
     for expr in exprs:
         if from_inputs.intersection(expr.inputs):
             from_inputs.update(expr.outputs)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from meshfuser._base.dtypes import itemsize
 from meshfuser._core import Expr, Val
@@ -34,7 +34,7 @@ class Joint(Op):
     def name(self) -> str:
         return f"joint {self.op.name}"
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, object]:
         return self.op.attributes()
 
 
@@ -66,9 +66,11 @@ class SequenceSharing(NamedTuple):
 
     @property
     def method(self) -> Method:
-        """Gives the one with the least traffic that no computing hides."""
-        parts, rest = self.parts, self.width * (self.parts - 1) / self.parts
-        queries, keys = 2 * self.heads * self.queries * rest, 2 * self.heads // self.repeats * self.keys * rest
+        """Gives the method with the least traffic that no computing hides."""
+        parts = self.parts
+        rest = self.width * (parts - 1) / parts
+        queries = 2 * self.heads * self.queries * rest
+        keys = 2 * self.heads // self.repeats * self.keys * rest
         dealing = (queries / parts + 2 * MESSAGE_ELEMENTS) * self.deals_queries
         costs = {Method.GATHER: dealing + keys + 2 * MESSAGE_ELEMENTS}
         if not self.has_rows and self.heads // self.repeats % parts == 0:

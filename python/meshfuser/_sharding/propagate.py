@@ -2,6 +2,13 @@
 
 A policy answers the questions on which the frontends differ. `AsAnnotated` has nvFuser's rules. A torch program has no
 annotations to put a poor guess right, so `LeastMovement` is more careful.
+
+Forward, each op offers its operands' cuts to its results. Backward, it offers its results' cuts to its operands. Here
+only `w` is sharded at first:
+
+    h: [3, 8@x] = linear(a, w: [8@x, 4])    forward, from w
+    c: [3, 8@x] = full(1)                   backward, from y, so that each rank makes only its own part
+    y: [3, 8@x] = add(h, c)                 forward, from h
 """
 
 import math

@@ -82,14 +82,14 @@ def sent_dtype(expr: Expr) -> DataType:
 
 
 def size_in_bytes(expr: Expr) -> int:
-    """That of the largest buffer that a rank sends or receives in a Reshard."""
+    """Gives the size of the largest buffer that a rank sends or receives in a Reshard."""
     vals = expr.inputs + expr.outputs
     shards = (val.layout.local_shape(val.shape, rank) for val in vals for rank in val.layout.mesh.ranks or [0])
     return max(map(math.prod, shards)) * itemsize(sent_dtype(expr))
 
 
 def partial_axes(layout: Layout) -> dict[int, Partial]:
-    """By mesh axis, counted from the end."""
+    """Gives a layout's Partial placements by mesh axis, counted from the end."""
     placements = layout.placements
     return {axis: p for axis, p in enumerate(placements, -len(placements)) if isinstance(p, Partial)}
 
@@ -114,27 +114,29 @@ def _within_mesh(shape: Sequence[int], source: Layout, target: Layout) -> list[t
 
 
 def resolved(layout: Layout) -> Layout:
-    """`layout` with its pending reductions done."""
+    """Gives `layout` with each Partial placement replicated, as it is after an all-reduce."""
     placements = [Replicate() if isinstance(p, Partial) else p for p in layout.placements]
     return Layout(layout.mesh, placements).within(layout.window)
 
 
 def _holds(source: Layout, target: Layout, shape: Sequence[int], rank: int) -> bool:
-    """Whether `rank` already has all that it is to have."""
+    """Tells whether `rank`'s shard under `source` contains its shard under `target`."""
     wanted = target.local_shape(shape, rank)
     shared = [sum(end - begin for begin, end in runs) for runs in source.overlap(shape, rank, target, rank)]
     return rank in source.mesh and shared == wanted
 
 
 def plan_reshard(shape: Sequence[int], source: Layout, target: Layout) -> list[tuple[Reshard, Layout]]:
-    """Each step, with the layout after it. The last may differ from `target` in name, but not in data.
+    """Lists the steps from `source` to `target`, each with the layout after it.
 
-    `source` has either `target`'s window or none.
+    Within a mesh, the mesh axes that change in the same way share a step, and what shrinks the data goes first. So
+    `[8@y, 4] sum(x)` becomes `[8, 4@x]` by a reduce-scatter along x, and then an all-gather along y.
+
+    The last layout may differ from `target` in name, but not in data. `source` has either `target`'s window or none.
     """
     held = partial_axes(source) if source.mesh == target.mesh else {}
-    if new := tuple(
-        axis for axis, p in partial_axes(target).items() if held.get(axis) != p and target.mesh.shape[axis] > 1
-    ):
+    new = tuple(axis for axis, p in partial_axes(target).items() if held.get(axis) != p and target.mesh.shape[axis] > 1)
+    if new:
         whole = reduce(lambda layout, axis: layout.placing(axis, Replicate()), new, target)
         return [*plan_reshard(shape, source, whole), (Reshard("to_partial", new), target)]
     window = target.window

@@ -28,6 +28,7 @@ def _chunking(expr: Expr, port: int, window: Window) -> Chunking | None:
 
 
 def chunked_ops(bound: Bound) -> dict[Expr, Chunking]:
+    """Spreads the annotated stream axes forward and then backward, and gives the chunking of each op they reach."""
     streams = dict(bound.streams)
     chunkings: dict[Expr, Chunking] = {}
     if not streams:

@@ -12,6 +12,8 @@ from meshfuser._sharding.propagate import agree_on, cuts, divisions, references
 
 @dataclass(frozen=True)
 class Work:
+    """Says on which mesh an op runs, and how it is divided along each axis of that."""
+
     mesh: DeviceMesh
     divisions: dict[int, Division]  # by mesh axis
 
@@ -51,7 +53,7 @@ def _contractions_in_place(bound: Bound, expr: Expr, mesh: DeviceMesh) -> dict[i
 
 
 def _joint_divisions(expr: Expr, mesh: DeviceMesh) -> dict[int, Division]:
-    """Gives those that leave the operands and the results as they lie."""
+    """Gives the joint divisions that leave the operands and the results in their layouts."""
     layouts = [val.layout if val.layout.mesh == mesh else Layout(mesh) for val in expr.inputs + expr.outputs]
     options = {axis: expr.call.op.divide_jointly([x.at(axis) for x in layouts]) for axis in range(-mesh.ndim, 0)}
     return {axis: division for axis, division in options.items() if division}
