@@ -1,4 +1,4 @@
-"""`meshfuser generate`, and what the commands about models share."""
+"""Implements `meshfuser generate`, and what the commands about models share."""
 
 import codecs
 import json
@@ -38,7 +38,7 @@ def failing_in_one_line() -> Iterator[None]:
     """Lets only the first rank speak, and ends the command with one line for an error that all ranks know of."""
     job = world()
 
-    def show(message: Warning | str, *details: Any, **named: Any) -> None:
+    def show(message: Warning | str, *details: object, **named: object) -> None:
         if job.rank == 0:
             print(f"meshfuser: warning: {message}", file=sys.stderr)
 
@@ -94,9 +94,8 @@ def empty_model(name: str, dtype: str | None) -> Any:
         kind = getattr(transformers, next(iter(config.architectures or []), ""), None)
         if kind is None:
             is_decoder = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            kind = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING if is_decoder else transformers.MODEL_MAPPING)[
-                type(config)
-            ]
+            kinds = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if is_decoder else transformers.MODEL_MAPPING
+            kind = kinds[type(config)]
         try:  # converting it afterwards would also round the buffers that must stay float32
             torch.set_default_dtype(getattr(torch, dtype) if dtype else config.dtype or default)
             with torch.device("meta"):
@@ -105,7 +104,7 @@ def empty_model(name: str, dtype: str | None) -> Any:
             torch.set_default_dtype(default)
 
 
-def _tokenizer(name: str) -> Any:
+def _tokenizer(name: str) -> transformers.PreTrainedTokenizerBase:
     missing = f"{name} has no tokenizer. Save the model's own there, with the tokenizer's save_pretrained"
     if Path(name).is_dir() and not any(any(Path(name).glob(x)) for x in _TOKENIZER_FILES):
         raise RuntimeError(missing)
@@ -117,7 +116,7 @@ def _tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def _prompt_tokens(name: str, tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+def _prompt_tokens(name: str, tokenizer: transformers.PreTrainedTokenizerBase, prompt: str, chat: bool) -> list[int]:
     if not chat:
         return tokenizer(prompt).input_ids or tokenizer(tokenizer.bos_token or "").input_ids
     if not tokenizer.chat_template:
@@ -139,7 +138,7 @@ def _check_prompt(name: str, model: Any, tokens: list[int], count: int) -> None:
 
 
 class _Timing(transformers.TextStreamer):
-    def __init__(self, tokenizer: Any, prints: bool) -> None:
+    def __init__(self, tokenizer: transformers.PreTrainedTokenizerBase, prints: bool) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.times, self._prints = list[float](), prints
 

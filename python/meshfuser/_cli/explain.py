@@ -1,4 +1,4 @@
-"""`meshfuser explain`."""
+"""Implements `meshfuser explain`, which plans a model from its config alone."""
 
 import collections
 import math
@@ -31,7 +31,7 @@ TRAINING_TOKENS = 2048
 
 
 def plan_for(model: Any, shape: tuple[int, ...], device: str, tokens: int, memory_limit: float | None) -> Lowered:
-    """The first rank's, for a forward pass."""
+    """Lowers a model's forward pass for the first rank of a mesh of that shape."""
     arguments, mesh = example_arguments(model, None, tokens), DeviceMesh(list(range(math.prod(shape))), shape)
     if arguments is None:
         raise RuntimeError(f"cannot make up inputs for a model that takes {model.main_input_name}")
@@ -60,13 +60,12 @@ def explain(
     with failures.together(world().everyone):
         model = empty_model(name, dtype)
     with packing_weights(model, FORMATS.get(quantize or "")):
-        plan, named = plan_for(model, shape, device, tokens, memory_limit), dict(model.named_parameters())
+        plan = plan_for(model, shape, device, tokens, memory_limit)
+        named = dict(model.named_parameters())
     parameters = [val for val in plan.sharded.inputs if val.name in named]
     held = sum(math.prod(val.layout.local_shape(val.shape, 0)) * named[val.name].itemsize for val in parameters)
-    total, (computing, communicating) = (
-        sum(x.nbytes for x in named.values()),
-        estimate.seconds(plan.sharded, MACHINES[device]),
-    )
+    total = sum(x.nbytes for x in named.values())
+    computing, communicating = estimate.seconds(plan.sharded, MACHINES[device])
     title = f"{name} on {'x'.join(map(str, shape))} ranks"
     summary = (
         f"memory per rank: {bytes_text(held)} of {bytes_text(total)} of weights ({held / total:.1%}), "
@@ -107,7 +106,7 @@ def _call_for(roles: tuple[Role, ...], names: list[str], memory_limit: float | N
 
 def _savings(candidate: Candidate) -> str:
     recomputing = f"; {candidate.recomputed} layers recomputed" if candidate.recomputed else ""
-    return "; sequence parallel" * candidate.shards_sequences + recomputing
+    return f"; sequence parallel{recomputing}" if candidate.shards_sequences else recomputing
 
 
 def _summary(candidate: Candidate, names: list[str]) -> str:
@@ -130,7 +129,9 @@ def explain_training(
         model = empty_model(name, dtype)
     tokens, mesh = longest(model, tokens or TRAINING_TOKENS), DeviceMesh(list(range(math.prod(shape))), shape)
     best, *others = candidates(model, mesh, device, batch, tokens, memory_limit)
-    names, found, machine = [mesh_axis_name(axis) for axis in range(-len(shape), 0)], best.forecast, MACHINES[device]
+    names = [mesh_axis_name(axis) for axis in range(-len(shape), 0)]
+    found = best.forecast
+    machine = MACHINES[device]
     limit = machine.capacity if memory_limit is None else memory_limit
 
     samples = f"{batch} x {tokens} tokens" if model.main_input_name == "input_ids" else f"{batch} samples"

@@ -1,8 +1,11 @@
-"""How ranks find out, inside the check that starts a call, that their replicated inputs differ.
+"""Lets ranks find out, inside the check that starts a call, that their replicated inputs differ.
 
-Each rank sends one number, the sum of its inputs' fingerprints times a weight. Among the n ranks that hold one input,
-the first has the weight 1 - n and the others have 1. So all ranks' numbers add up to zero if the values agree,
-whichever ranks share which input. Only otherwise are the single fingerprints exchanged, to name the input and the rank.
+Each rank sends one number, the sum of its inputs' checksums times a weight. Among the n ranks that hold one input, the
+first has the weight 1 - n and the others have 1. So all ranks' numbers add up to zero if the values agree, whichever
+ranks share which input. Only otherwise are the single checksums exchanged, to name the input and the rank.
+
+For example, if ranks 0 to 2 share an input with the checksum a, and ranks 1 and 2 also share one with the checksum b,
+they send -2a, a - b and a + b.
 """
 
 import math
@@ -19,13 +22,13 @@ from meshfuser._core import Checksum, DataType, checksum
 
 SMALL_BYTES = 64 << 10  # an input up to this size is compared at every call, which takes a few microseconds
 _COLUMNS = 4096
-# What identifies some values on every rank, what to call them, and their fingerprint.
+# What identifies some values on every rank, what to call them, and their checksum.
 Entry = tuple[str, str, int]
 
 
 @dataclass(frozen=True)
 class Replica:
-    """An input that the ranks in `peers` must have been given alike."""
+    """Describes an input that must have the same values on all the ranks in `peers`."""
 
     position: int
     number: int  # the same on every rank, which the position need not be
@@ -47,7 +50,7 @@ class Replica:
     def weight(self, rank: int) -> int:
         return 1 - len(self.peers) if rank == self.peers[0] else 1
 
-    def dense(self, inputs: Sequence[Any]) -> Tensor:
+    def dense(self, inputs: Sequence[object]) -> Tensor:
         x = inputs[self.position]
         if isinstance(x, Tensor):
             return x.detach().contiguous()
@@ -71,9 +74,9 @@ def _summary(x: Tensor) -> Tensor:
 
 
 class _InFlight:
-    """Summaries of one call's inputs on their way from a GPU. The copy is queued ahead of that call's kernels."""
+    """Holds summaries of a call's inputs as they are copied from a GPU, ahead of that call's kernels."""
 
-    def __init__(self, replicas: Sequence[Replica], inputs: Sequence[Any], check_round: int) -> None:
+    def __init__(self, replicas: Sequence[Replica], inputs: Sequence[object], check_round: int) -> None:
         summaries = [_summary(replica.dense(inputs)) for replica in replicas]
         joined = torch.cat(summaries)
         self.check_round, self._lengths = check_round, list(map(len, summaries))
@@ -88,7 +91,7 @@ class _InFlight:
 
 
 class Checksums:
-    """Those of one program's replicated inputs. Inputs on a GPU are compared at the program's next call."""
+    """Hashes one program's replicated inputs. Inputs on a GPU are compared at the program's next call."""
 
     def __init__(
         self,
@@ -118,7 +121,9 @@ class Checksums:
         total = self._native([replica.dense(inputs) for replica in self._now])
         if not self._late or (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()):
             return total
-        earlier, self._in_flight, self._arrived = self._in_flight, _InFlight(self._late, inputs, self._rounds()), []
+        earlier = self._in_flight
+        self._in_flight = _InFlight(self._late, inputs, self._rounds())
+        self._arrived = []
         if earlier is not None:
             for replica, value in zip(self._late, earlier.checksums(self._late), strict=True):
                 total += replica.weight(self._rank) * value
@@ -127,8 +132,8 @@ class Checksums:
                 )
         return total % 2**64
 
-    def entries(self, inputs: Sequence[Any]) -> list[Entry]:
-        """Gives the fingerprint of every replica, however large, and of those that have arrived late."""
+    def entries(self, inputs: Sequence[object]) -> list[Entry]:
+        """Gives the checksum of every replica, however large, and of those that have arrived late."""
         now = [(str(replica.salt), replica.name, checksum_of(replica.dense(inputs))) for replica in self.replicas]
         return [*now, *self._arrived]
 

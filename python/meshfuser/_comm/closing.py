@@ -53,7 +53,7 @@ def close_all() -> None:
 
 
 def close_at_clean_exit() -> None:
-    """Serves a job whose launcher has no meeting at the end."""
+    """Closes the communicators at exit unless an exception went uncaught, for jobs with no meeting at the end."""
     pid = os.getpid()
 
     def at_exit() -> None:

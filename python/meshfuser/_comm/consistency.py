@@ -1,7 +1,8 @@
-"""How the ranks of a call confirm that they all do the same, and that none has failed.
+"""Lets the ranks of a call confirm that they all do the same, and that none has failed.
 
-Each sends a digest of its claim. Only if those differ do the claims themselves travel, for the error message. With
-the digest goes a checksum of the replicated inputs; see checksums.py.
+Each sends a digest of its fingerprint, which is a list of facts about the call. Only if the digests differ do the facts
+themselves travel, for the error message. With the digest go a checksum of the replicated inputs (see checksums.py) and
+a *wish*, which is a number that lets ranks agree on a choice with no further collective.
 """
 
 import copy
@@ -23,7 +24,7 @@ from meshfuser._comm.transport import Group, Transport, gather_text
 from meshfuser._comm.watch import Waiting, end_wait, ranks_text
 from meshfuser._core import CheckRound
 
-# What must be the same on all ranks, and the same as a sentence that follows "rank 1".
+# A text that must be the same on all ranks, and a sentence that says it after the words "rank 1".
 Fact = tuple[str, str]
 TOKEN_BYTES = 16
 _VOTE_BYTES = TOKEN_BYTES + 16  # with the checksum and the wish
@@ -34,7 +35,7 @@ CHECK = "the check that starts a call"
 
 
 class Checks(IntEnum):
-    """How much the ranks compare at each call."""
+    """Says how much the ranks compare at each call."""
 
     NOTHING = 0
     PLANS = 1
@@ -62,12 +63,13 @@ def fact(sentence: str) -> Fact:
 
 
 class Fingerprint:
-    """What a rank is about to do. With a `digest` of them, the `facts` are needed only to explain a disagreement."""
+    """Describes what a rank is about to do. Given their `digest`, it lists the `facts` only for an error."""
 
     def __init__(
         self, facts: Callable[[], Sequence[Fact]], has_failed: bool = False, digest: bytes | None = None
     ) -> None:
-        self.facts, self._mark = facts, _FAILED if has_failed else _SOUND
+        self.facts = facts
+        self._mark = _FAILED if has_failed else _SOUND
         self._digest = digest or hashlib.blake2b(json.dumps([compared for compared, _ in facts()]).encode()).digest()
         self._latest = "", b""
         self.values: Checksums | None = None
@@ -82,9 +84,10 @@ class Fingerprint:
         return cls(lambda: [fact(text)], has_failed=True)
 
     def provisional(self) -> "Fingerprint":
-        """Gives the same for a rank that will plan again if the others differ."""
+        """Gives a copy which also says that this rank will plan again if the others differ."""
         twin = copy.copy(self)
-        twin._mark, twin._latest = _PROVISIONAL, ("", b"")
+        twin._mark = _PROVISIONAL
+        twin._latest = "", b""
         return twin
 
     def token(self, thread: str) -> bytes:
@@ -98,7 +101,7 @@ _VALUES_ARE_SOUND = Fingerprint.of("is in the middle of a call")
 
 
 class _Caller(threading.local):
-    """Ranks pair their calls by order, and threads have none. So each call also says which thread made it."""
+    """Names the calling thread for the check. Ranks pair their calls by order, and threads have no fixed order."""
 
     def __init__(self) -> None:
         self.thread = threading.current_thread()
@@ -124,7 +127,7 @@ class Turns:
         os.register_at_fork(after_in_child=partial(setattr, self, "is_forked", True))
 
     def acquire(self) -> RuntimeError | None:
-        """The reason to refuse the call, if there is one. The turn is taken either way."""
+        """Takes the turn, and gives the reason to refuse the call if there is one. In a forked process it raises."""
         if self.is_forked:
             raise RuntimeError(
                 "this process is a fork of a rank, so its messages would be taken for that rank's. Make calls on "
@@ -144,7 +147,7 @@ class Turns:
 
 
 class ConsistencyCheck:
-    """The checks of one group. They have a connection of their own, so that none can be mistaken for data."""
+    """Runs the checks of one group, on a connection of their own, so that none can be mistaken for data."""
 
     def __init__(self, transport: Transport, group: Group, rank: int) -> None:
         self._transport, self.group, self._rank = transport, group, rank
@@ -183,7 +186,7 @@ class ConsistencyCheck:
         )
 
     def _hold(
-        self, fingerprint: Fingerprint, waiting: Waiting, end: Callable[[], object], inputs: Sequence[Any] = ()
+        self, fingerprint: Fingerprint, waiting: Waiting, end: Callable[[], object], inputs: Sequence[object] = ()
     ) -> None:
         # A checksum that cannot cancel makes all ranks compare their inputs one by one.
         checksum = (lambda _: 1) if fingerprint.values and fingerprint.values.replicas else None
@@ -197,8 +200,8 @@ class ConsistencyCheck:
         finally:
             self._round.waiting = self._usual
 
-    def confirm(self, fingerprint: Fingerprint, waiting: Waiting | None = None, inputs: Sequence[Any] = ()) -> None:
-        """Holds a whole check, which compares all of the claim's replicated inputs."""
+    def confirm(self, fingerprint: Fingerprint, waiting: Waiting | None = None, inputs: Sequence[object] = ()) -> None:
+        """Runs a check from start to end, and compares all of the fingerprint's replicated inputs."""
         self._hold(fingerprint, waiting or self._usual, self.settle, inputs)
 
     def report_failure(self, error: BaseException) -> None:
@@ -209,18 +212,18 @@ class ConsistencyCheck:
         self._hold(Fingerprint.failure(error), waiting, self._round.count)
 
     def break_off(self, error: BaseException) -> None:
-        """After an error in mid-run, it sees a started check through, for the others' sake."""
+        """Completes a started check after an error in mid-run, so that the other ranks are not left waiting."""
         end_wait(error)
         if isinstance(error, Exception):
             self._round.count()
 
     def confirm_values(self) -> None:
-        """The check after ops that may refuse their operands' values."""
+        """Runs the check that follows ops which may raise for some values of their operands."""
         self.settle()
         self.confirm(_VALUES_ARE_SOUND)
 
     def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Such an op. Its failure takes the place of that check."""
+        """Wraps an op that may raise for some values. If it does, the error is sent in place of the next check."""
 
         def call(*operands: Any) -> Any:
             try:
@@ -232,7 +235,7 @@ class ConsistencyCheck:
 
         return call
 
-    def _verdict(self, fingerprint: Fingerprint, inputs: Sequence[Any]) -> Disagreement | None:
+    def _verdict(self, fingerprint: Fingerprint, inputs: Sequence[object]) -> Disagreement | None:
         tokens = [bytes(self._everyone[at * _VOTE_BYTES :][:TOKEN_BYTES]) for at in range(len(self.group))]
         parties: dict[bytes, list[int]] = {}
         for token, rank in zip(tokens, self.group, strict=True):
@@ -247,7 +250,7 @@ class ConsistencyCheck:
             fingerprint.values.forget()
         return Disagreement(text) if text else None
 
-    def _values_differ(self, fingerprint: Fingerprint, inputs: Sequence[Any]) -> str | None:
+    def _values_differ(self, fingerprint: Fingerprint, inputs: Sequence[object]) -> str | None:
         mine = fingerprint.values.entries(inputs) if fingerprint.values else []
         with self._usual:
             texts = gather_text(self._transport, len(self.group), json.dumps(mine))
@@ -283,7 +286,9 @@ class ConsistencyCheck:
         if failed:
             others = [rank for token in failed[_PARTIES_SHOWN:] for rank in parties[token]]
             lines = [f"{who} {failure}" for who, (_, (_, failure)) in claims.items()]
-            return "\n".join([*lines, *[f"{ranks_text(others)} failed too"] * bool(others)])
+            if others:
+                lines.append(f"{ranks_text(others)} failed too")
+            return "\n".join(lines)
         rows = itertools.zip_longest(*claims.values(), fillvalue=fact("does no more"))
         row = next((row for row in rows if len({compared for compared, _ in row}) > 1), None)
         if row is None:

@@ -31,7 +31,7 @@ class Distributed:
         self._backend, self._position, self._size = backend, backend.rank(), backend.size()
         self._store = store  # its server must outlive the backend's first collective
 
-    def _start(self, method: str, *arguments: Any) -> Wait:
+    def _start(self, method: str, *arguments: object) -> Wait:
         return getattr(self._backend, method)(*arguments).wait
 
     def _sums_itself(self, source: Tensor) -> bool:
@@ -78,7 +78,7 @@ class Distributed:
         return lambda: (wait(), source)  # keeps `source` alive, since it may be a temporary of ours
 
 
-def gloo_backend(store: dist.Store, position: int, size: int) -> Any:
+def gloo_backend(store: dist.Store, position: int, size: int) -> "dist.ProcessGroupGloo":
     """Connects `size` ranks over gloo. It has no time limit of its own, since the watch enforces one."""
     store.set(f"network of {position}", network())
     keys = [f"network of {peer}" for peer in range(size)]

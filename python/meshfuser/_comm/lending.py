@@ -97,7 +97,7 @@ class Lender:
                 self._store.set(key, piece.numpy().tobytes())
 
     def _attend(self) -> None:
-        """Says what this rank wants, and does what the others do."""
+        """Posts this rank's state, publishes the shards that are asked for, and drops those that no rank keeps."""
         self._speak()
         states = list(map(json.loads, self._store.multi_get([f"state of {rank}" for rank in self._group])))
         for _, _, asked in states:

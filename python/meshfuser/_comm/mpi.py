@@ -53,7 +53,7 @@ def _message(tensor: Tensor, counts: Sequence[int] | None = None) -> Any:
     return memory, (counts, [0, *itertools.accumulate(counts[:-1])]), datatype
 
 
-def _pieces(tensor: Tensor, counts: Counts) -> list[tuple[int, Any]]:
+def _pieces(tensor: Tensor, counts: Counts) -> list[tuple[int, MPI.buffer]]:
     """Splits each rank's part of a tensor into (rank, message) pairs. An empty part has no message."""
     ends = itertools.accumulate((count * tensor.itemsize for count in counts), initial=tensor.data_ptr())
     return [
@@ -73,7 +73,8 @@ def _mailbox(communicator: MPI.Intracomm) -> Mailbox | None:
 
     Some setups have no shared windows, such as Open MPI's over UCX. Then no rank gets a mailbox.
     """
-    rank, size, mailbox = communicator.rank, communicator.size, None
+    rank, size = communicator.rank, communicator.size
+    mailbox = None
     with suppress(MPI.Exception, NotImplementedError):
         memory, _ = MPI.Win.Allocate_shared(0 if rank else Mailbox.bytes_for(size), comm=communicator).Shared_query(0)
         mailbox = Mailbox(memory.address, rank, size, communicator.Iprobe)
@@ -100,13 +101,13 @@ class Mpi:
         host.Free()
         return found
 
-    def _collective(self, name: str, later: bool, *arguments: Any) -> Wait:
+    def _collective(self, name: str, later: bool, *arguments: object) -> Wait:
         if later:
             return getattr(self._communicator, f"I{name.lower()}")(*arguments).Wait
         getattr(self._communicator, name)(*arguments)
         return done
 
-    def _trade(self, sent: Sequence[tuple[int, Any]], received: Sequence[tuple[int, Any]]) -> Wait:
+    def _trade(self, sent: Sequence[tuple[int, MPI.buffer]], received: Sequence[tuple[int, MPI.buffer]]) -> Wait:
         requests = [self._communicator.Irecv(piece, rank) for rank, piece in received]
         requests += [self._communicator.Isend(piece, rank) for rank, piece in sent]
         return partial(MPI.Request.Waitall, requests)
@@ -228,7 +229,7 @@ def at_clean_exit(function: Callable[[], None]) -> None:
     It is skipped if MPI is over, in a forked child, and when mpi4py's runner is about to end the job for a failure.
     """
     pid = os.getpid()
-    statuses: list[Any] = []
+    statuses: list[object] = []
     set_abort_status = mpi4py.run.set_abort_status
 
     def note(status: Any) -> None:

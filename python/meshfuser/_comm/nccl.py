@@ -42,7 +42,7 @@ class Nccl(Distributed):
         super().__init__(backend(store, position, size), store)
         closing.register(self._backend, self._backend.shutdown)
 
-    def _start(self, method: str, *arguments: Any) -> Wait:
+    def _start(self, method: str, *arguments: object) -> Wait:
         in_flight = self._in_flight
         for other in in_flight.keys() - {self}:
             in_flight.pop(other).wait()
@@ -56,5 +56,5 @@ class Nccl(Distributed):
         return wait
 
     def _sums_itself(self, source: Tensor) -> bool:
-        """NCCL rounds after each addition. Between two ranks there is only one."""
+        """Also takes 16-bit floats between two ranks. NCCL rounds after each addition, but then there is only one."""
         return super()._sums_itself(source) or (self._size == 2 and source.is_floating_point())

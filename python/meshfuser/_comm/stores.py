@@ -92,7 +92,8 @@ def fresh_store(store: dist.Store, position: int, size: int) -> dist.Store:
         fresh = dist.PrefixStore(store.get(answer).decode(), store)
         fresh.add("arrivals", 1)
         return fresh
-    name, answered = f"attempt {store.add('attempts', 1)}", 0
+    name = f"attempt {store.add('attempts', 1)}"
+    answered = 0
     fresh = dist.PrefixStore(name, store)
     while fresh.add("arrivals", 0) < size - 1:
         asked = store.add("questions", 0)
@@ -164,7 +165,8 @@ class Roll:
         found = {}
         while self._store.check([key := str(self._read + 1)]):
             speaker, _, text = self._store.get(key).decode().partition(" ")
-            found[int(speaker)], self._read = text, self._read + 1
+            found[int(speaker)] = text
+            self._read += 1
         found.pop(self._rank, None)
         return found
 

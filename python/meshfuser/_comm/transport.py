@@ -24,7 +24,7 @@ def done() -> None:
     """Serves as the Wait of a collective that has already finished."""
 
 
-# Starts a collective, any number of times. The second gives False until that has finished, or else waits for it.
+# The first function starts a collective, any number of times. The second waits for it, or gives False until it ends.
 Repeatable = tuple[Callable[[], object], Callable[[], object]]
 
 

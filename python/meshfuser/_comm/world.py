@@ -54,7 +54,8 @@ def _wait_for_all_ranks_to_start_mpi(launched: int | None) -> World:
     if "OMP_NUM_THREADS" not in os.environ:
         threads = threads_for_each(physical_cores(cores[local_rank]), sharers, len(cores))
         torch.set_num_threads(min(torch.get_num_threads(), threads))
-    processes, place = {rank: process for rank, process, _ in neighbours}, (local_rank, len(cores))
+    processes = {rank: process for rank, process, _ in neighbours}
+    place = local_rank, len(cores)
     connect = partial(everyone.among, processes)
     job = World(everyone.rank, everyone.size, connect, lambda: place, is_one_host=len(cores) == everyone.size)
     if job.size == 1:
@@ -85,7 +86,7 @@ def _alone() -> World:
 
 
 def _gloo_world(rank: int, size: int, store: torch.distributed.Store) -> World:
-    """Only torchrun is sure to say which ranks share a host."""
+    """Joins a job over gloo. Unless torchrun says which ranks share a host, they find out through the store."""
     local_rank, local_size = _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE")
     _choose_gpu(rank if local_rank is None else local_rank)
     is_told = local_rank is not None and local_size

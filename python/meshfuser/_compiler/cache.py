@@ -1,4 +1,4 @@
-"""The cache of traces and plans, which serve all the sizes that meet their conditions."""
+"""Caches traces and plans, each of which serves all the sizes that meet its conditions."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Between DTensors and layouts. torch.distributed.tensor is slow to import, so that waits until one is seen."""
+"""Converts between DTensors and layouts. torch.distributed.tensor is slow to import, so that waits for one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class ForeignPlacement(RuntimeError):
 
 @dataclass(frozen=True)
 class OwnSpec:
-    """What one of our own DTensors has in place of torch's description, which cannot say every layout."""
+    """Takes the place of torch's spec in one of our own DTensors, since torch's cannot describe every layout."""
 
     mesh: Any
     layout: Layout
@@ -33,7 +33,7 @@ def own_spec(x: Tensor) -> OwnSpec | None:
     return spec if isinstance(spec := _torch.dtensor_spec(x), OwnSpec) else None
 
 
-def is_dtensor(x: Any) -> bool:
+def is_dtensor(x: object) -> bool:
     return isinstance(x, Tensor) and hasattr(x, "device_mesh")
 
 
@@ -44,7 +44,7 @@ def mesh_of(mesh: Any) -> DeviceMesh:
 
 
 def ranks_among(items: Any) -> set[int]:
-    """Those of the DTensors in a list. Anything else has none."""
+    """Gives the ranks that hold the DTensors in a list or a tuple. For anything else it gives none."""
     meshes = {x.device_mesh for x in items if is_dtensor(x)} if isinstance(items, list | tuple) else ()
     return {rank for mesh in meshes for rank in mesh_of(mesh).ranks}
 
@@ -85,7 +85,7 @@ def layout_of(title: str, x: Any, shape: Sequence[int] | None = None) -> Layout:
 
 
 def placements_of(shape: Sequence[int], layout: Layout) -> tuple[Any, ...]:
-    """`layout` is one that a DTensor can have."""
+    """Gives the DTensor placements for a layout, which must be one that a DTensor can have."""
     from torch.distributed import tensor as theirs
 
     def placement(p: Placement, factor: int) -> Any:
@@ -97,7 +97,7 @@ def placements_of(shape: Sequence[int], layout: Layout) -> tuple[Any, ...]:
 
 
 def wrap(local: Tensor, shape: Sequence[int], layout: Layout, like: Any) -> Tensor:
-    """A DTensor with `like`'s mesh, if that has the layout's ranks, or else with its axis names."""
+    """Makes a DTensor of a shard. It gets `like`'s mesh if that is the layout's, and otherwise its axis names."""
     from torch.distributed import tensor as theirs
 
     mesh = like.device_mesh

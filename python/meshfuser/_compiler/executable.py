@@ -1,4 +1,4 @@
-"""A definition, and the plans and programs that have been made of it so far."""
+"""Runs a definition, and caches the plans and programs that are made of it."""
 
 import threading
 import time
@@ -47,7 +47,7 @@ def _flattened(inputs: Sequence[Any], options: CallOptions) -> tuple[list[Any], 
     return [x.wait() if isinstance(x, Tensor) and hasattr(x, "wait") else x for x in local], options
 
 
-def _share_memory(inputs: Sequence[Any], written: Collection[int]) -> bool:
+def _share_memory(inputs: Sequence[object], written: Collection[int]) -> bool:
     """Tells whether the storage of an input at one of the `written` positions overlaps that of another."""
     storages = {i: x.untyped_storage() for i, x in enumerate(inputs) if written and isinstance(x, Tensor)}
     spans = {i: (x.data_ptr(), x.data_ptr() + x.nbytes()) for i, x in storages.items()}
@@ -77,7 +77,7 @@ class Executable:
         self._version = version
 
     def _rank(self, options: CallOptions) -> int:
-        """A fusion with no mesh never waits for other ranks."""
+        """Gives the rank to plan for. A fusion with no mesh is planned as rank 0, so it never joins the job."""
         return world.world().rank if options.arrivals or self.definition.meshes() else 0
 
     def definition_for(self, options: CallOptions) -> Definition:
@@ -176,7 +176,8 @@ class Executable:
             key = self._key(inputs, options)
             if runnable := self._programs.get(key):
                 return runnable, 0
-            start, runnable = time.perf_counter(), self.compile(inputs, options)
+            start = time.perf_counter()
+            runnable = self.compile(inputs, options)
             if key is not None:
                 self._programs.put(key, runnable)
             return runnable, time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""Explicit mode, in which a resharding that the user did not write is refused."""
+"""Implements explicit mode, in which a resharding that the user did not write is refused."""
 
 import logging
 import threading
@@ -72,7 +72,7 @@ def current_rules() -> Rules | None:
 
 
 class ForwardThread:
-    """Autograd runs a GPU's backward on a thread of its own, which must follow the thread that waits for it."""
+    """Remembers the forward's thread, whose explicit mode also governs a GPU's backward on autograd's thread."""
 
     def __init__(self) -> None:
         self._thread, self._entered = threading.get_ident(), _contexts.entered

@@ -1,4 +1,4 @@
-"""A plan as a list of facts that are the same on every rank that runs it."""
+"""Restates a plan as a list of facts that are the same on every rank that runs it."""
 
 import hashlib
 from collections import defaultdict
@@ -21,14 +21,16 @@ from meshfuser._ops.views import Set
 from meshfuser._sharding.overlap import Phase, communicates
 
 # What must be the same on all ranks, and a function that gives it as a sentence which follows "rank 1".
-Fact = tuple[Any, Callable[[], str]]
+Fact = tuple[object, Callable[[], str]]
 
 _MODULUS, _MULTIPLIER = 2**89 - 1, 0x9E3779B97F4A7C15F39CC1
 
 
 def _shared(sharded: Fusion, dtensors: set[Val]) -> set[Expr]:
-    """The ops that DTensors lead to, and those that feed them. Work on local tensors may differ between ranks."""
-    exprs, found, reached = sharded.live_exprs(), set[Expr](), set(dtensors)
+    """Finds the ops that DTensors lead to, and those that feed them. Other work may differ between ranks."""
+    exprs = sharded.live_exprs()
+    found: set[Expr] = set()
+    reached = set(dtensors)
     relabels = {expr: op for expr in exprs if isinstance(op := expr.call.op, Relabel)}
     for expr in exprs:
         if expr in relabels:
@@ -59,12 +61,12 @@ def shared_part(definition: Definition, arguments: Arguments, sharded: Fusion) -
     return [*(val for val in inputs if val in dtensors), *(val for val in used if val in plain)], exprs
 
 
-def _said(*parts: Any) -> Fact:
+def _said(*parts: object) -> Fact:
     """Makes a fact of a sentence, whose parts may be symbols."""
     return parts, lambda: " ".join(map(str, parts))
 
 
-def _about(compared: Any, template: str, *vals: Val) -> Fact:
+def _about(compared: object, template: str, *vals: Val) -> Fact:
     return compared, lambda: template.format(*vals)
 
 
@@ -73,7 +75,7 @@ def _computes(expr: Expr) -> str:
     return f"computes {', '.join(map(str, expr.outputs))} = {expr.call.describe(expr.inputs)}{origin}"
 
 
-def _placement(placement: Placement, extents: Sequence[int], parts: int) -> tuple[Any, ...]:
+def _placement(placement: Placement, extents: Sequence[int], parts: int) -> tuple[object, ...]:
     if isinstance(placement, Cut):
         is_chunked = placement.block is None and not placement.periods
         return placement.dim, placement.periods, -(-extents[placement.dim] // parts) if is_chunked else placement.block
@@ -95,7 +97,7 @@ def facts(definition: Definition, arguments: Arguments, sharded: Fusion) -> Iter
 def _graph_facts(sharded: Fusion, inputs: Sequence[Val], exprs: Sequence[Expr]) -> Iterator[Fact]:
     numbers, meshes = dict[Val, str](), dict[object, int]()
 
-    def placed(val: Val) -> tuple[Any, ...]:
+    def placed(val: Val) -> tuple[object, ...]:
         layout, shape = val.layout, val.shape
         mesh, window = layout.mesh, layout.window
         placements = [_placement(p, shape, parts) for p, parts in zip(layout.placements, mesh.shape, strict=True)]
@@ -108,10 +110,12 @@ def _graph_facts(sharded: Fusion, inputs: Sequence[Val], exprs: Sequence[Expr]) 
     yield _said(f"has {len(inputs)} inputs")
     for mesh in meshes:
         yield _said(f"uses {mesh}")
-    count, bodies = 0, dict[Op, int]()
+    count = 0
+    bodies: dict[Op, int] = {}
     for expr in exprs:
         for val in (val for val in expr.inputs if val not in numbers and val.value is None):
-            numbers[val], count = str(count), count + 1
+            numbers[val] = str(count)
+            count += 1
             yield _about(placed(val), "makes {} from its local tensors", val)
         op, operands = expr.call.op, [numbers.get(val, val.value) for val in expr.inputs]
         if isinstance(op, Set) and placed(expr.inputs[0]) == placed(expr.outputs[0]):
@@ -150,6 +154,9 @@ class Digest:
 
     The facts' text is hashed with the numbers left out. Each number is multiplied by a random weight for its place,
     and the products are added up. So all places of one symbol need only one multiplication.
+
+    With the weights w1, w2 and w3, the numbers (n, 64, n) give 64 * w2 + n * (w1 + w3). At n = 8, that is also the sum
+    of a rank that has planned for the fixed sizes (8, 64, 8).
     """
 
     text: str

@@ -21,7 +21,7 @@ from meshfuser._runtime.assemble import resolved
 
 @dataclass(frozen=True)
 class CallOptions:
-    """What a call says besides its inputs."""
+    """Holds what a call says besides its inputs."""
 
     global_shapes: tuple[tuple[int, ...] | None, ...] | None = None
     device: torch.device | None = None  # for when no input decides it
@@ -37,7 +37,7 @@ class CallOptions:
     remotes: Remotes = Remotes()  # noqa: RUF009 (it is frozen)
 
 
-def _check_scalar(title: str, val: Val, given: Any) -> None:
+def _check_scalar(title: str, val: Val, given: object) -> None:
     if isinstance(given, Tensor) or not isinstance(given, Number):
         raise RuntimeError(f"{title} is a scalar, but got a {type(given).__name__}. Pass a Python number")
     if kind(number_dtype(given)) > kind(val.dtype):
@@ -45,7 +45,7 @@ def _check_scalar(title: str, val: Val, given: Any) -> None:
     converted(given, val.dtype)
 
 
-def _check_tensor(title: str, val: Val, given: Any) -> None:
+def _check_tensor(title: str, val: Val, given: object) -> None:
     if not isinstance(given, Tensor):
         raise RuntimeError(f"{title} is a tensor, but got a {type(given).__name__}")
     if DATA_TYPE.get(given.dtype) is not val.dtype:
@@ -103,8 +103,8 @@ def global_shape(
     )
 
 
-def _device(definition: Definition, inputs: Sequence[Any], requested: torch.device | None) -> torch.device:
-    """Gives that of the tensors. One without axes may stay on the CPU, like a number.
+def _device(definition: Definition, inputs: Sequence[object], requested: torch.device | None) -> torch.device:
+    """Gives the device of a call's tensors. One without axes may stay on the CPU, like a number.
 
     A traced function may also read larger ones from there, which it would have moved itself.
     """
@@ -127,7 +127,10 @@ def _device(definition: Definition, inputs: Sequence[Any], requested: torch.devi
 def check_kinds(
     definition: Definition, inputs: Sequence[Any], options: CallOptions, rank: int, target: torch.device | None = None
 ) -> Arguments:
-    """Checks all but the inputs' sizes, and so leaves `shapes` empty. `target` is planned for wherever they are."""
+    """Checks all but the inputs' sizes, and so leaves `shapes` empty.
+
+    With a `target`, the plan is for that device, wherever the inputs are.
+    """
     vals, global_shapes, arrivals = definition.fusion.inputs, options.global_shapes, dict(options.arrivals)
     if len(inputs) != len(vals):
         raise RuntimeError(f"the fusion takes {len(vals)} inputs, {vals}, but got {len(inputs)}")

@@ -1,4 +1,4 @@
-"""The one road through the compiler, and the plan that it ends in."""
+"""Calls the compiler's passes in order, from a definition to generated source."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ from meshfuser._sharding.propagate import propagate
 
 @dataclass(frozen=True)
 class Arguments:
-    """All that a plan depends on besides the definition. What comes before `rank` is the same on every rank."""
+    """Holds all that a plan depends on besides the definition. The fields before `rank` are alike on all ranks."""
 
     shapes: Sequence[Sequence[int]]  # global
     arrivals: Mapping[int, Layout]  # by position, the layouts of DTensors
@@ -52,7 +52,7 @@ class Arguments:
 
 @dataclass(frozen=True)
 class Lowered:
-    """What the passes have made of a definition, for one rank."""
+    """Holds what the passes have made of a definition, for one rank."""
 
     sharded: Fusion
     annotated: Sequence[Val]  # the values of `sharded` that lie as the user said
@@ -73,7 +73,7 @@ class Lowered:
 
 @without_garbage_collection()
 def lower(definition: Definition, arguments: Arguments) -> Lowered:
-    """Generates source, but compiles and runs nothing."""
+    """Lowers a definition for one rank, as far as its kernels' source. It compiles and runs nothing."""
     device = backend(arguments.device)
     bound = bind(definition, arguments.shapes, arguments.scalars, arguments.arrivals, arguments.is_explicit)
     sharded, annotated = decompose(propagate(bound, arguments.shards_sequences), arguments.for_dtensors)

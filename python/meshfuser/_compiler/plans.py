@@ -1,4 +1,4 @@
-"""A plan as plain data, which refers to no graph and can be stored."""
+"""Defines a plan as plain data, which refers to no graph and can be stored."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from meshfuser._runtime.linearize import linearize
 
 @dataclass(frozen=True)
 class Returned:
-    """The global shape of an output, and how it lies."""
+    """Holds the global shape and the layout of an output."""
 
     shape: tuple[int, ...]
     layout: Layout
@@ -23,7 +23,7 @@ class Returned:
 
 @dataclass(frozen=True)
 class CompiledPlan:
-    """All that one rank needs to run a definition, at any sizes that meet the conditions of its `symbols`."""
+    """Holds all that a rank needs to run a definition, at any sizes that meet the conditions of its `symbols`."""
 
     symbols: Symbols
     listing: Listing

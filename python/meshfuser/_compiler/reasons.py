@@ -23,7 +23,7 @@ def are_logged() -> bool:
 
 
 def described(x: object) -> str:
-    """Says of an argument what a trace or a plan may depend on."""
+    """Describes what a trace or a plan may depend on in an argument."""
     if isinstance(x, list | tuple):
         return f"[{', '.join(map(described, x))}]"
     if isinstance(x, dict):

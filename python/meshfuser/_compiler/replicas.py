@@ -59,8 +59,11 @@ def replicas(
     sharded: Fusion, shared: Sequence[Val], arguments: Arguments
 ) -> tuple[tuple[Replica, ...], tuple[Replica, ...]]:
     """Chooses among the `shared` inputs, which all ranks list alike: those to compare usually, and all that can be."""
-    met, positions = _axes_met(sharded), {val: position for position, val in enumerate(sharded.inputs)}
-    written, usual, everything = set(sharded.aliases), list[Replica](), list[Replica]()
+    met = _axes_met(sharded)
+    positions = {val: position for position, val in enumerate(sharded.inputs)}
+    written = set(sharded.aliases)
+    usual: list[Replica] = []
+    everything: list[Replica] = []
     fetched = {remote.position for remote in arguments.remotes.fetched}
     for number, val in enumerate(shared):
         position, peers = positions[val], _holders(val, arguments)

@@ -1,4 +1,4 @@
-"""A compiled program, and what surrounds each run of it."""
+"""Runs a compiled program, with the ranks' check, the profiler and CUDA graphs around it."""
 
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
@@ -34,7 +34,7 @@ def _sentences(source: Callable[[], tuple[Definition, Arguments]]) -> list[Fact]
 
 
 class LoadedPlan:
-    """A plan whose kernels are compiled. Making one involves no other rank."""
+    """Holds a plan whose kernels are compiled. Making one involves no other rank."""
 
     def __init__(
         self, plan: CompiledPlan, device: torch.device, ranks: Collection[int], fusion_id: int, written: Collection[int]
@@ -46,7 +46,7 @@ class LoadedPlan:
 
 
 class Runnable:
-    """A plan at one set of sizes. Making one involves no other rank."""
+    """Runs a plan at one set of sizes. Making one involves no other rank."""
 
     def __init__(self, loaded: LoadedPlan, values: Values, source: Callable[[], tuple[Definition, Arguments]]) -> None:
         """`source` gives what the plan was made from, at these sizes."""
@@ -71,7 +71,7 @@ class Runnable:
 
     @cached_property
     def lowered(self) -> Lowered:
-        """Plans it again, for those who need its graphs."""
+        """Lowers the definition again, for callers that need its graphs, which a plan does not keep."""
         return lower(*self._source())
 
     def returned(self) -> list[Returned]:
@@ -114,7 +114,10 @@ class Runnable:
             self._job.turns.release()
 
     def native_parts(self) -> tuple[object, Company | None]:
-        """What a later `run` comes to on the main thread, outside explicit mode, autocast and the profiler."""
+        """Gives the program, and the functions that go around it on several ranks, for native code to call.
+
+        They do what a later `run` would on the main thread, outside explicit mode, autocast and the profiler.
+        """
         program: object = self._program
         start = self._starter(may_start_again=True)
         if self._replayer:
@@ -139,7 +142,7 @@ class Runnable:
         return Checksums(found, self._job.rank, on_gpu, contiguous, check.rounds)
 
     def _connect(self, inputs: list[Any], may_start_again: bool) -> None:
-        """Connections are made together, so the first run's check comes before everything."""
+        """Runs the first call's check, and only then assembles the program, since that connects to other ranks."""
         check = self._job.check(self.group)
         if check.checks > Checks.PLANS:
             self._fingerprint.values = self._fingerprints(check, inputs)

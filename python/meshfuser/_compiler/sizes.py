@@ -78,19 +78,25 @@ class Row:
         return first if first == mine else mine
 
     def read(self, definition: Definition, checked: Arguments, options: CallOptions) -> tuple[Definition, Arguments]:
-        """Gives the definition and its arguments at these sizes. The last two may be of any call of the form."""
+        """Gives the definition and its arguments at these sizes.
+
+        `checked` and `options` may come from any call of the same form.
+        """
         if definition.symbols:
             inputs = self._numbers(self._take(len(options.symbol_values)), varies=True)
             definition = resized(definition, inputs)
         vals = definition.fusion.inputs
         stated = [None if x is None else self._take(len(x)) for x in options.global_shapes or [None] * len(vals)]
         arrivals = {position: (layout, self._take(len(layout.numbers))) for position, layout in options.arrivals}
-        shapes, strides, layouts = list[Sequence[int]](), list[Strides](), dict[int, Layout]()
+        shapes: list[Sequence[int]] = []
+        strides: list[Strides] = []
+        layouts: dict[int, Layout] = {}
         for position, (val, ndim) in enumerate(zip(vals, checked.ndims, strict=True)):
             extents, steps, whole = self._take(ndim), self._take(ndim), stated[position]
             varies = any(map(is_symbolic, val.shape)) or self._has_changed(extents) or self._has_changed(steps)
             varies |= whole is not None and self._has_changed(whole)
-            local, shape = self._numbers(extents, varies), None if whole is None else self._numbers(whole, varies)
+            local = self._numbers(extents, varies)
+            shape = None if whole is None else self._numbers(whole, varies)
             if position in arrivals:
                 layouts[position] = self._layout(*arrivals[position], shape or val.shape)
             if val.is_scalar:

@@ -110,7 +110,7 @@ def decode(data: Any, symbols: Symbols) -> Any:
 
 @cache
 def _build() -> str:
-    """Tells one state of meshfuser's files from any other, be it a release or a working copy."""
+    """Hashes meshfuser's own files, torch's version and the CPU's features, so that a change gives new keys."""
     digest = hashlib.sha256(f"{torch.__version__} {sorted(cpu_features())}".encode())
     for path in sorted(Path(PACKAGE).rglob("*")):
         if path.suffix in (".py", ".so"):
@@ -118,10 +118,11 @@ def _build() -> str:
     return digest.hexdigest()
 
 
-def _described(definition: Definition, bodies: dict[Call, int]) -> Iterator[Any]:
-    def describe(val: Val) -> tuple[Any, ...]:
+def _described(definition: Definition, bodies: dict[Call, int]) -> Iterator[object]:
+    def describe(val: Val) -> tuple[object, ...]:
         # A constant's name and a domain's text show the values that symbols have now. A trace schedules no domain.
-        name, domain = val.value is None and val.name, not definition.is_from_torch and val.domain.fingerprint()
+        name = val.value is None and val.name
+        domain = not definition.is_from_torch and val.domain.fingerprint()
         return val.id, name, val.dtype, val.value, val.shape, val.broadcast, val.layout, domain
 
     fusion = definition.fusion

@@ -1,1 +1,1 @@
-"""Whole models: sharding their parameters, generating, loading and saving."""
+"""Works on whole models: it shards their parameters, and generates, trains, loads and saves."""

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from torch import nn
+from torch.distributed.tensor import DeviceMesh
 
 from meshfuser._models import checkpoints, hugging_face
-from meshfuser._models.forward import Options
+from meshfuser._models.forward import Forward, Options
 from meshfuser._models.imports import when_imported
 from meshfuser._models.sharded import hiding_shards
 from meshfuser._models.spec import MARK, model_mesh, spec_of
 
 # Gives a module the methods of a sharded model. It also takes a mesh.
-ReplaceMethods = Callable[[nn.Module, Any, Options], None]
+ReplaceMethods = Callable[[nn.Module, DeviceMesh, Options], None]
 
 
 def _note_lost_tie(model: Any) -> None:
@@ -25,7 +27,7 @@ def _note_lost_tie(model: Any) -> None:
             model.config.tie_word_embeddings = False
 
 
-def _unload(tuner: Any, forward: Any, replace_methods: ReplaceMethods, /, *args: Any, **kwargs: Any) -> nn.Module:
+def _unload(tuner: Any, forward: Forward, replace_methods: ReplaceMethods, /, *args: Any, **kwargs: Any) -> nn.Module:
     """Removes the adapters, perhaps merging them, and gives the base model as a sharded model of its own."""
     model = type(tuner)._unload_and_optionally_merge(tuner, *args, **kwargs)
     _note_lost_tie(model)
@@ -34,23 +36,23 @@ def _unload(tuner: Any, forward: Any, replace_methods: ReplaceMethods, /, *args:
     return model
 
 
-def follow_unloading(model: Any, forward: Any, replace_methods: ReplaceMethods) -> None:
+def follow_unloading(model: Any, forward: Forward, replace_methods: ReplaceMethods) -> None:
     """Keeps what a PeftModel's `merge_and_unload` and `unload` return a sharded model."""
     if hugging_face.is_peft_model(model) and hasattr(type(tuner := model.base_model), "_unload_and_optionally_merge"):
         vars(tuner)["_unload_and_optionally_merge"] = functools.partial(_unload, tuner, forward, replace_methods)
 
 
-def _hide_shards(owner: Any, name: str) -> None:
+def _hide_shards(owner: object, name: str) -> None:
     """Makes a function of PEFT's take sharded parameters for whole tensors, which they act as, and not for DTensors."""
     if function := getattr(owner, name, None):
         setattr(owner, name, hiding_shards()(function))
 
 
-def _extend_models(replace_methods: ReplaceMethods, module: Any) -> None:
+def _extend_models(replace_methods: ReplaceMethods, module: ModuleType) -> None:
     initialize = module.PeftModel.__init__
 
     @functools.wraps(initialize)
-    def wrap_any(wrapper: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def wrap_any(wrapper: nn.Module, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         initialize(wrapper, model, *args, **kwargs)
         if model_mesh(model) is not None:
             forward = next(vars(x)[MARK] for x in model.modules() if MARK in vars(x))

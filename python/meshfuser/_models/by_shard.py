@@ -69,14 +69,14 @@ def _shard(x: Any, spec: Spec | None, is_written: bool) -> Any:
     return spec.part_of(x.expand(spec.shape))
 
 
-def _first_spec(operands: Sequence[Any]) -> Spec | None:
+def _first_spec(operands: Sequence[object]) -> Spec | None:
     for x in operands:
         if isinstance(x, Tensor) and (spec := spec_of(x)):
             return spec
     return None
 
 
-def _is_tensor_list(x: Any) -> bool:
+def _is_tensor_list(x: object) -> bool:
     return isinstance(x, list | tuple) and bool(x) and isinstance(x[0], Tensor)
 
 

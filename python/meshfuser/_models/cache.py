@@ -1,4 +1,4 @@
-"""The sharded key-value cache, in the forms that a traced model and its caller see."""
+"""Defines the sharded key-value cache, in the forms that a traced model and its caller see."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from meshfuser._models.spec import Spec, shard_of, spec_of
 
 @dataclass(frozen=True)
 class Buffer:
-    """How one layer's keys or values are stored."""
+    """Describes how one layer's keys or values are stored."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -23,9 +23,8 @@ class Buffer:
     def zeros(self, device: torch.device) -> Tensor:
         shape = self.spec.local_shape if self.spec else self.shape
         if device.type == "cpu" and 0 not in shape:  # NumPy's zeros take no memory until they are written
-            local = torch.from_numpy(numpy.zeros((*shape[:-1], shape[-1] * self.dtype.itemsize), "uint8")).view(
-                self.dtype
-            )
+            zeros = numpy.zeros((*shape[:-1], shape[-1] * self.dtype.itemsize), "uint8")
+            local = torch.from_numpy(zeros).view(self.dtype)
         else:
             local = torch.zeros(shape, dtype=self.dtype, device=device)
         return self.spec.wrap(local) if self.spec else local
@@ -48,7 +47,7 @@ class Writing(StaticLayer):
         positions = positions.clamp(0, all_keys.shape[2] - 1)  # there is room, and this spares a check of that
         return all_keys.index_copy_(2, positions, keys), all_values.index_copy_(2, positions, values)
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.keys, self.values = self.write(self.buffers, self.cumulative_length, keys, values)
         return self.keys, self.values
 
@@ -78,7 +77,7 @@ class Stored(DynamicLayer):
         return _like(self.buffers[which], shard_of(self.buffers[which])[:, :, : self.length])
 
     def _replace(self, name: str, x: Tensor) -> None:
-        """A layer that is given other tensors becomes an ordinary one."""
+        """Sets the keys or the values, and so turns this layer into an ordinary, replicated one."""
         state = {"keys": self.keys, "values": self.values} | {name: x}
         self.__class__ = DynamicLayer
         self.__dict__ = {name: _whole(x) for name, x in state.items()}
@@ -87,7 +86,7 @@ class Stored(DynamicLayer):
     keys = property(lambda self: self._tokens(0), lambda self, x: self._replace("keys", x))
     values = property(lambda self: self._tokens(1), lambda self, x: self._replace("values", x))
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self._replace("keys", self.keys)
         return self.update(keys, values, *args, **kwargs)
 
@@ -111,7 +110,7 @@ class Stored(DynamicLayer):
         self.batch_select_indices(torch.arange(len(self.buffers[0])).repeat_interleave(repeats))
 
 
-def stored_layers(cache: Any) -> list[Stored]:
+def stored_layers(cache: object) -> list[Stored]:
     return [layer for layer in getattr(cache, "layers", ()) if isinstance(layer, Stored)]
 
 

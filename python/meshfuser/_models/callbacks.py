@@ -4,7 +4,6 @@ import math
 import time
 from collections import deque
 from types import BuiltinFunctionType, FunctionType, NoneType
-from typing import Any
 
 from torch import Tensor
 
@@ -28,7 +27,7 @@ _BUILTINS = {
 }
 
 
-def _is_inert(x: Any) -> bool:
+def _is_inert(x: object) -> bool:
     """Tells whether something is plain data, or is code all of whose variables `reachable` follows."""
     if isinstance(x, FunctionType):
         usage = usage_of(x.__code__)
@@ -38,8 +37,8 @@ def _is_inert(x: Any) -> bool:
     return type(x) in _DATA or module is time or module is math
 
 
-def may_change_a_model(callback: Any) -> bool:
-    """Errs towards True."""
+def may_change_a_model(callback: object) -> bool:
+    """Tells whether a streamer or a stopping rule could change a model. In doubt, it says that it could."""
     kinds = [kind for kind in type(callback).__mro__ if kind not in {*_DATA, object, FunctionType}]
     own = [kind for kind in kinds if not kind.__module__.startswith(("transformers.", "abc"))]
     if kinds and not own:

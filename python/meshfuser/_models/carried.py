@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DeviceMesh
 
 from meshfuser._base import _torch
 from meshfuser._base.symbols import is_symbolic
@@ -30,7 +31,7 @@ class _Sharding(dtensors.OwnSpec):
     extents: tuple[int | None, ...]  # of the axes that are cut
 
     @staticmethod
-    def of(mesh: Any, layout: Layout, shape: tuple[int, ...]) -> "_Sharding":
+    def of(mesh: DeviceMesh, layout: Layout, shape: tuple[int, ...]) -> "_Sharding":
         dims = {cut.dim for cut in cuts(layout).values()}
         return _Sharding(mesh, layout, tuple(n if dim in dims else None for dim, n in enumerate(shape)))
 
@@ -56,8 +57,8 @@ class Carried(Sharded):
         return super().__torch_dispatch__(op, types, args, kwargs)
 
 
-def carried(x: Tensor, mesh: Any) -> Tensor:
-    """Gives a result for a traced tensor that stays as it lies, if it is cut only along axes of fixed extents."""
+def carried(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Marks a traced result to keep its layout, if it is sharded only along axes of fixed extents."""
     methods = dtensor_methods.active.methods
     if methods is None or not isinstance(x, Traced) or mesh.size() == 1:
         return x

@@ -78,10 +78,13 @@ class _StoreTraffic:
         total = 0
         routed = op.routed if isinstance(op, Deliver) else ()
         for x, stored in (self._parameters[number] for number in op.numbers if number not in routed):
-            (cut, replicated), whole = self._axes.cut_and_replicated(stored), _bytes(x, self._axes.gathered(stored))
+            cut, replicated = self._axes.cut_and_replicated(stored)
+            whole = _bytes(x, self._axes.gathered(stored))
             total += whole
-            steps = [("all_gather", cut, whole)] * (not isinstance(op, Prefetch))
-            steps += [("all_reduce", replicated, _bytes(x, stored))] * isinstance(op, Deliver)
+            # A Prefetch is timed at its Fetch. A Deliver's reduce-scatter is timed as an all-gather of its size.
+            steps = [] if isinstance(op, Prefetch) else [("all_gather", cut, whole)]
+            if isinstance(op, Deliver):
+                steps.append(("all_reduce", replicated, _bytes(x, stored)))
             for kind, axes, size in steps:
                 sizes[kind, axes] = sizes.get((kind, axes), 0) + size
         for (kind, axes), size in sizes.items():
@@ -114,9 +117,10 @@ def forecast(
     machine: Machine,
     shards_sequences: bool,
 ) -> Forecast:
-    """Takes a trace with the `sizes` of its symbols, and each parameter with its layout on the whole mesh.
+    """Predicts the memory and the time of one training step.
 
-    The step differentiates the smallest result that has a gradient, which is taken for the loss, and drops the others.
+    It takes a trace with the `sizes` of its symbols, and each parameter with its layout on the whole mesh. The step
+    differentiates the smallest result that has a gradient, which is taken for the loss, and drops the others.
     """
 
     def sized(definition: Definition) -> Definition:

@@ -1,4 +1,4 @@
-"""A sharded model's forward: compiled where it can be traced, and otherwise run as eager PyTorch runs it."""
+"""Runs a sharded model's forward: compiled where it can be traced, and otherwise as eager PyTorch runs it."""
 
 import copy
 import functools
@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -31,11 +32,12 @@ from meshfuser._models.data_parallel.store import Store
 from meshfuser._models.sequences import with_shared_sequences
 from meshfuser._models.sharded import as_sharded, running_a_model
 from meshfuser._models.spec import alike_on_all_ranks, from_first_rank, shard_of, spec_of
+from meshfuser._reports.plan import Plan
 from meshfuser._runtime.heap import HEAP
 from meshfuser._runtime.memory import MAPPED_BYTES
 
 
-def _summary(argument: Any) -> str:
+def _summary(argument: object) -> str:
     """Describes a tensor or a number, which every rank must be given alike. A streamer may be one rank's own."""
     if isinstance(argument, Tensor) and not dtensors.is_dtensor(argument):
         return f"a tensor of shape {list(argument.shape)} with the checksum {checksum_of(argument):x}"
@@ -46,7 +48,7 @@ def _as_argument(x: Any) -> Any:
     return x.full_tensor() if isinstance(x, Tensor) and is_data_parallel(x) else x  # type: ignore[attr-defined]
 
 
-def _generators(mesh: DeviceMesh) -> list[Any]:
+def _generators(mesh: DeviceMesh) -> list[ModuleType]:
     return [torch, torch.cuda] if mesh.device_type == "cuda" else [torch]
 
 
@@ -85,7 +87,8 @@ class Ranks:
         self.warn_once(reason)
         if torch.is_grad_enabled() and not self.store:
             self._keep_gradients_sharded()
-        is_first, devices = world().rank == min(self.ranks), [None] * (self.mesh.device_type == "cuda")
+        is_first = world().rank == min(self.ranks)
+        devices = [None] if self.mesh.device_type == "cuda" else []  # None is the current GPU
         with torch.random.fork_rng(devices, enabled=not is_first), failures.together(self.ranks), running_a_model():
             self.share_random_state()  # for dropout
             result = call()
@@ -94,7 +97,7 @@ class Ranks:
         return result
 
     def _keep_gradients_sharded(self) -> None:
-        """Eager ops give whole gradients."""
+        """Hooks each sharded parameter to shard its gradient, since eager ops give replicated ones."""
         for x in self._model.parameters():
             if spec_of(x) and x.requires_grad and "_shards_its_gradient" not in vars(x):
                 vars(x)["_shards_its_gradient"] = x.register_post_accumulate_grad_hook(_shard_gradient)
@@ -106,7 +109,7 @@ def _shard_gradient(parameter: Tensor) -> None:
 
 
 class CompiledModel(Compiled):
-    """A function of a sharded model, whose results are whole."""
+    """Compiles a function of a sharded model, and gathers its results."""
 
     def __init__(self, function: Callable[..., Any], model: nn.Module, ranks: Ranks) -> None:
         super().__init__(function, Outputs(gathers=True, store=ranks.store), watched=[model])
@@ -121,7 +124,7 @@ class CompiledModel(Compiled):
 
 
 class CompiledOrEager(CompiledModel):
-    """One that falls back to eager mode for the kinds of call that cannot be traced."""
+    """Compiles a model's function, and falls back to eager mode for the kinds of call that cannot be traced."""
 
     def __init__(self, function: Callable[..., Any], model: nn.Module, ranks: Ranks, budget: Budget) -> None:
         super().__init__(function, model, ranks)
@@ -257,7 +260,7 @@ class Forward:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.whole(*args, **kwargs)
 
-    def plan(self, *args: Any, **kwargs: Any) -> Any:
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
         if self.ranks.store:
             self.ranks.store.refresh(self._outermost)
         return self.whole.plan(*args, **kwargs)

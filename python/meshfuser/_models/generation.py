@@ -1,4 +1,4 @@
-"""The forward and `generate` of a Hugging Face model, which choose a way for each call.
+"""Replaces the forward and `generate` of a Hugging Face model, and chooses a way for each call.
 
 | The call | Its way |
 |---|---|
@@ -13,11 +13,11 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
-from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from torch import Tensor, nn
+from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.utils import ModelOutput
 
 from meshfuser._base import _torch
@@ -35,6 +35,7 @@ from meshfuser._models.session import Session
 from meshfuser._models.sharded import running_a_model
 from meshfuser._models.spec import MARK, shard_of
 from meshfuser._models.steps import CACHE_NAMES, Misfit, Steps, cache_name, is_stock
+from meshfuser._reports.plan import Plan
 
 _DROPPED = "a cache that the program does not return"
 _CACHE_FIELDS = ("layers", "self_attention_cache", "cross_attention_cache", "is_updated")
@@ -63,7 +64,7 @@ class DeferredCache:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.filled())
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return copy.copy, (self.filled(),)
 
 
@@ -137,7 +138,7 @@ class TransformersForward(Forward):
         }
         return named, _filled(next((x for x in caches if x is not None), None))
 
-    def plan(self, *args: Any, **kwargs: Any) -> Any:
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """Gives the plan of a call that is given no cache."""
         named = self._named(args, kwargs)[0] | ({"return_dict": True} if self._cache_name else {})
         return super().plan(**masks.with_constants(named))
@@ -217,13 +218,12 @@ class TransformersForward(Forward):
         model = self.model
         is_plain = model.forward is self and not _torch.forward_hooks(model) and hugging_face.has_the_usual_loop(model)
         with suppress(Misfit):
-            return (
-                Session(model, self._steps, *details) if self._is_generating and is_plain and is_stock(model) else None
-            )
+            if self._is_generating and is_plain and is_stock(model):
+                return Session(model, self._steps, *details)
         return None
 
     def generate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The ranks of a replica first take their first one's random state. Otherwise they would sample apart."""
+        """Runs the `original` method, once a replica's ranks share one random state and so will sample alike."""
         hugging_face.offer_sampling(_in_a_session)
         was_generating, self._is_generating = self._is_generating, True
         try:
@@ -237,11 +237,11 @@ class TransformersForward(Forward):
 
 
 def _in_a_session(
-    model: Any,
+    model: nn.Module,
     input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: GenerationConfig,
     synced_gpus: bool = False,
     streamer: Any = None,
     **given: Any,

@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DeviceMesh
 from transformers.utils import ModelOutput
 
 from meshfuser._base.symbols import is_symbolic
@@ -40,7 +41,10 @@ _logger = logging.getLogger("meshfuser")
 
 
 def _argument(leaf: Any, device: str) -> Any:
-    """An integer goes as the length of a tensor with no elements, in a tuple, so that it may be symbolic."""
+    """Makes a call's argument of a cache's leaf.
+
+    An integer goes as the length of a tensor with no elements, in a tuple, so that it may be symbolic.
+    """
     if type(leaf) is int:
         return (torch.empty(leaf, 0, device=device),)
     return leaf.wait() if isinstance(leaf, View) else leaf
@@ -55,7 +59,7 @@ class _LongLoop(Untraceable):
 
 
 class _NoLongLoops(Substitution):
-    """Ends such a trace at the next layer."""
+    """Raises `_LongLoop` at the next layer, once the length of a long prompt has stopped being symbolic."""
 
     def __init__(self, named: dict[str, Any]) -> None:
         self._tokens = next((x for name in _TOKENS if isinstance(x := named.get(name), Tensor) and x.ndim > 1), None)
@@ -75,7 +79,7 @@ def _with_cache(forward: Callable[..., Any], name: str, cache: Any, named: dict[
 
 
 def _traced_call(
-    forward: Callable[..., Any], mesh: Any, outline: Outline, given: list[Any], /, **named: Any
+    forward: Callable[..., Any], mesh: DeviceMesh, outline: Outline, given: list[Any], /, **named: Any
 ) -> tuple[Any, Outline, list[Any]]:
     """Gives the output, and then the outline and the leaves of both the given cache and the one that is returned."""
     cache, _ = outline.filled([x[0].shape[0] if type(x) is tuple else x for x in given])
@@ -90,7 +94,7 @@ def _traced_call(
     return output, after, [carried(x, mesh) if isinstance(x, Tensor) else x for x in leaves]
 
 
-def _make_whole(cache: Any) -> None:
+def _make_whole(cache: object) -> None:
     """Gathers, in place, the tensors that compiled calls have left sharded in a cache."""
     leaves: list[Any] = []
     with suppress(Untraceable):  # no compiled call takes such a cache
@@ -114,9 +118,9 @@ class _Allowance:
 
 
 class GrowingCalls(CompiledModel):
-    """A model's forward, or its encoder's, for calls whose lengths keep changing. What has no trace runs op by op."""
+    """Compiles a model's forward, or its encoder's, for lengths that keep changing, or else runs it op by op."""
 
-    def __init__(self, model: Any, forward: Callable[..., Any], ranks: Ranks, cache_name: str = "") -> None:
+    def __init__(self, model: nn.Module, forward: Callable[..., Any], ranks: Ranks, cache_name: str = "") -> None:
         masks.allow_skipping()
         self._forward = partial(_with_cache, forward, cache_name)
         super().__init__(partial(_traced_call, self._forward, ranks.mesh), model, ranks)
@@ -135,7 +139,7 @@ class GrowingCalls(CompiledModel):
         return super()._trace(*details)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Gives the error if there is no trace. If the call itself is wrong, eager mode will say so."""
+        """Runs a call, or returns the error if tracing fails. If the call is wrong, eager mode will say so."""
         try:
             prepared = self.prepare(args, kwargs)
         except Exception as error:
@@ -196,7 +200,7 @@ class CompiledEncoder:
         self._calls = GrowingCalls(encoder, self._forward, ranks)
         update_wrapper(self, self._forward, updated=())  # `generate` reads its signature
 
-    def installed(self) -> AbstractContextManager[Any]:
+    def installed(self) -> AbstractContextManager[object]:
         return mock.patch.object(self._encoder, "forward", self) if self._encoder else nullcontext()
 
     def __call__(self, *args: Any, **named: Any) -> Any:

@@ -41,7 +41,10 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def prefer_grouped_experts(model: nn.Module) -> None:
-    """Left to choose on a GPU, transformers may copy each token's experts, which would send sharded weights."""
+    """Makes a model use grouped matmuls for its experts, unless the user has chosen.
+
+    Left to choose on a GPU, transformers may copy each token's experts, which would send sharded weights.
+    """
     for config in (x.config for x in model.modules() if is_experts(x)):
         if getattr(config, "_experts_implementation", None) == "auto":
             config._experts_implementation = "grouped_mm"  # type: ignore[union-attr]

@@ -17,7 +17,7 @@ class _Watcher:
         self._is_searching = False
         self._loader: Any = None
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._is_searching:
             return None
         self._is_searching = True

@@ -40,7 +40,7 @@ class _OnlyUpdated(Stateless):
     def __getattr__(self, name: str) -> NoReturn:
         raise CallsDoNotSuit if hasattr(DynamicCache, name) or name == "layers" else AttributeError(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("_"):
             raise CallsDoNotSuit
         object.__setattr__(self, name, value)
@@ -50,7 +50,7 @@ class _OnlyUpdated(Stateless):
 
 
 class _Forsaken(DynamicCache):
-    """What the real cache becomes, since it lacks the layers' keys and values."""
+    """Replaces the class of the real cache, which lacks the layers' keys and values, so that any use raises."""
 
     def __getattribute__(self, name: str) -> Any:
         if name != "__class__" and (hasattr(DynamicCache, name) or name in object.__getattribute__(self, "__dict__")):

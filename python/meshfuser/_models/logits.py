@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DeviceMesh
 from transformers.utils import ModelOutput
 
 from meshfuser._base import _torch
@@ -31,7 +32,7 @@ _PENDING = "_meshfuser_logits"
 _REVEALING = {"logits", "items", "values", "to_tuple", "copy", "popitem", "__dict__", "__reduce__", "__reduce_ex__"}
 
 
-def leave_sharded(output: Any) -> None:
+def leave_sharded(output: object) -> None:
     """Marks the logits that a language model gives beside its loss, if it is being traced."""
     if isinstance(output, ModelOutput) and list(output)[:2] == ["loss", "logits"]:
         logits = output["logits"]
@@ -41,11 +42,11 @@ def leave_sharded(output: Any) -> None:
 
 class _Whole(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sharded: Tensor, gather: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: object, sharded: Tensor, gather: Callable[[], Tensor]) -> Tensor:
         return gather()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
@@ -87,10 +88,10 @@ class _Unread:
     def get(self, key: str, default: Any = None) -> Any:
         return self.loss if key == "loss" else _reveal(self).get(key, default)
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         _reveal(self)[key] = value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(_reveal(self), name, value)
 
     def __eq__(self, other: object) -> bool:
@@ -122,7 +123,7 @@ def converted(output: Any, convert: Callable[[Any], Any]) -> Any:
 class Logits:
     """Gives the outputs of one model their logits, now or when they are read."""
 
-    def __init__(self, mesh: Any) -> None:
+    def __init__(self, mesh: DeviceMesh) -> None:
         self._mesh, self._group = mesh, tuple(sorted(dtensors.mesh_of(mesh).ranks))
         self._read_here: set[bool] = set()  # with gradients, or without
         self._read_anywhere: set[bool] = set()
@@ -156,7 +157,7 @@ class Logits:
         return pieces.unpack(flat.to(shard.device)).detach()
 
     def fill(self, output: ModelOutput) -> None:
-        """Takes an output whose logits are a DTensor."""
+        """Replaces an output's DTensor of logits by the full tensor: now, or else when it is read."""
         sharded, has_gradients = output["logits"], torch.is_grad_enabled()
         spec = Spec(self._mesh, dtensors.layout_of("logits", sharded), tuple(sharded.shape))
         shard = shard_of(sharded).detach()

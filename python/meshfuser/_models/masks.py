@@ -71,7 +71,7 @@ def allow_skipping() -> None:
     """Replaces two of the functions behind transformers' masks. Outside our traces they answer as before."""
     was_tracing, make_mask = masking_utils.is_tracing, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
 
-    def is_tracing(x: Any = None) -> bool:
+    def is_tracing(x: object = None) -> bool:
         with observer.paused():
             return not x.owner.is_constant(x) if isinstance(x, Traced) else was_tracing(x)
 

@@ -1,4 +1,9 @@
-"""Takes any of transformers' caches apart into its tensors and an outline of the rest, and puts it together again."""
+"""Takes any of transformers' caches apart into its tensors and an outline of the rest, and puts it together again.
+
+A compiled call takes the tensors as its arguments, and the outline as a constant. For a cache whose attributes are
+`{"keys": [k0, k1], "window": 8}`, the leaves are k0 and k1. The outline has the class, the attributes' names, the list
+of two leaves and the 8. So two caches that differ only in their tensors have equal outlines, and share a trace.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -19,7 +24,7 @@ Node = tuple[Any, ...]  # one of those tags, and then what it needs
 class _Same:
     """Holds an object that is no part of a cache's state, such as a config, and compares by its identity."""
 
-    def __init__(self, x: Any) -> None:
+    def __init__(self, x: object) -> None:
         self.x = x
 
     def __hash__(self) -> int:
@@ -29,7 +34,7 @@ class _Same:
         return isinstance(other, _Same) and other.x is self.x
 
 
-def _is_record(x: Any) -> bool:
+def _is_record(x: object) -> bool:
     """Tells whether an object's attributes are all of its state."""
     kind = type(x)
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
@@ -42,7 +47,7 @@ class _Reader:
         self._places: dict[object, int] = {}
         self._seen: set[int] = set()
 
-    def _leaf(self, key: object, x: Any) -> Node:
+    def _leaf(self, key: object, x: object) -> Node:
         if key not in self._places:
             self._places[key] = len(self._leaves)
             self._leaves.append(x)
@@ -112,7 +117,7 @@ class _Writer:
 class Outline:
     """Describes all of a cache but its leaves: its tensors, and the integers that count something."""
 
-    def __init__(self, cache: Any, leaves: list[Any], counters: Collection[str] = ()) -> None:
+    def __init__(self, cache: object, leaves: list[Any], counters: Collection[str] = ()) -> None:
         """Appends the leaves to the list. An integer is one if it is symbolic, or its attribute is among `counters`."""
         self._root = _Reader(leaves, counters).read(cache, "")
         self._hash = hash(self._root)

@@ -1,9 +1,9 @@
-"""Modules whose weights are quantized. The parameter holds the packed words, and the attribute acts as the floats."""
+"""Defines modules with quantized weights. The parameter holds packed words, and the attribute acts as floats."""
 
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ def _refuse_writing() -> NoReturn:
 
 
 class _ReadOnly:
-    """The source of a quantized weight's views."""
+    """Serves as the `Source` of a quantized weight's views, and refuses writes to them."""
 
     def refresh(self) -> None:
         pass
@@ -136,7 +136,7 @@ class Weight(Unread):
     def numpy(self, *, force: bool = False) -> Any:
         return self.view(self.shape).numpy(force=force)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.clone().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -158,7 +158,7 @@ def _weight(name: str, packing: Packing, module: nn.Module) -> Any:
 
 
 class _Packed:
-    """Comes before a module's own class."""
+    """Is mixed in before a module's own class, to keep its weights packed through tying, `.to` and pickling."""
 
     plain_class: type[nn.Module]
     packings: Packings
@@ -177,12 +177,12 @@ class _Packed:
         self.__class__ = packed_class(self.plain_class, packings)  # type: ignore[assignment]
         return super()._apply(convert, *args, **kwargs)  # type: ignore[misc]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return _new, (self.plain_class, self.packings), self.__getstate__()
 
 
 def _packed_class(plain: type[nn.Module], packings: Packings) -> type[nn.Module]:
-    """Layers that are alike get the same class, and so are still traced once."""
+    """Makes the class of a quantized module. It is cached, so that layers which are alike are traced once."""
     members = {name: property(functools.partial(_weight, name, packing)) for name, packing in packings}
     details = {"plain_class": plain, "packings": packings, "__module__": plain.__module__}
     return type(plain.__name__, (_Packed, plain), members | details)

@@ -1,4 +1,4 @@
-"""`meshfuser.parallelize`."""
+"""Implements `meshfuser.parallelize`."""
 
 import functools
 import gc
@@ -48,7 +48,7 @@ def _replica_layouts(
     mesh: DeviceMesh,
     axes: Axes,
     pins: Mapping[int, Pin] | None,
-    example_inputs: Any,
+    example_inputs: object,
     memory_limit: float | None,
 ) -> dict[int, Layout]:
     """Gives the parameters' layouts on one replica's mesh. With no `pins`, the user has asked for a search."""
@@ -74,7 +74,7 @@ def _replica_layouts(
 
 
 def _layouts(
-    model: nn.Module, mesh: DeviceMesh, axes: Axes, plan: Any, example_inputs: Any, memory_limit: float | None
+    model: nn.Module, mesh: DeviceMesh, axes: Axes, plan: Any, example_inputs: object, memory_limit: float | None
 ) -> dict[int, Layout]:
     """Gives the layouts that the parameters are stored in, by their ids."""
     if plan != "auto" and not isinstance(plan, Mapping):
@@ -101,7 +101,7 @@ def _layouts(
 
 
 def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, Layout], axes: Axes) -> None:
-    """Each stays the same object, so ties, hooks and optimizers hold. All ranks get the first one's values."""
+    """Shards the parameters in place, so that ties, hooks and optimizers hold, with the first rank's values."""
     # The ranks may have been seeded differently. Comparing is faster than sending, except from a GPU.
     on_cpu = [x for x in model.parameters() if x.is_cpu]
     alike = {id(x) for x, is_alike in zip(on_cpu, alike_on_all_ranks(on_cpu, mesh), strict=True) if is_alike}
@@ -112,7 +112,7 @@ def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, 
             spec = Spec(mesh, layout, tuple(old.shape), is_data_parallel=axes.replica_count > 1)
         shape = spec.local_shape if spec else old.shape
         local = allocator(shape, dense_strides(shape), old.dtype, torch.device(mesh.device_type), lasts=True)()
-        if not old.is_meta:  # which gets only memory
+        if not old.is_meta:  # a parameter on the meta device gets only memory
             whole = old.detach() if id(old) in alike else from_first_rank(old.detach(), mesh)
             local.copy_(spec.selected(whole) if spec else whole)
         new = nn.Parameter(spec.wrap(local) if spec else local, old.requires_grad)
@@ -122,7 +122,7 @@ def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, 
 
 
 def _shard_optimizer_state(model: nn.Module) -> None:
-    """An optimizer that was made earlier may have state already, of the parameters' whole shapes."""
+    """Shards the state that any existing optimizer has for the model's parameters, which has their full shapes."""
     specs = {id(x): spec for x in model.parameters() if (spec := spec_of(x))}
     for optimizer in gc.get_objects() if specs else ():
         if not issubclass(type(optimizer), torch.optim.Optimizer):
@@ -134,7 +134,10 @@ def _shard_optimizer_state(model: nn.Module) -> None:
 
 
 def _make_buffers(model: Any, mesh: DeviceMesh) -> None:
-    """A checkpoint lacks those that are computed, such as rotary frequencies. Hugging Face's models can make them."""
+    """Puts the buffers on the mesh's device, with the first rank's values.
+
+    A checkpoint lacks buffers that are computed, such as rotary frequencies. Hugging Face's models can make them.
+    """
     stored, device = set(model.state_dict()), mesh.device_type
     for path, module in model.named_modules():
         buffers = dict(module.named_buffers(recurse=False))
@@ -144,15 +147,14 @@ def _make_buffers(model: Any, mesh: DeviceMesh) -> None:
                 f"the buffer {path}.{lost[0]} is on the meta device and in no checkpoint. Make it on the CPU"
             )
         for name, x in buffers.items():
-            setattr(
-                module, name, torch.zeros_like(x, device=device) if x.is_meta else from_first_rank(x, mesh).to(device)
-            )
+            placed = torch.zeros_like(x, device=device) if x.is_meta else from_first_rank(x, mesh).to(device)
+            setattr(module, name, placed)
         if lost:
             hugging_face.initialize(model, module)  # the parameters are still on the meta device, so this costs nothing
 
 
 def _replace_methods(model: Any, mesh: DeviceMesh, options: Options) -> None:
-    """They become attributes of the instance, whose class stays what it was."""
+    """Gives a model its sharded `forward` and other methods, as attributes, so that its class stays the same."""
     methods: dict[str, Any] = {}
     if is_hugging_face(model):
         from meshfuser._models.generation import TransformersForward  # it imports transformers

@@ -50,8 +50,11 @@ def _stride(encoder: nn.Module) -> int:
     return math.prod(x.stride[0] for x in encoder.modules() if isinstance(x, nn.Conv1d))
 
 
-def example_arguments(model: Any, given: Any, tokens: int = EXAMPLE_TOKENS) -> Arguments | None:
-    """For a Hugging Face model, by default one short sequence, one image or one piece of sound."""
+def example_arguments(model: Any, given: object, tokens: int = EXAMPLE_TOKENS) -> Arguments | None:
+    """Gives the arguments with which to trace a model, or None if there are none to be had.
+
+    For a Hugging Face model, the default is one short sequence, one image or one piece of sound.
+    """
     keeps_a_cache = is_hugging_face(model) and (model.can_generate() or getattr(model.config, "use_cache", False))
     cacheless = {"use_cache": False} if keeps_a_cache and takes(model, "use_cache") else {}
     if isinstance(given, Mapping):
@@ -99,7 +102,7 @@ def _for_packed(name: str, placement: Any, ndim: int, packing: Packing) -> Any:
 
 
 def read_pins(model: nn.Module, axes: Axes, plan: Mapping[str, Any]) -> Pins:
-    """Of the patterns that match one of a parameter's names, the last counts."""
+    """Reads the `plan` argument of `parallelize`. Of the patterns that match a parameter, the last counts."""
     named, pins = dict(model.named_parameters(remove_duplicate=False)), Pins()
     packings = {name: packing for name, _, packing in packed_parameters(model)}
     for pattern, placements in plan.items():
@@ -190,7 +193,7 @@ def input_layouts(
     memory_limit: float | None,
     reserved: Sequence[int] = (),
 ) -> list[Layout]:
-    """Those of the trace's inputs. Only parameters are sharded."""
+    """Searches for the layouts of a trace's inputs. Only parameters are sharded."""
     parameters = set(map(id, model.parameters()))
     ids = {position: id(x.captured) for position, x in enumerate(trace.inputs) if id(x.captured) in parameters}
     free = [position for position, key in ids.items() if key not in pinned]

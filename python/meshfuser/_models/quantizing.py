@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DeviceMesh
 
 from meshfuser._base.progress import progress
 from meshfuser._models import hugging_face
@@ -31,7 +31,10 @@ def _candidates(model: nn.Module) -> Iterator[tuple[Tensor, bool]]:
 
 
 def _chosen(model: nn.Module) -> dict[Tensor, Packing]:
-    """If some linear layers are frozen, the weights that are not are meant to be trained, and stay floats."""
+    """Chooses the weights to quantize, and how each is packed.
+
+    If some linear layers are frozen, the weights that are not frozen are meant to be trained, and stay floats.
+    """
     is_tuned = any(not x.requires_grad for m in model.modules() if isinstance(m, nn.Linear) for x in m.parameters())
     is_tuned = is_tuned or hugging_face.has_adapters(model)
     return {
@@ -74,7 +77,7 @@ def packing_weights(model: nn.Module, bits: int | None) -> Iterator[dict[Tensor,
         raise
 
 
-def fill_from_floats(model: nn.Module, floats: dict[Tensor, Tensor], mesh: Any) -> None:
+def fill_from_floats(model: nn.Module, floats: dict[Tensor, Tensor], mesh: DeviceMesh) -> None:
     """Quantizes the first rank's values. It empties `floats`, so that each is freed when it has been read."""
     failures = []
     with progress("quantizing weights", len(floats)) as count:

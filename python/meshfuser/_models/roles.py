@@ -71,7 +71,7 @@ def _example(model: Any, rows: int, tokens: int) -> Arguments:
 
 
 def _assignments(shape: Sequence[int], batch: int) -> Iterator[tuple[Role, ...]]:
-    """Yields those that leave no replica without a sample."""
+    """Yields the assignments of roles to mesh axes that leave no replica without a sample."""
     for roles in itertools.product(*(list(Role) if extent > 1 else [Role.TENSOR] for extent in shape)):
         if math.prod(extent for extent, role in zip(shape, roles, strict=True) if role is not Role.TENSOR) <= batch:
             yield roles

@@ -35,7 +35,7 @@ def choose(
 class Sampler:
     """Holds the arguments of `choose` that stand for some of transformers' logits processors."""
 
-    def __init__(self, processors: Sequence[Any], samples: bool) -> None:
+    def __init__(self, processors: Sequence[transformers.LogitsProcessor], samples: bool) -> None:
         rest = list(processors)
         self._bans = []
         while rest and type(rest[0]) in _BANS:
@@ -53,7 +53,7 @@ class Sampler:
         self._arguments: dict[str, Any] = {}
 
     def arguments(self, ids: Tensor, vocabulary: int) -> dict[str, Any]:
-        """Gives those for the token after `ids`. Each call overwrites the same tensors."""
+        """Gives the arguments of `choose` for the token after `ids`. Each call overwrites the same tensors."""
         given, is_first = self._arguments, not self._arguments
         if is_first:
             given["banned"] = ids.new_zeros(vocabulary, dtype=torch.bool)
@@ -71,7 +71,7 @@ class Sampler:
 
     @staticmethod
     def tokens(chosen: Sequence[Tensor]) -> Tensor:
-        """Takes the results of `choose`."""
+        """Takes the tokens from the results of `choose`, and raises if a sampled score is not finite."""
         if len(chosen) > 1 and not chosen[1].isfinite().all():
             raise RuntimeError(
                 f"cannot sample, since the best scores are {chosen[1].tolist()}. Use a wider dtype, or ban fewer tokens"

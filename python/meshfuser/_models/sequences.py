@@ -1,4 +1,4 @@
-"""Context parallelism: cuts a model's input along its sequence, from where the cut spreads as any other does."""
+"""Starts context parallelism by cutting a model's input along its sequence. Propagation spreads that cut."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

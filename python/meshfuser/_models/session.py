@@ -1,11 +1,12 @@
-"""The loop behind `generate`, for greedy decoding and plain sampling. One program takes a token to the next."""
+"""Runs the loop of `generate` for greedy decoding and plain sampling. One program takes a token to the next."""
 
 from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from meshfuser._models import hugging_face
@@ -20,10 +21,19 @@ TOKENS_PER_CHECK = 16
 
 
 class Session:
-    """Making one runs the prompt. That raises a Misfit, with nothing changed, if transformers' own loop is needed."""
+    """Runs the decoding loop of one call of `generate`.
+
+    Making one runs the prompt. That raises a Misfit, with nothing changed, if transformers' own loop is needed.
+    """
 
     def __init__(
-        self, model: Any, steps: Steps, ids: Tensor, processors: Any, config: Any, given: dict[str, Any]
+        self,
+        model: nn.Module,
+        steps: Steps,
+        ids: Tensor,
+        processors: LogitsProcessorList,
+        config: GenerationConfig,
+        given: dict[str, Any],
     ) -> None:
         named = {name: x for name, x in given.items() if x is not None}
         self._model, self._given = model, given
@@ -50,7 +60,9 @@ class Session:
         with suppress(Misfit):
             if self._stride:
                 return self._sampler.tokens(self._stride(ids[:, -1], choosing, may_have_changed))
-        self._stride, given, added = None, dict(self._given), ids.shape[1] - self._ids.shape[1]
+        self._stride = None
+        given = dict(self._given)
+        added = ids.shape[1] - self._ids.shape[1]
         if given.get("attention_mask") is not None:
             given["attention_mask"] = F.pad(given["attention_mask"], (0, added), value=1)
         if given.get("position_ids") is not None:
@@ -58,11 +70,12 @@ class Session:
         logits = self._model(ids[:, -1:], **given, return_dict=True).logits[:, -1]
         return self._sampler.tokens(choose(logits.to(ids.device), **choosing))
 
-    def run(self, criteria: Any, streamer: Any) -> Any:
+    def run(self, criteria: StoppingCriteriaList, streamer: Any) -> Any:
         ids, sampler, vocabulary = self._ids, self._sampler, self._logits.shape[-1]
         pads = any(hasattr(x, "eos_token_id") for x in criteria)
         may_meddle = any(map(may_change_a_model, [*criteria, streamer]))
-        finished, some_have_finished = ids.new_zeros(len(ids), dtype=torch.bool), False
+        finished = ids.new_zeros(len(ids), dtype=torch.bool)
+        some_have_finished = False
         tokens = sampler.tokens(choose(self._logits.to(ids.device), **sampler.arguments(ids, vocabulary)))
         while True:
             if pads and some_have_finished:

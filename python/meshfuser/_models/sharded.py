@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement
 
 from meshfuser._base import _torch
 from meshfuser._comm.failures import FailingTogether
@@ -87,7 +87,7 @@ def _norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | Non
     return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
 
 
-def _run_compiled(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_compiled(op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Compiles and runs an op. It gives NotImplemented if tracing fails, as when a shape depends on values."""
     compiled = _compiled(op)
     with FailingTogether(lambda: compiled.ranks(args, kwargs)):
@@ -98,7 +98,7 @@ def _run_compiled(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> A
         return call(*arguments)  # type: ignore[arg-type]
 
 
-def _run_on_whole_copies(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_on_whole_copies(op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs an op as one process would. Random values are the first rank's."""
     sharded = {id(x): x for x in tensors_in([args, kwargs]) if spec_of(x)}
     wholes = {key: x.full_tensor() for key, x in sharded.items()}
@@ -121,7 +121,7 @@ def _is_within_a_call() -> bool:
     return bool(_model_code.depth or _torch.running_autograd_node())
 
 
-def _run_apart(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_apart(op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs an op on data-parallel tensors and a rank's own values. Without those, it gives NotImplemented."""
     is_on_lists = op.overloadpacket.__name__.startswith(("_foreach_", "_fused_", "_amp_"))
     if written := [x for x in by_shard.written_tensors(op, args, kwargs) if eager.is_data_parallel(x)]:
@@ -147,11 +147,11 @@ class _Gathered(torch.autograd.Function):
     """Gathers a data-parallel tensor. Its gradient is this rank's own, so all of that must go back."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: object, x: Tensor) -> Tensor:
         return _compiled(_cloned)(x.detach())
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: object, gradient: Tensor) -> Tensor:
         return gradient
 
 
@@ -253,12 +253,12 @@ class Sharded(OwnDTensor):
             refuse_values("numpy()")
         return self.detach().view(self.shape).numpy(force=force)
 
-    def to_local(self, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """Gives this rank's part, outside autograd."""
         methods = dtensor_methods.active.methods
         return methods.to_local(self, grad_placements=grad_placements) if methods else shard_of(self)
 
-    def full_tensor(self, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         methods = dtensor_methods.active.methods
         if methods:
             return methods.full_tensor(self)
@@ -273,7 +273,7 @@ class Sharded(OwnDTensor):
         twin = self.detach().clone().requires_grad_(self.requires_grad)
         return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
 
-    def _refuse_saving(self, *args: Any) -> NoReturn:
+    def _refuse_saving(self, *args: object) -> NoReturn:
         raise RuntimeError("a rank holds only part of this tensor. Save it with meshfuser.save, or from .full_tensor()")
 
     __reduce_ex__ = _refuse_saving

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, Placement, Replicate, Shard
 
 from meshfuser._base import _torch
 from meshfuser._comm.checksums import checksum_of
@@ -32,7 +32,7 @@ class Spec(dtensors.OwnSpec):
         return self
 
     @cached_property
-    def placements(self) -> tuple[Any, ...]:
+    def placements(self) -> tuple[Placement, ...]:
         """Gives the layout as DTensor placements.
 
         Some layouts, such as 9 heads on 2 ranks, have no DTensor placement. Then these give only the sharded axes.
@@ -95,12 +95,13 @@ def shard_of(x: Tensor) -> Tensor:
     return _torch.local_tensor(x) if dtensors.is_dtensor(x) else x
 
 
-def model_mesh(model: nn.Module) -> Any:
+def model_mesh(model: nn.Module) -> DeviceMesh | None:
     """Finds the mesh that `parallelize` was given for this model, or for one inside it."""
     return next((vars(x)[MARK].mesh for x in model.modules() if MARK in vars(x)), None)
 
 
-def _gathered(mine: Tensor, counts: Sequence[int], group: tuple[int, ...], what: str) -> Tensor:
+def all_gathered(mine: Tensor, counts: Sequence[int], group: tuple[int, ...], what: str) -> Tensor:
+    """Joins a flat tensor from each rank of a group. `what` names the wait in a report of a hang."""
     job = world()
     result = mine.new_empty(sum(counts))
     with job.turn(group):
@@ -110,27 +111,27 @@ def _gathered(mine: Tensor, counts: Sequence[int], group: tuple[int, ...], what:
     return result
 
 
-def from_first_rank(x: Tensor, mesh: Any) -> Tensor:
+def from_first_rank(x: Tensor, mesh: DeviceMesh) -> Tensor:
     group = tuple(sorted(dtensors.mesh_of(mesh).ranks))
     if len(group) == 1 or not x.numel():
         return x
     mine = x.reshape(-1).contiguous() if world().rank == group[0] else x.new_empty(0)
-    return _gathered(mine, [x.numel()] + [0] * (len(group) - 1), group, "a broadcast").view(x.shape)
+    return all_gathered(mine, [x.numel()] + [0] * (len(group) - 1), group, "a broadcast").view(x.shape)
 
 
-def alike_on_all_ranks(tensors: Sequence[Tensor], mesh: Any) -> list[bool]:
+def alike_on_all_ranks(tensors: Sequence[Tensor], mesh: DeviceMesh) -> list[bool]:
     """Tells, by their checksums, which tensors have the same values on every rank."""
     group = tuple(sorted(dtensors.mesh_of(mesh).ranks))
     if len(group) == 1 or not tensors:
         return [True] * len(tensors)
     mine = torch.tensor(list(map(checksum_of, tensors)), dtype=torch.uint64, device="cpu").view(torch.int64)
-    everyones = _gathered(mine, [len(mine)] * len(group), group, "a comparison of parameters").view(len(group), -1)
+    everyones = all_gathered(mine, [len(mine)] * len(group), group, "a comparison of parameters").view(len(group), -1)
     return (everyones == mine).all(0).tolist()
 
 
-def largest_of_all_ranks(x: Tensor, mesh: Any) -> Tensor:
+def largest_of_all_ranks(x: Tensor, mesh: DeviceMesh) -> Tensor:
     group = tuple(sorted(dtensors.mesh_of(mesh).ranks))
-    everyones = _gathered(
+    everyones = all_gathered(
         x.reshape(-1).contiguous(), [x.numel()] * len(group), group, "the search for infinite gradients"
     )
     return torch.amax(everyones.view(len(group), *x.shape), 0)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from meshfuser._base import _torch
@@ -47,7 +47,7 @@ class Misfit(Exception):
     """The sharded cache does not go with this model or this call."""
 
 
-def is_stock(model: Any) -> bool:
+def is_stock(model: nn.Module) -> bool:
     """Tells whether only the libraries' own code runs in a model. A user's hook may look at the whole prompt."""
     parts = _torch.forward_hooks(None)
     for module in model.modules():
@@ -57,7 +57,7 @@ def is_stock(model: Any) -> bool:
     return all(str(getattr(part, "__module__", "")).startswith(_STOCK) for part in parts)
 
 
-def _is_causal(config: Any) -> bool:
+def _is_causal(config: object) -> bool:
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         return False
     return bool(getattr(config, "is_causal", True) and getattr(config, "is_decoder", True))
@@ -85,7 +85,7 @@ def _dense(x: Tensor) -> Tensor:
 
 
 class _Step(CompiledModel):
-    """Is symbolic in the length of a prompt from the first one on, and in nothing else."""
+    """Compiles a step that is symbolic in a prompt's length from the first call on, and in no other size."""
 
     prompt: Sequence[Tensor] = ()
 
@@ -95,7 +95,7 @@ class _Step(CompiledModel):
 
 
 class Steps:
-    """A causal language model's forward against a sharded cache, for calls that want only logits."""
+    """Runs a causal language model's forward against a sharded cache, for calls that want only logits."""
 
     def __init__(self, model: Any, forward: Callable[..., Any], ranks: Ranks) -> None:
         self._model, self._forward, self._mesh = model, forward, ranks.mesh
@@ -105,7 +105,7 @@ class Steps:
         # What each trace of a step with no buffers has found out: those that it needs, and if it takes chunks.
         self._probes = weakref.WeakKeyDictionary[Trace, tuple[list[Buffer], bool]]()
         self._noted: list[list[Buffer]] = []  # for each layer
-        self._failed: dict[tuple[Any, ...], str] = {}
+        self._failed: dict[Hashable, str] = {}
 
     @property
     def _config(self) -> Any:
@@ -157,7 +157,8 @@ class Steps:
         if choosing:  # the mask is that of all the steps to come
             mask = given["attention_mask"]
             given["attention_mask"] = mask & (torch.arange(mask.shape[1], device=mask.device) <= start)
-        capacity, self._noted = given["attention_mask"].shape[1], [[] for _ in range(count)]
+        capacity = given["attention_mask"].shape[1]
+        self._noted = [[] for _ in range(count)]
         layers = [
             Writing(capacity, start, buffers[2 * i : 2 * i + 2], partial(self._note, i, capacity)) for i in range(count)
         ]
@@ -172,7 +173,7 @@ class Steps:
         return choose(output.logits[:, -1], **choosing) if choosing else output.logits
 
     def prepare(self, count: int, buffers: list[Tensor], start: Tensor, given: dict[str, Any]) -> Any:
-        """Any failure to trace is a misfit. If the call itself is wrong, eager mode will say so."""
+        """Traces a step, or raises a Misfit if that fails. If the call itself is wrong, eager mode will say so."""
         kind = self._model.training, tuple(given)
         if kind not in self._failed:
             self._step.prompt = [given[x] for x in _PER_TOKEN if buffers and x in given and given[x].shape[1] > 1]
@@ -186,6 +187,7 @@ class Steps:
         raise Misfit(self._failed[kind])
 
     def _probe(self, count: int, tokens: dict[str, Tensor], capacity: int) -> tuple[list[Buffer], bool]:
+        """Traces a step with no buffers, to find the buffers that it needs and whether it takes chunks."""
         first = next(iter(tokens.values()))
         given = {name: x[:, :1].repeat_interleave(2, 1) for name, x in tokens.items()}
         given["attention_mask"] = first.new_ones(len(first), capacity, dtype=torch.bool)
@@ -197,7 +199,7 @@ class Steps:
             self._probes[call.trace] = buffers, not _surveys_the_prompt(fusion, ids)
         return self._probes[call.trace]
 
-    def make_room(self, cache: Any, tokens: dict[str, Tensor], needed: int) -> list[Stored]:
+    def make_room(self, cache: Cache, tokens: dict[str, Tensor], needed: int) -> list[Stored]:
         old, first = stored_layers(cache), next(iter(tokens.values()))
         if old and old[0].capacity >= needed:
             return old
@@ -206,7 +208,8 @@ class Steps:
             capacity *= 2
         kinds, _ = self._probe(len(cache.layers) or self._config.num_hidden_layers, tokens, capacity)
         buffers = [kind.zeros(first.device) for kind in kinds]
-        cache.layers, cache.layer_class_to_replicate = list(map(Stored, buffers[::2], buffers[1::2])), None
+        cache.layers = list(map(Stored, buffers[::2], buffers[1::2]))
+        cache.layer_class_to_replicate = None
         for before, after in zip(old, cache.layers, strict=False):
             after.length = before.length
             for source, target in zip(before.buffers, after.buffers, strict=True):
@@ -222,12 +225,14 @@ class Steps:
         return self._probe(len(layers), tokens, layers[0].capacity)[1]
 
     def __call__(self, named: dict[str, Any], cache: Any) -> Any:
-        """Raises a Misfit, with the cache's contents unchanged, if the call has to go another way."""
+        """Runs a call. If it has to go another way, this raises a Misfit and leaves the cache's contents alone."""
         cache = DynamicCache(config=self._model.config) if cache is None else cache
         self.require_fit(named, cache)
         tokens = {name: named[name] for name in _PER_TOKEN if name in named}
         first, start = next(iter(tokens.values())), int(cache.get_seq_length())
-        (batch, count), device, keep = first.shape[:2], first.device, named.get("logits_to_keep", 0)
+        batch, count = first.shape[:2]
+        device = first.device
+        keep = named.get("logits_to_keep", 0)
         shapes = [x.shape[:2] for x in tokens.values()]
         if not count or any(shape not in [(batch, count), (1, count)] for shape in shapes):
             raise Misfit("the sharded cache takes one position for each token")
@@ -239,7 +244,8 @@ class Steps:
         mask = torch.zeros(batch, capacity, dtype=torch.bool, device=device)
         mask[:, : start + count] = named.get("attention_mask", True)
         size = PIECE if count > PIECE and self._takes_chunks(tokens, mask[:, : start + count], layers) else count
-        wants_last, pieces = isinstance(keep, int) and keep == 1 and "logits_to_keep" in self._parameters, []
+        wants_last = isinstance(keep, int) and keep == 1 and "logits_to_keep" in self._parameters
+        pieces = []
         for done in range(0, count, size):
             given: dict[str, Any] = {name: _dense(x[:, done : done + size]) for name, x in tokens.items()}
             given |= {"attention_mask": mask} | ({"logits_to_keep": 1} if wants_last else {})
@@ -248,17 +254,16 @@ class Steps:
                 pieces.append(call(*arguments))
         for layer in layers:
             layer.length = start + count
-        logits = (
-            pieces[-1] if wants_last else torch.cat(pieces, 1)[:, slice(-keep, None) if isinstance(keep, int) else keep]
-        )
+        kept = slice(-keep, None) if isinstance(keep, int) else keep
+        logits = pieces[-1] if wants_last else torch.cat(pieces, 1)[:, kept]
         field = cache_name([x.name for x in fields(self._output_type)])
         return self._output_type(logits=logits, **{str(field): cache})
 
 
 class Stride:
-    """Goes on from a prompt, a token at a time. Its program is bound to tensors that it overwrites."""
+    """Decodes a token at a time after a prompt. Its program is bound to tensors that it overwrites."""
 
-    def __init__(self, steps: Steps, cache: Any, prompt: dict[str, Any]) -> None:
+    def __init__(self, steps: Steps, cache: Cache, prompt: dict[str, Any]) -> None:
         self._steps, self._cache, ids = steps, cache, prompt["input_ids"]
         self._layers, self._prompt_mask = stored_layers(cache), prompt.get("attention_mask")
         last = {name: prompt[name][:, -1:].expand(len(ids), 1) for name in _PER_TOKEN if name in prompt}

@@ -1,7 +1,7 @@
 """Makes views of a sharded tensor. Each views a replicated copy, which follows the original and writes back to it."""
 
 import weakref
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class _WholeCopy:
     All ranks gather it when they make a view, and again when they read one after the original has been written.
     """
 
-    def __init__(self, sharded: Any) -> None:
+    def __init__(self, sharded: Tensor) -> None:
         self._spec: Any = spec_of(sharded)
         self._local = shard_of(sharded)
         self._version = -1
@@ -97,7 +97,7 @@ class View(WritesBack):
         array.flags.writeable = False
         return array
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.wait().clone().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

@@ -9,7 +9,7 @@ The private names of FSDP and DDP are all in this file.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ _models = weakref.WeakSet[nn.Module]()
 
 
 def allow_wrapping(model: nn.Module) -> None:
-    """Takes a model that `parallelize` has sharded."""
+    """Lets FSDP, DDP and pipeline stages take a model that `parallelize` has sharded."""
     _adapt_torch()
     allow_sharded_stages()
     _models.add(model)
@@ -58,7 +58,8 @@ def _as_dtensor(parameter: Tensor, mesh: DeviceMesh) -> tuple[nn.Parameter, Spec
     if spec := spec_of(parameter):
         placements = [Shard(p.dim) if isinstance(p, Cut) else Replicate() for p in spec.layout.placements]  # type: ignore[misc]
         layout = dtensors.layout_for("a parameter", spec.shape, spec.layout.mesh, placements)
-        is_same, spec = layout == spec.layout, Spec(mesh, layout, spec.shape)
+        is_same = layout == spec.layout
+        spec = Spec(mesh, layout, spec.shape)
         local = shard_of(local) if is_same else spec.part_of(local.full_tensor())  # type: ignore[attr-defined]
     return nn.Parameter(_torch.dtensor_maker(mesh, placements, parameter)(local), parameter.requires_grad), spec
 
@@ -104,7 +105,9 @@ def _local_gradient(original: Callable[..., Tensor], held: Any, gradient: Tensor
     return shard_of(as_sharded(gradient, held.meshfuser_spec)) if held.meshfuser_spec else gradient
 
 
-def _wrap_modules(original: Callable[..., None], state: Any, modules: Any, *args: Any, **kwargs: Any) -> None:
+def _wrap_modules(
+    original: Callable[..., None], state: Any, modules: Sequence[nn.Module], *args: Any, **kwargs: Any
+) -> None:
     original(state, modules, *args, **kwargs)
     for module in modules:
         if MARK not in vars(module) and (mesh := _mesh_around(module)) is not None:
@@ -127,7 +130,7 @@ def _localize_for_ddp(original: Callable[..., None], module: nn.Module) -> None:
         original(module)
 
 
-def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+def _replace(owner: object, name: str, replacement: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs)))
 

@@ -1,1 +1,1 @@
-"""What users see of a plan: its text, its page and its collectives."""
+"""Shows users a plan as text, as a page and as a list of collectives."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def _scaled(amount: float, units: Sequence[str]) -> str:
-    """Each unit is a thousand times the one before."""
+    """Writes an amount in the best of `units`, each of which is a thousand times the one before."""
     for unit in units[:-1]:
         if round(amount) < 1000:
             return f"{amount:.3g} {unit}"

@@ -30,7 +30,10 @@ def _colour(position: int) -> str:
 
 
 def _picture(val: Val) -> str:
-    """Its sharded axes, or else its last two. Of ranks that hold the same part, the first is drawn."""
+    """Draws who holds which part of a tensor, on two axes: its sharded ones, and otherwise its last.
+
+    Of ranks that hold the same part, the first is drawn.
+    """
     layout, shape = val.layout, val.shape
     sharded = {p.dim for p in layout.placements if isinstance(p, Cut)}
     dims = sorted([*sharded, *(dim for dim in reversed(range(len(shape))) if dim not in sharded)][:2])
@@ -88,12 +91,16 @@ def page(
     memory: Sequence[tuple[Segment, int]],
     programs: Mapping[str, Sequence[tuple[str, str]]],
 ) -> str:
-    """A step of a program is its kind, which is "kernel", "library", "collective" or "call", and its text."""
+    """Gives a plan's HTML. Each step in `programs` is a kind and a text.
+
+    The kinds are "kernel", "library", "collective" and "call".
+    """
     ranks = next((val.layout.mesh.ranks for val in inputs if val.layout.mesh), [0])
     key = "".join(
         f'<span style="background:{_colour(i)}">rank {rank}</span>' for i, rank in enumerate(ranks[:MAX_RANKS])
     )
-    key += f"and {len(ranks) - MAX_RANKS} more, in grey" * (len(ranks) > MAX_RANKS)
+    if len(ranks) > MAX_RANKS:
+        key += f"and {len(ranks) - MAX_RANKS} more, in grey"
     cards = "".join(
         f"<figure>{_picture(val)}<figcaption>{_breakable(name)}<br><code>{escape(val.type)}</code></figcaption></figure>"
         for name, val in by_pattern([val for val in inputs if not val.is_scalar]).items()

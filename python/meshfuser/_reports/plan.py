@@ -1,4 +1,4 @@
-"""The public description of what a call does."""
+"""Defines `Plan`, the public description of what a call does."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,9 +65,10 @@ class Plan:
 
     @property
     def collectives(self) -> list[Collective]:
-        """Lists them in the order in which they start."""
+        """Lists the collectives in the order in which they start."""
         found: list[Collective] = []
-        names, prefetched = self._traffic.axis_names if self._traffic else {}, None
+        names = self._traffic.axis_names if self._traffic else {}
+        prefetched = None
         sharded, remotes = self._lowered.sharded, self._lowered.remotes
         for x in _collectives(sharded, {}, remotes, remotes.routes(sharded)):
             if isinstance(x, Message):
@@ -144,9 +145,9 @@ class Plan:
 def _collectives(
     sharded: Fusion, given: Mapping[Val, Val], remotes: Remotes, routes: Routes
 ) -> Iterator[Collective | StoreOp | Message]:
-    """For the body of a call, `given` has the operand for each input, which is the one to name.
+    """Yields the steps of a graph that communicate. A Message stands for rows that go to a store's experts.
 
-    A Message is one of the rows that go to the experts in a store.
+    For the body of a call, `given` has the operand for each input, which is the one to name.
     """
     for step in filter(None, with_errands(sharded, overlapped(sharded), remotes)):
         if isinstance(step, Errand):

@@ -1,1 +1,1 @@
-"""What runs a host program: ranks, transports, collectives and the native executor."""
+"""Turns a host program into instructions, gives them memory, and runs them on the native executor."""

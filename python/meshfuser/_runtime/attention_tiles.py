@@ -36,7 +36,12 @@ def _with_offsets(runs: Runs) -> Iterator[tuple[int, int, int]]:
 
 
 def _causal_tiles(queries: Runs, keys: Runs) -> Iterator[Tile]:
-    """Yields, for each two runs, the keys that precede all the queries, and then the triangle of those among them."""
+    """Covers the pairs in which a key is no later than its query, with tiles that need no mask in memory.
+
+    Each run of queries and run of keys give at most two tiles: a full one for the keys that precede all those queries,
+    and a causal one for the keys among them. The queries 4 to 7 and the keys 0 to 5 give a full tile with the keys 0 to
+    3, and a causal tile with the keys 4 and 5.
+    """
     for start, end, row in _with_offsets(queries):
         for first, last, key in _with_offsets(keys):
             if first < min(last, start):
@@ -61,7 +66,10 @@ def _masked_tiles(op: Attending, queries: Runs, extras: Sequence[Tensor], dtype:
 
 
 def tiles(op: Attending, queries: Runs, keys: Runs, extras: Sequence[Tensor], dtype: torch.dtype) -> Iterator[Tile]:
-    """With `extras`, which are the bias and the scores that dropout keeps, the keys must be all there are."""
+    """Splits the attention of the queries at some positions to the keys at others into calls of a kernel.
+
+    With `extras`, which are the bias and the scores that dropout keeps, the keys must be all there are.
+    """
     if not (queries and keys):
         return
     if not op.is_causal or (len(queries) == 1 and queries == keys and not keys[0][0]):
@@ -92,7 +100,8 @@ class ForwardTotals:
     """Merges the outputs of tiles, each weighted by its share of the softmax."""
 
     def __init__(self, op: Attending, by_query: Sequence[Tensor], size: int) -> None:
-        self._op, (self._query,), self._size = op, by_query, size
+        self._op, self._size = op, size
+        (self._query,) = by_query
         self._totals: list[Tensor] = []
 
     def _so_far(self) -> list[Tensor]:
@@ -107,7 +116,11 @@ class ForwardTotals:
         return [output, _zero_for_empty(logsumexp)]
 
     def _attend(self, tile: Tile, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Torch's kernels give zeros for a row whose scores are all -inf. Its logsumexp must give it no weight."""
+        """Gives a tile's output and logsumexp.
+
+        Torch's kernels give zeros for a row whose scores are all -inf. Its logsumexp becomes -inf here, so that it has
+        no weight in the merge.
+        """
         query, key, value = self._query[:, :, tile.rows], key[:, :, tile.keys], value[:, :, tile.keys]
         output, logsumexp = replace(self._op, is_causal=tile.is_causal).reference(query, key, value, *tile.extras)
         logsumexp = logsumexp.unsqueeze(3)

@@ -1,9 +1,9 @@
-"""What differs between devices at run time: which kernels can be made, and how one is started."""
+"""Holds what differs between devices at run time: which kernels can be made, and how one is started."""
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
@@ -33,12 +33,12 @@ class Backend(Protocol):
 
     @property
     def kernel_dtypes(self) -> Collection[DataType]:
-        """Empty if nothing can be compiled here."""
+        """Gives the dtypes that kernels may use. There are none if nothing can be compiled here."""
 
-    def load(self, functions: Sequence[Function]) -> Mapping[str, Any]:
+    def load(self, functions: Sequence[Function]) -> Mapping[str, int]:
         """Compiles what the cache lacks, in one go, and gives a handle of each function by its name."""
 
-    def starter(self, handle: Any, launch: RunKernel) -> Starter: ...
+    def starter(self, handle: int, launch: RunKernel) -> Starter: ...
 
 
 def _op_by_op(missing: str, advice: str) -> Collection[DataType]:
@@ -67,7 +67,7 @@ class CpuBackend:
 
 
 class CudaBackend:
-    """Planning needs nothing of this machine."""
+    """Compiles and launches CUDA kernels. With no GPU, it can still be used for planning."""
 
     has_own_memory = True
 
@@ -93,12 +93,12 @@ class CudaBackend:
 
         return Gpu(self._device.index, partial(_torch.current_raw_stream, self._device.index))
 
-    def load(self, functions: Sequence[Function]) -> Mapping[str, Any]:
+    def load(self, functions: Sequence[Function]) -> Mapping[str, int]:
         assert self._architecture is not None
         binaries = nvrtc.compiled(self.target, functions, self._architecture)
         return {name: self._gpu.function(binary, name) for name, binary in binaries.items()}
 
-    def starter(self, handle: Any, launch: RunKernel) -> Starter:
+    def starter(self, handle: int, launch: RunKernel) -> Starter:
         return self._gpu.launcher(handle, launch.blocks, launch.threads)
 
 

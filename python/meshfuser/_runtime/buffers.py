@@ -1,4 +1,4 @@
-"""The one pass over a program's memory: when each value dies, which share the arena, and the most that is held."""
+"""Plans a program's memory: when each value dies, which values share the arena, and the most that is held."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -32,7 +32,9 @@ def with_buffers(
 ) -> tuple[tuple[Instruction, ...], tuple[Cell, ...]]:
     """Frees each slot at its last use, and gives a cell to each value that only native code touches.
 
-    A cell is reused only for values whose sizes are the same expression, so that this holds at all sizes.
+    A cell is reused only for values whose sizes are the same expression, so that this holds at all sizes. In a
+    chain of kernels `a -> b -> c` of one size, `a` is freed by the kernel that writes `b`, so `c` takes the cell of `a`
+    and two cells serve a chain of any length.
     """
     last_use = {slot: at for at, x in enumerate(instructions) for slot in (*x.operands, *x.results)}
     summed = {slot for x in instructions if isinstance(actions[x.action], Sum) for slot in x.operands}

@@ -15,7 +15,7 @@ MEMORY_SHARE = 32  # graphs may keep one part in this many of a card's memory
 
 
 class Graphs(Protocol):
-    """What a device offers for capturing work and replaying it."""
+    """Captures a device's work, so that it can be replayed."""
 
     lock: Any  # is held from the copying in of a graph's inputs to the copying out of its results
 

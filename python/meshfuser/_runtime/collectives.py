@@ -1,4 +1,4 @@
-"""An exchange as a function of this rank's shard: pack, one call of the transport, unpack."""
+"""Runs an exchange on this rank's shard: it packs, calls the transport once, and unpacks."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from meshfuser._sharding.overlap import Phase
 
 
 class Request:
-    """A collective in flight. If a run breaks off, the buffers still have to outlive it."""
+    """Holds a collective in flight. If a run breaks off, it keeps the buffers alive until the collective ends."""
 
     def __init__(self, wait: Wait, waiting: Waiting, unpacked: Callable[[], Tensor], source: Tensor) -> None:
         self._wait: Wait = wait
@@ -45,7 +45,8 @@ def _waiting_for(op: Exchange) -> Waiting:
     return Waiting(op.title, op.group)
 
 
-def _summable(flat: Tensor) -> Tensor:
+def summable(flat: Tensor) -> Tensor:
+    """Views a flat tensor in a dtype that transports can sum."""
     if flat.is_complex():
         return torch.view_as_real(flat).view(-1)
     return flat.view(torch.int64) if flat.dtype is torch.uint64 else flat
@@ -56,7 +57,9 @@ def summer(op: Exchange, device: torch.device) -> KernelCall | Callable[[Tensor,
 
     For one token, Python's part would be most of a layer's time.
     """
-    transport, waiting, count = world.world().transport(op.group, device), _waiting_for(op), math.prod(op.shapes[1])
+    transport = world.world().transport(op.group, device)
+    waiting = _waiting_for(op)
+    count = math.prod(op.shapes[1])
     if device.type == "cpu" and count and (native := transport.native_all_reduce(count, TORCH_DTYPE[op.dtype])):
         function, arguments = native
         function.waiting = waiting
@@ -65,7 +68,7 @@ def summer(op: Exchange, device: torch.device) -> KernelCall | Callable[[Tensor,
 
     def add_up(source: Tensor, result: Tensor) -> None:
         with waiting:
-            transport.all_reduce(_summable(source.view(-1)), _summable(result.view(-1)))()
+            transport.all_reduce(summable(source.view(-1)), summable(result.view(-1)))()
 
     return add_up
 
@@ -73,7 +76,8 @@ def summer(op: Exchange, device: torch.device) -> KernelCall | Callable[[Tensor,
 def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
     if op.phase is Phase.FINISH:
         return Request.finish
-    dtype, (shape_before, shape) = TORCH_DTYPE[op.dtype], op.shapes
+    dtype = TORCH_DTYPE[op.dtype]
+    shape_before, shape = op.shapes
     if op.kind == "slice":
         taken = Pieces(op.sent_regions(), shape_before, device)
         return lambda x: taken.pack(x).view(shape)
@@ -82,12 +86,14 @@ def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
         return lambda *chunks: received.unpack(torch.cat([chunk.reshape(-1) for chunk in chunks]))
 
     sent = Pieces(op.sent_regions(), shape_before, device)
-    transport, later = world.world().transport(op.group, device), op.phase is Phase.START
+    transport = world.world().transport(op.group, device)
+    later = op.phase is Phase.START
     # MPI's max and min may drop a NaN on some ranks and not on others, so only sums are left to a transport.
     sums = op.operator in ("sum", "avg") and dtype is not torch.bool
     sends_whole = op.kind in ("all_reduce", "all_gather")
     allocate = allocator([math.prod(shape) if sums else sum(received.counts)], [1], dtype, device)
-    summed_counts, waiting = [n * (1 + dtype.is_complex) for n in sent.counts], _waiting_for(op)
+    summed_counts = [2 * n if dtype.is_complex else n for n in sent.counts]
+    waiting = _waiting_for(op)
 
     def unpacked(flat: Tensor) -> Tensor:
         if not op.operator:
@@ -97,16 +103,21 @@ def exchange(op: Exchange, device: torch.device) -> Callable[..., Any]:
 
     def begin(source: Tensor, result: Tensor) -> Wait:
         if sums and sends_whole:
-            return transport.all_reduce(_summable(source), _summable(result), later=later)
+            return transport.all_reduce(summable(source), summable(result), later=later)
         if sums:
-            return transport.reduce_scatter(_summable(source), _summable(result), summed_counts, later=later)
+            return transport.reduce_scatter(summable(source), summable(result), summed_counts, later=later)
         if sends_whole:
             return transport.all_gather(source, result, received.counts, later=later)
         return transport.all_to_all(source, result, sent.counts, received.counts, later=later)
 
     def run(x: Tensor | None = None) -> Request | Tensor:
         result = allocate()
-        source = result[:0] if x is None else x.contiguous().view(-1) if sends_whole else sent.pack(x)
+        if x is None:
+            source = result[:0]
+        elif sends_whole:
+            source = x.contiguous().view(-1)
+        else:
+            source = sent.pack(x)
         with waiting:
             wait = begin(source, result)
             if later:

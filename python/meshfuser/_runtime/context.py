@@ -38,7 +38,11 @@ def _within(mine: Runs, theirs: Runs) -> Runs:
 
 
 def _dealt(length: int, parts: int) -> list[Runs]:
-    """Gives each rank two of 2 * `parts` chunks: the first and the last, the second and the last but one, and so on."""
+    """Divides a sequence among ranks so that each has about the same causal work.
+
+    Of 2 * `parts` chunks, one rank gets the first and the last, the next gets the second and the last but one, and so
+    on. With 8 positions and 2 ranks, one gets 0, 1, 6 and 7, and the other 2 to 5.
+    """
     chunks = list(itertools.pairwise(length * i // (2 * parts) for i in range(2 * parts + 1)))
     return [[(start, end) for start, end in (chunks[i], chunks[-1 - i]) if start < end] for i in range(parts)]
 
@@ -55,9 +59,10 @@ class _Move:
 
     def _make_sides(self, batch: int, heads: int, size: int) -> tuple[Pieces, Pieces]:
         """Gives the parts of a held tensor that go to each rank, and those of a worked one that come from each."""
-        team, own = self._team, heads // self._team.size if self._swaps else heads
+        team = self._team
+        own = heads // team.size if self._swaps else heads
         held, worked = self._held[team.position], self.worked[team.position]
-        starts = [peer * own * self._swaps for peer in range(team.size)]
+        starts = [peer * own if self._swaps else 0 for peer in range(team.size)]
         going = [
             [[(0, batch)], [(start, start + own)], _within(held, runs), [(0, size)]]
             for start, runs in zip(starts, self.worked, strict=True)
@@ -75,7 +80,7 @@ class _Move:
         return worked.unpack(self._team.all_to_all(held.pack(x), held.counts, worked.counts))
 
     def back(self, x: Tensor, target: Tensor) -> None:
-        """Where several ranks have worked on one position, their terms are added up."""
+        """Sends results to the ranks that hold their positions, and adds up several ranks' terms for one."""
         if self._is_still:
             target.copy_(x)
             return
@@ -92,7 +97,8 @@ class SharedAttention:
         assert isinstance(joint.op, Attending)
         self._op, self._team, self._sharing = joint.op, team, SequenceSharing(*joint.sharing)
         self._is_backward = isinstance(joint.op, AttentionBackward)
-        sharing, self._method = self._sharing, self._sharing.method
+        sharing = self._sharing
+        self._method = sharing.method
         queries, keys = joint.runs(joint.op.query_port, -2), joint.runs(joint.op.query_port + 1, -2)
         swaps = self._method is Method.SWAP
         worked_queries = _dealt(sharing.queries, team.size) if sharing.deals_queries else queries
@@ -105,7 +111,10 @@ class SharedAttention:
         self._step = 0
 
     def _heads_at_a_time(self, batch: int) -> int:
-        """Torch's kernels give each thread a head. Ranks may have different numbers of threads, so they first agree."""
+        """Chooses how many heads to take at a time, so that each of torch's threads has one.
+
+        Ranks may have different numbers of threads, so this is a collective.
+        """
         sharing, team = self._sharing, self._team
         threads = GPU_HEADS if team.device.type == "cuda" else torch.get_num_threads()
         busy = math.ceil(int(team.gathered([threads]).max()) / batch)

@@ -23,7 +23,7 @@ def _checked(outcome: tuple[Any, ...]) -> Any:
 
 
 class Gpu:
-    """Torch works in a device's primary context, which may not be the calling thread's current one."""
+    """Loads kernels into a device's primary context, which torch uses but which may not be current on a thread."""
 
     def __init__(self, index: int, current_stream: Callable[[], int]) -> None:
         _checked(driver.cuInit(0))

@@ -70,7 +70,8 @@ class Heap:
         if self._memory is None or not self._lock.acquire(blocking=False):
             return None
         try:
-            self._is_idle, padded = False, -(-size // ALIGNMENT) * ALIGNMENT
+            self._is_idle = False
+            padded = -(-size // ALIGNMENT) * ALIGNMENT
             self._join_returned()
             at = next((at for at, (start, end) in enumerate(self._free) if end - start >= padded), None)
             if at is None:

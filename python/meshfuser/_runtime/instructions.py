@@ -1,4 +1,4 @@
-"""One rank's program as plain data: instructions over numbered slots, each of which names an action.
+"""Defines a rank's program as plain data: instructions over numbered slots, each of which names an action.
 
 Only actions hold sizes, and equal ones are listed once. So a new size costs work for each kind of step, however often
 a model repeats it.
@@ -157,7 +157,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Listing:
-    """The inputs arrive in the first slots."""
+    """Holds one rank's whole program. Its inputs arrive in the first slots."""
 
     actions: tuple[Action, ...]
     instructions: tuple[Instruction, ...]

@@ -46,7 +46,7 @@ def _origin(step: Step) -> str:
 
 
 class _Tables:
-    """What the whole program shares."""
+    """Holds the actions, functions and bodies that all parts of a listing share."""
 
     def __init__(self, kernels: Kernels, wrapper: CallWrapper | None) -> None:
         self.kernels, self.wrapper = kernels, wrapper
@@ -83,7 +83,8 @@ class _Writer:
         number, read = self._tables.number(action), tuple(map(self._operand, operands))
         for val in results:
             if val not in self._slots:
-                self._slots[val], self.slot_count = self.slot_count, self.slot_count + 1
+                self._slots[val] = self.slot_count
+                self.slot_count += 1
         written = tuple(self._slots[val] for val in results)
         self.instructions.append(Instruction(number, read, written))
         if is_effect:

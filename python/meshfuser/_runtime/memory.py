@@ -27,7 +27,10 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def release_holes() -> None:
-    """Is called for each new size. Its program settles in the holes that tensors leave, and would grow the heap."""
+    """Trims the C heap once in a number of calls. It is called for each program that is made for a new size.
+
+    Such programs settle in the holes that freed tensors leave, so the heap would otherwise keep growing.
+    """
     if next(_programs) % PROGRAMS_PER_RELEASE == 0 and hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 

@@ -11,7 +11,11 @@ from meshfuser._lowering.localize import Region
 
 
 class Pieces:
-    """Regions of a tensor, laid end to end in a flat buffer."""
+    """Lays regions of a tensor end to end in a flat buffer, and copies nothing if they already lie so.
+
+    A region has a list of runs for each axis. Of a 2 x 4 tensor, the regions [[(0, 2)], [(0, 2)]] and [[(0, 2)], [(2,
+    4)]] are the left and the right half, so the buffer holds the elements 0, 1, 4, 5, 2, 3, 6, 7.
+    """
 
     def __init__(self, regions: Sequence[Region], shape: Sequence[int], device: torch.device) -> None:
         self._shape = tuple(shape)
@@ -49,7 +53,7 @@ class Pieces:
 
 
 def selection(region: Sequence[Sequence[tuple[int, int]]], device: torch.device) -> tuple[Any, ...]:
-    """Slices where they can say it; otherwise index tensors that broadcast to the region's shape."""
+    """Gives an index for a region: slices where possible, and otherwise tensors that broadcast to its shape."""
 
     def as_slice(runs: Sequence[tuple[int, int]]) -> slice | None:
         if len(runs) == 1:
@@ -67,7 +71,7 @@ def selection(region: Sequence[Sequence[tuple[int, int]]], device: torch.device)
 
 
 def _flat_start(index: Sequence[Any], shape: Sequence[int]) -> int | None:
-    """Where a selection starts in a row-major tensor, if it is one unbroken stretch of it."""
+    """Gives where a selection starts in a row-major tensor, if it is one unbroken stretch of it."""
     if not all(isinstance(chosen, slice) and chosen.step is None for chosen in index):
         return None
     first = last = 0

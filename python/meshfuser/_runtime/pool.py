@@ -28,7 +28,7 @@ class _Block:
     is_recent: bool = True
 
     def references(self) -> tuple[int, int]:
-        """Counts those of tensors, and those to the Python object, which every caller of untyped_storage() shares."""
+        """Counts the references of tensors to the storage, and those to its one shared Python object."""
         return _torch.storage_use_count(self.storage), sys.getrefcount(self.storage)
 
     def is_free(self) -> bool:

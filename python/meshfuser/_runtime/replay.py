@@ -63,7 +63,9 @@ def _cost(action: ins.Action, device: torch.device) -> int | None:
             return None
         case ins.Sum(op) | ins.RunOp(Exchange(communicates=True) as op):
             is_staged = isinstance(world.world().transport(op.group, device), Staged)
-            return None if is_staged else COLLECTIVE_COST * (op.phase is not Phase.FINISH)
+            if is_staged:
+                return None
+            return 0 if op.phase is Phase.FINISH else COLLECTIVE_COST
         case ins.RunOp(Seed() | Confirm()) | ins.RunOp(results=(None,)):
             return 0
         case ins.RunOp(op, results):
@@ -87,7 +89,7 @@ def _costs_of(listing: ins.Listing, device: torch.device) -> _Costs | None:
     return _Costs(launches, len(listing.outputs), listing.whole.output_bytes, peak_bytes(listing))
 
 
-def _places(inputs: Sequence[Any]) -> list[int | str]:
+def _places(inputs: Sequence[object]) -> list[int | str]:
     """Gives what a graph would fix of each input: a tensor's address, or a number's value."""
     return [x.data_ptr() if isinstance(x, Tensor) else repr(x) for x in inputs]
 
@@ -96,7 +98,7 @@ def _is_dense(x: Tensor) -> bool:
     return torch.empty_like(x, device="meta").stride() == x.stride()
 
 
-def _are_their_own(outputs: Sequence[Tensor], inputs: Sequence[Any]) -> bool:
+def _are_their_own(outputs: Sequence[Tensor], inputs: Sequence[object]) -> bool:
     """Tells whether a copy of each output would be as good as the output itself."""
     owned = [x.untyped_storage().data_ptr() for x in outputs if x.numel()]
     given = {x.untyped_storage().data_ptr() for x in inputs if isinstance(x, Tensor)}
@@ -104,11 +106,12 @@ def _are_their_own(outputs: Sequence[Tensor], inputs: Sequence[Any]) -> bool:
 
 
 class _Graph:
-    """One capture of a program, with the tensors that it reads and writes."""
+    """Holds one capture of a program, with the tensors that it reads and writes."""
 
     def __init__(self, number: int, inputs: Sequence[Any], moving: Sequence[int], setting: object) -> None:
-        self.number, self.bytes = number, 0
-        self.moving, self._setting, self._places = moving, setting, _places(inputs)
+        self.number, self.moving, self._setting = number, moving, setting
+        self.bytes = 0
+        self._places = _places(inputs)
         self._copies = [torch.empty_like(inputs[position]) for position in moving]
 
     def capture(
@@ -120,12 +123,13 @@ class _Graph:
         group: Group,
         is_inference: bool,
     ) -> bool:
-        """Tells whether the graph can stand in for the program."""
+        """Captures the program, and tells whether the graph can stand in for it."""
         device, op = assembler.device, assembler.seed_op
         self._seeds = op and Seeds(op, device)
         self._seed = torch.zeros((), dtype=torch.int64, device=device)
         self._program = assembler.for_capture(values, self._seed)  # it owns tensors that the graph reads
-        self._replays, on_host = torch.zeros_like(self._seed), graphs.host_counter()
+        self._replays = torch.zeros_like(self._seed)
+        on_host = graphs.host_counter()
         self.progress = Progress(Waiting("a CUDA graph's collectives", group), on_host.numpy().item)
         fixed = list(inputs)
         for position, copy in zip(self.moving, self._copies, strict=True):
@@ -228,13 +232,15 @@ class Replayer:
         return PLAIN
 
     def _wait_longer(self) -> None:
-        self._plain_runs, self._patience, self._moves = 0, 4 * self._patience, Counter()
+        self._plain_runs = 0
+        self._patience *= 4
+        self._moves = Counter()
 
     @cached_property
     def _costs(self) -> _Costs | None:
         return _costs_of(self._assembler.listing_at(self._values), self._assembler.device)
 
-    def _can_copy(self, position: int, x: Any) -> bool:
+    def _can_copy(self, position: int, x: object) -> bool:
         return isinstance(x, Tensor) and position not in self._written and _is_dense(x)
 
     def _moving(self, inputs: list[Any]) -> list[int]:
@@ -258,7 +264,8 @@ class Replayer:
     @without_garbage_collection()  # freeing another graph would break the capture
     def _capture(self, inputs: list[Any]) -> None:
         moving, is_inference = self._moving(inputs), torch.is_inference_mode_enabled()
-        number, group = (CAPTURE + self._check.rounds(), self._check.group) if self._check else (CAPTURE + 1, ())
+        number = CAPTURE + (self._check.rounds() if self._check else 1)
+        group = self._check.group if self._check else ()
         self._wait_longer()
         self._graph, self._is_hopeless = None, True
         try:

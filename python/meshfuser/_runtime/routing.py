@@ -18,19 +18,27 @@ def indices(runs: Runs) -> list[int]:
 
 
 class Dispatch:
-    """One routing of a team's rows. Making one is a collective, in which the ranks tell each other their counts."""
+    """Sends a team's rows to the ranks that hold their experts, and the results back.
+
+    Making one is a collective, in which the ranks tell each other how many rows they have for each expert. Say rank 0
+    holds the experts 0 and 1, and has 2 and 1 rows for them, while rank 1 has 1 and 3. Then the rows that arrive at
+    rank 0 are for the experts [0, 0, 1, 0, 1, 1, 1]. It sorts them by expert, multiplies them, and undoes both the sort
+    and the exchange.
+    """
 
     def __init__(self, team: Team, owners: Owners, bounds: Runs) -> None:
         """`bounds` are those of each group among this rank's rows."""
         counts, own = team.gathered([end - start for start, end in bounds]), list(owners[team.position])
         arriving = counts[:, own]
-        self._team, self._received = team, arriving.sum(1).tolist()
+        self._team = team
+        self._received = arriving.sum(1).tolist()
         self._sent = [sum(bounds[group][1] - bounds[group][0] for group in groups) for groups in owners]
         taken = [torch.arange(*bounds[group], device="cpu") for groups in owners for group in groups]
         self._taken = torch.cat([counts.new_empty(0), *taken]).to(team.device)
         # Rows arrive rank by rank, and are multiplied expert by expert.
         experts = torch.arange(len(own), device="cpu").repeat(team.size).repeat_interleave(arriving.flatten())
-        self._order, totals = experts.argsort(stable=True).to(team.device), arriving.sum(0)
+        self._order = experts.argsort(stable=True).to(team.device)
+        totals = arriving.sum(0)
         self._bounds = torch.stack([totals.cumsum(0) - totals, totals.cumsum(0)], 1)
 
     def _exchanged(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:

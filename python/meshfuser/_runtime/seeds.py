@@ -10,7 +10,7 @@ from meshfuser._runtime.backend import backend
 
 
 class Seeds:
-    """All ranks use the first one's draw. If they were seeded differently, replicas would otherwise differ."""
+    """Gives all ranks the first one's seed, so that replicated values agree even if ranks were seeded apart."""
 
     def __init__(self, op: Seed, device: torch.device) -> None:
         self._op, self._device, self._graphs = op, device, backend(device).graphs

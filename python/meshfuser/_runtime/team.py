@@ -1,4 +1,4 @@
-"""The ranks that run a joint op together."""
+"""Gives the ranks that run a joint op together their collectives."""
 
 from collections.abc import Callable, Sequence
 

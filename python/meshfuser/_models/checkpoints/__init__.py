@@ -36,7 +36,7 @@ _FIXED_OPTIONS = {
 }
 
 
-def _unwrapped(model: nn.Module, optimizer: Any) -> nn.Module:
+def _unwrapped(model: nn.Module, optimizer: object) -> nn.Module:
     """Checks the arguments of `save` and `load`, and looks through `torch.compile`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch module, but is a {type(model).__name__}")

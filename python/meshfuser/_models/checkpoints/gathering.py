@@ -22,7 +22,7 @@ from meshfuser._models.spec import shard_of
 from meshfuser._runtime.packing import Pieces
 
 
-def from_all(ranks: Sequence[int], value: Any) -> list[Any]:
+def from_all(ranks: Sequence[int], value: object) -> list[Any]:
     """Gives each rank's value, which JSON must be able to hold."""
     job = world()
     if not (group := job.group(ranks)):
@@ -33,7 +33,7 @@ def from_all(ranks: Sequence[int], value: Any) -> list[Any]:
             return list(map(json.loads, gather_text(transport, len(group), json.dumps(value))))
 
 
-def from_rank(source: int, ranks: Sequence[int], value: Any) -> Any:
+def from_rank(source: int, ranks: Sequence[int], value: object) -> Any:
     return from_all(ranks, value if world().rank == source else None)[ranks.index(source)]
 
 

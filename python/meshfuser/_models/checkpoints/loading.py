@@ -29,7 +29,7 @@ def _listed(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:_NAMES_SHOWN]) + more
 
 
-def _is_extra_state(name: str, value: Any) -> bool:
+def _is_extra_state(name: str, value: object) -> bool:
     return name.rpartition(".")[2] == _EXTRA_STATE or not isinstance(value, Tensor)
 
 

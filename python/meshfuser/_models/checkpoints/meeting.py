@@ -92,7 +92,9 @@ def prepare(ranks: Sequence[int]) -> None:
 
 def _chair(group: Group, goes_alone: bool) -> str:
     """Holds a meeting as the first rank, and gives the verdict."""
-    name, lookout, missing = uuid.uuid4().hex, Lookout(), list(group[1:])
+    name = uuid.uuid4().hex
+    lookout = Lookout()
+    missing = list(group[1:])
     verdict = f"rank {group[0]} was interrupted"
     BOARD[f"meeting {group}"] = name
     try:
@@ -113,7 +115,9 @@ def _chair(group: Group, goes_alone: bool) -> str:
 
 def _join(group: Group, is_saved: Callable[[], bool]) -> str:
     """Waits for the first rank's meeting and its verdict, unless that rank has saved already or is not coming."""
-    rank, lookout, joined = world().rank, Lookout(), ""
+    rank = world().rank
+    lookout = Lookout()
+    joined = ""  # the name of the meeting that this rank has joined
     for _ in _polling():
         # The first rank may move on between any two of these reads, so its later steps are read first.
         reason = "" if joined else lookout.why_not_coming(group[0], [rank])

@@ -46,7 +46,7 @@ def encoded(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def decoded(data: Any, tensor: Callable[[str], Any]) -> Any:
+def decoded(data: object, tensor: Callable[[str], Any]) -> Any:
     """Undoes `encoded`, given a function from a tensor's name to its value."""
     if isinstance(data, list):
         return [decoded(item, tensor) for item in data]
@@ -65,7 +65,7 @@ def decoded(data: Any, tensor: Callable[[str], Any]) -> Any:
     return _COLLECTIONS[tag](contents)
 
 
-def json_as_tensor(data: Any) -> Tensor:
+def json_as_tensor(data: object) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(data).encode()), dtype=torch.uint8)
 
 
@@ -73,7 +73,7 @@ def json_from_tensor(stored: Deferred) -> Any:
     return json.loads(stored.read().numpy().tobytes())
 
 
-def packed(name: str, value: Any) -> dict[str, Tensor]:
+def packed(name: str, value: object) -> dict[str, Tensor]:
     """Gives the tensors that stand for an entry of a state dict that need not be a tensor itself."""
     if isinstance(value, Tensor):
         return {name: value}

@@ -70,7 +70,7 @@ def _read_state(stored: Deferred, parameter: Any, is_step: bool) -> Tensor:
     return value
 
 
-def _is_damaged_by_loading(value: Any, parameter: Tensor, dtype_is_new: bool) -> bool:
+def _is_damaged_by_loading(value: object, parameter: Tensor, dtype_is_new: bool) -> bool:
     """Tells whether `load_state_dict` would damage a value of a parameter's state.
 
     It garbles strings, and casts all tensors to the parameter's dtype, even a float32 master copy.

@@ -73,7 +73,9 @@ def _is_of_an_adapter(model: Any, name: str) -> bool:
     return not model.peft_config.keys().isdisjoint(name.split("."))
 
 
-def holds_whole_model(model: nn.Module, optimizer: Any, state_dict: Mapping[str, Any] | None) -> bool:
+def holds_whole_model(
+    model: nn.Module, optimizer: torch.optim.Optimizer | None, state_dict: Mapping[str, Any] | None
+) -> bool:
     """Tells whether this rank has all the values that `Saving.model` would store."""
     tensors = list(_stored_tensors(model, state_dict, optimizer is not None).values())
     if optimizer is not None:

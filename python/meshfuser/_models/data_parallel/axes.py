@@ -31,8 +31,13 @@ def named_axes(mesh: Any, given: str | Sequence[str] | None, argument: str = "da
 
 
 def _nested_cut(shape: Sequence[int], layout: Layout, axis: int, dim: int) -> Cut:
-    """Shares out evenly what the layout's other cuts leave of one axis of a tensor."""
-    piece, periods = shape[dim], list[int]()
+    """Gives the cut that shares out evenly what the layout's other cuts leave of one axis of a tensor.
+
+    If tensor parallelism cuts an axis of 10 into blocks of 5, two data-parallel ranks get 3 and 2 of each block. That
+    is the cut with the period 5 and the block 3.
+    """
+    piece = shape[dim]
+    periods: list[int] = []
     for cut, parts in zip(layout.placements, layout.mesh.shape, strict=True):
         if isinstance(cut, Cut) and cut.dim == dim:
             block = cut.block or -(-[shape[dim], *cut.periods][-1] // parts)
@@ -89,11 +94,11 @@ class Axes:
         return len(shape) > 2 and {cut.dim for cut in placements if isinstance(cut, Cut)} == {0}
 
     def gathered(self, stored: Layout) -> Layout:
-        """Gives how a parameter lies on the whole mesh while the replicas work on it."""
+        """Gives a parameter's layout on the whole mesh while the replicas work on it."""
         return Layout(self.mesh, [Replicate() if a in self.data else p for a, p in enumerate(stored.placements)])
 
     def working(self, stored: Layout) -> Layout:
-        """Gives how it then lies on this rank's replica."""
+        """Gives a parameter's layout on this rank's replica while that works on it."""
         return Layout(self.replica, [stored.at(axis) for axis in self.others] or [Replicate()])
 
     def stored(self, shape: Sequence[int], working: Layout, pins: Mapping[int, int | None]) -> Layout:

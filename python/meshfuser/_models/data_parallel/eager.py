@@ -1,6 +1,7 @@
 """Runs eager ops on the parameters of a data-parallel model, whose other operands are each rank's own."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -28,7 +29,7 @@ def refuse_writing(name: str) -> NoReturn:
 
 
 class _ReadOnly:
-    """Stands behind the views of a gathered parameter."""
+    """Serves as the `Source` of a gathered parameter's views, and refuses writes to them."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -54,13 +55,13 @@ def _working(x: Tensor, store: Store, member: Member) -> Tensor:
     return spec.wrap(local) if spec else local
 
 
-def run(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs an op that writes no parameter within this rank's replica, or gives NotImplemented if it needs all ranks."""
     owners = {id(x): _owner(x) for x in tensors_in([args, kwargs]) if is_data_parallel(x)}
     if not all(owners.values()):
         return NotImplemented
 
-    def working(x: Tensor) -> Any:
+    def working(x: Tensor) -> Tensor:
         return _working(x, *owner) if (owner := owners.get(id(x))) else x
 
     own_args, own_kwargs = mapped(working, [args, kwargs])
@@ -70,12 +71,12 @@ def run(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     return op(*own_args, **own_kwargs)
 
 
-def has_own_tensors(operands: Any) -> bool:
+def has_own_tensors(operands: object) -> bool:
     """Tells whether an op has tensors among its operands whose values may be each rank's own."""
     return not all(map(is_data_parallel, tensors_in(operands)))
 
 
-def are_alike(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+def are_alike(op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Tells whether all ranks have given an op the same operands besides the sharded ones. All must ask.
 
     Only then may each apply it to its own shard. Numbers are compared, and larger tensors are taken to differ.

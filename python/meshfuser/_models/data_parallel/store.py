@@ -40,7 +40,7 @@ class _Interceptor:
         parameter = self._parameter()
         return {} if parameter is None else _torch.accumulation_hooks(parameter)
 
-    def _before(self, gradients: tuple[Any]) -> tuple[None] | None:
+    def _before(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
         if (store := self._store()) is None:
             return None
         if gradients[0] is not None:
@@ -50,7 +50,7 @@ class _Interceptor:
         self._users_hooks().clear()
         return (None,)
 
-    def _after(self, *gradients: Any) -> None:
+    def _after(self, *gradients: object) -> None:
         self._users_hooks().update(self._hooks)
 
 
@@ -96,7 +96,10 @@ class Store:
         self._hook_accumulators()
 
     def _hook_accumulators(self) -> None:
-        """A parameter keeps its node in autograd's graph for as long as that is held, unless it is converted."""
+        """Intercepts the autograd node that adds to each trained parameter's `.grad`.
+
+        A parameter keeps that node for as long as the node is held, unless the parameter is converted.
+        """
         trained = [x for x in self._members if x.parameter.requires_grad]
         with torch.inference_mode(False):
             edges = gradient_edges([x.parameter for x in trained])
@@ -139,7 +142,7 @@ class Store:
         return self._session
 
     def _close(self) -> None:
-        """Sees through what is in flight, which all ranks have started alike."""
+        """Ends the session, and completes the transfers in flight, which all ranks have started alike."""
         self._session = self._ending = None
         for transfer, _ in [*self._gathers.values(), *self._reductions]:
             while transfers.advance(transfer):
@@ -224,7 +227,10 @@ class Store:
 
     @property
     def _syncs(self) -> bool:
-        """As under DDP, a forward from outside `no_sync` gets its gradients averaged."""
+        """Tells whether this backward averages replicated gradients. As under DDP, its forward counts too.
+
+        They stay unaveraged only if both the forward and the backward run within `no_sync`.
+        """
         return not (self._is_in_no_sync and self._was_in_no_sync)
 
     def _serve(self, request: Request, is_mine: bool) -> None:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuser._comm.transport import Group, Transport
+from meshfuser._comm.transport import Group, Transport, Wait
 from meshfuser._comm.watch import Waiting
 from meshfuser._comm.world import world
 from meshfuser._models.data_parallel import experts
 from meshfuser._models.data_parallel.members import Member
+from meshfuser._runtime.collectives import summable
 from meshfuser._runtime.memory import allocator
 
 LARGE_BYTES = 256 << 10  # a tensor of this size travels alone, since copying it would cost more than a message
@@ -59,10 +60,6 @@ def _regrouped(flat: Tensor, counts: Sequence[Sequence[int]]) -> list[list[Tenso
     return [list(parts[column :: len(counts[0])]) for column in range(len(counts[0]))]
 
 
-def _summable(flat: Tensor) -> Tensor:
-    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
-
-
 def _connection(what: str, parcel: Sequence[Member], axes: Sequence[int]) -> tuple[Transport, Group, Waiting]:
     first = parcel[0]
     group = first.axes.group(axes)
@@ -85,7 +82,7 @@ def _gather(parcel: Sequence[Member], results: dict[int, Tensor]) -> Transfer:
 
 
 def _mean(
-    start: Callable[[Tensor, Tensor], Callable[[], object]], source: Tensor, count: int, size: int, waiting: Waiting
+    start: Callable[[Tensor, Tensor], Wait], source: Tensor, count: int, size: int, waiting: Waiting
 ) -> Generator[None, None, Tensor]:
     """Averages over `size` ranks with the sum that `start` begins, whose result has `count` elements."""
     may_overflow = source.dtype is torch.float16
@@ -93,7 +90,7 @@ def _mean(
         source = source / size
     result = _empty(count, source)
     with waiting:
-        wait = start(_summable(source), _summable(result))
+        wait = start(summable(source), summable(result))
     yield
     with waiting:
         wait()
@@ -110,7 +107,7 @@ def _scatter(parcel: Sequence[Member], gradients: Sequence[Tensor]) -> Transfer:
     counts = [sum(column) * (1 + source.is_complex()) for column in zip(*by_member, strict=True)]
     shapes = [x.shard.shape for x in parcel]
 
-    def start(source: Tensor, result: Tensor) -> Callable[[], object]:
+    def start(source: Tensor, result: Tensor) -> Wait:
         return transport.reduce_scatter(source, result, counts, later=True)
 
     mean = yield from _mean(start, source, sum(shape.numel() for shape in shapes), len(group), waiting)
@@ -130,7 +127,7 @@ def _synchronize(parcel: Sequence[Member], new: Sequence[Tensor | None]) -> Tran
         terms.append(torch.zeros_like(x.shard) if term is None else term)
     source = _joined([term.contiguous().view(-1) for term in terms])
 
-    def start(source: Tensor, result: Tensor) -> Callable[[], object]:
+    def start(source: Tensor, result: Tensor) -> Wait:
         return transport.all_reduce(source, result, later=True)
 
     mean = yield from _mean(start, source, len(source), len(group), waiting)

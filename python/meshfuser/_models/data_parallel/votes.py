@@ -3,6 +3,9 @@
 Before each transfer, every rank says what it wants. Usually that is the same, which one small check shows. Otherwise
 all ranks carry out each distinct request in turn. A rank that has finished goes on serving the others until they have
 too. So ranks may skip layers, or generate texts of different lengths.
+
+For example, if rank 0 asks for layer 2's weights and rank 1 for layer 3's, both take part in both all-gathers, and each
+keeps only the result that it asked for.
 """
 
 import json
@@ -49,9 +52,8 @@ class Session:
 
     def _requests(self, mine: Request) -> list[Request]:
         with world().turn(self._group) as check:
-            check.wish(
-                hash((int(mine.kind), mine.numbers, mine.details)) % 2**64 | 1
-            )  # numbers hash alike in every process
+            # Numbers hash alike in every process. The wish is odd, since 0 would mean that the ranks differ.
+            check.wish(hash((int(mine.kind), mine.numbers, mine.details)) % 2**64 | 1)
             try:
                 check.confirm(self._fingerprint, self._waiting)
             except Disagreement:

@@ -4,6 +4,7 @@ A Trainer that is given such a model gets `ShardedTrainer` as one more base clas
 """
 
 import functools
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -12,11 +13,11 @@ from meshfuser._models.imports import when_imported
 from meshfuser._models.spec import model_mesh
 
 
-def _is_sharded(model: Any) -> bool:
+def _is_sharded(model: object) -> bool:
     return isinstance(model, nn.Module) and model_mesh(model) is not None
 
 
-def _extend(module: Any) -> None:
+def _extend(module: ModuleType) -> None:
     initialize = module.Trainer.__init__
     call_model_init = module.Trainer.call_model_init
 

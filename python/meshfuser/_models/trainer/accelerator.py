@@ -18,7 +18,7 @@ from meshfuser._models.trainer.batches import DealtLoader
 from meshfuser._models.trainer.replicas import Replicas
 
 
-def _holds_only_tensors(data: Any) -> bool:
+def _holds_only_tensors(data: object) -> bool:
     try:
         recursively_apply(lambda x: x, data, error_on_other_type=True)
     except TypeError:
@@ -50,13 +50,15 @@ class ShardedAccelerator(Accelerator):
     def wait_for_everyone(self) -> None:
         world().barrier()
 
-    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
         model = super().prepare_model(model, device_placement=False, evaluation_mode=True)
         if isinstance(widening := getattr(model.forward, "__wrapped__", None), ConvertOutputsToFp32):
             widening.__class__ = _Widening
         return model
 
-    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
         return super().prepare_optimizer(optimizer, device_placement=False)
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> DealtLoader:

@@ -2,10 +2,10 @@
 
 import copy
 import functools
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
-from transformers.training_args import ParallelMode
+from transformers.training_args import ParallelMode, TrainingArguments
 
 from meshfuser._comm.world import world
 from meshfuser._models.trainer.replicas import Replicas
@@ -22,7 +22,7 @@ _REFUSED = {
 }
 
 
-def check(args: Any, replicas: Replicas) -> None:
+def check(args: TrainingArguments, replicas: Replicas) -> None:
     """Raises if an option cannot work with a sharded model."""
     refused = {name: way_out for name, way_out in _REFUSED.items() if getattr(args, name, None)}
     if replicas.count > 1 and args.accelerator_config.split_batches:
@@ -43,7 +43,7 @@ class _OnMesh:
 
     __slots__ = ("device", "original", "process_index", "world_size")
     device: torch.device
-    original: Any
+    original: TrainingArguments
     process_index: int
     world_size: int
 
@@ -56,13 +56,13 @@ class _OnMesh:
     def main_process_first(self, *args: Any, **kwargs: Any) -> Any:
         return self.original.main_process_first(*args, **kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return copy.copy, (self.original,)
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> TrainingArguments:
         return copy.copy(self.original)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, Any]) -> TrainingArguments:
         return copy.deepcopy(self.original, memo)
 
 
@@ -71,7 +71,7 @@ def _class_on_mesh(kind: type) -> type:
     return type(kind.__name__, (_OnMesh, kind), {})
 
 
-def on_mesh(args: Any, replicas: Replicas, device: torch.device) -> Any:
+def on_mesh(args: TrainingArguments, replicas: Replicas, device: torch.device) -> TrainingArguments:
     """Gives a second object with the same options, so that the first one still suits a Trainer of another model."""
     original = args.original if isinstance(args, _OnMesh) else args
     twin: Any = object.__new__(_class_on_mesh(type(original)))  # type: ignore[arg-type]

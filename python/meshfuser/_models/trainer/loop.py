@@ -12,6 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 from meshfuser._comm import failures
 from meshfuser._comm.world import world
+from meshfuser._models.forward import Forward
 from meshfuser._models.sharded import hiding_shards
 from meshfuser._models.spec import MARK
 from meshfuser._models.trainer import arguments
@@ -35,11 +36,11 @@ class ShardedTrainer(SavingTrainer):
     _is_filler = False  # the latest batch only filled a round
 
     @property
-    def args(self) -> Any:
+    def args(self) -> TrainingArguments:
         return self.__dict__["args"]
 
     @args.setter
-    def args(self, args: Any) -> None:
+    def args(self, args: TrainingArguments) -> None:
         self.__dict__["args"] = arguments.on_mesh(args, self._replicas, self._device)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -151,7 +152,7 @@ def _sharded_class(kind: type) -> type:
     return type(kind.__name__, bases, {"__module__": kind.__module__})
 
 
-def _forward_of(model: nn.Module) -> Any:
+def _forward_of(model: nn.Module) -> Forward:
     """Finds the `Forward` of a model, or of those within it, and checks that they use the whole job alike."""
     first, *others = [vars(x)[MARK] for x in model.modules() if MARK in vars(x)]
     if first.mesh.size() != world().size:
@@ -164,7 +165,7 @@ def _forward_of(model: nn.Module) -> Any:
     return first
 
 
-def convert(trainer: Any, model: nn.Module, args: Any) -> Any:
+def convert(trainer: Any, model: nn.Module, args: TrainingArguments | None) -> TrainingArguments:
     """Makes a Trainer that has yet to be initialized a `ShardedTrainer`, and gives the arguments for it."""
     if lacking := [name for name in _RELIED_ON if not hasattr(Trainer, name)]:
         raise RuntimeError(

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh
 
-from meshfuser._comm.watch import Waiting
 from meshfuser._comm.world import world
-from meshfuser._models.spec import from_first_rank
+from meshfuser._models.spec import all_gathered, from_first_rank
 
 
 class Replicas:
@@ -29,14 +28,9 @@ class Replicas:
 
     def _exchange(self, mine: Tensor, counts: Sequence[int]) -> list[Tensor]:
         """Gathers a flat tensor of each replica, whose lengths are `counts`."""
-        job, group = world(), tuple(sorted(self._peers))
+        group = tuple(sorted(self._peers))
         lengths = [counts[self._peers.index(rank)] for rank in group]
-        result = mine.new_empty(sum(lengths))
-        with job.turn(group):
-            transport = job.transport(group, mine.device)
-            with Waiting("a gather of Trainer's", group):
-                transport.all_gather(mine, result, lengths)()
-        parts = result.split(lengths)
+        parts = all_gathered(mine, lengths, group, "a gather of Trainer's").split(lengths)
         return [parts[group.index(rank)] for rank in self._peers]
 
     def objects(self, mine: Any) -> list[Any]:

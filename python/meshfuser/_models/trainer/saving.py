@@ -15,6 +15,7 @@ from meshfuser._base import _torch
 from meshfuser._comm import failures
 from meshfuser._comm.world import world
 from meshfuser._models import checkpoints, hugging_face
+from meshfuser._models.forward import Forward
 from meshfuser._models.sharded import as_sharded
 from meshfuser._models.spec import MARK, spec_of
 from meshfuser._models.trainer.replicas import Replicas
@@ -34,7 +35,7 @@ def _last_complete_checkpoint(folder: str) -> str:
     return str(found[max(found)])
 
 
-def _shard_state(optimizer: Any) -> None:
+def _shard_state(optimizer: torch.optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         for name, x in state.items():
             if (spec := spec_of(parameter)) and isinstance(x, Tensor) and x.shape == parameter.shape:
@@ -45,13 +46,13 @@ class SavingTrainer(Trainer):
     """Replaces those steps of saving and resuming that Trainer leaves to one rank, or does on whole tensors."""
 
     _replicas: Replicas
-    _forward: Any
+    _forward: Forward
     _saves_weights_later = False
 
     def _plain_model(self) -> Any:
         return getattr(self.model, _torch.COMPILED_MODULE, self.model)
 
-    def _plain_optimizer(self) -> Any:
+    def _plain_optimizer(self) -> torch.optim.Optimizer:
         return self.optimizer.optimizer  # within accelerate's
 
     def _with_optimizer(self, checkpoint: str) -> tuple[nn.Module, Path]:
@@ -102,7 +103,7 @@ class SavingTrainer(Trainer):
             if self._replicas.leads:
                 super()._save_rng_state(output_dir)
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             with failures.together(self._replicas.ranks) as agreed:
                 resume_from_checkpoint = _last_complete_checkpoint(self.args.output_dir)
