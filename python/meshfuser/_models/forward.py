@@ -24,7 +24,7 @@ from meshfuser._frontends.pytorch.calls import CompiledCall
 from meshfuser._frontends.pytorch.compiled import Compiled
 from meshfuser._frontends.pytorch.state.reach import reachable
 from meshfuser._frontends.pytorch.trace import Outputs, Trace
-from meshfuser._frontends.pytorch.values import Untraceable
+from meshfuser._frontends.pytorch.values import Untraceable, first_sentence
 from meshfuser._models.budget import Budget
 from meshfuser._models.data_parallel.axes import Axes
 from meshfuser._models.data_parallel.eager import is_data_parallel
@@ -148,7 +148,7 @@ class CompiledOrEager(CompiledModel):
                 if isinstance(error := prepared[0].trace.backward.error, Untraceable | NotImplementedError):
                     raise error
             except (Untraceable, NotImplementedError) as error:
-                reason = str(error).splitlines()[0].partition(". ")[0]
+                reason = first_sentence(error)
             else:
                 self.latest = prepared[0]
                 return self._run(args, kwargs, *prepared)

@@ -23,7 +23,7 @@ from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.layers.substitutes import Substitution, substituting
 from meshfuser._frontends.pytorch.symints import ours
 from meshfuser._frontends.pytorch.trace import Trace
-from meshfuser._frontends.pytorch.values import Untraceable
+from meshfuser._frontends.pytorch.values import Untraceable, first_sentence
 from meshfuser._models import masks
 from meshfuser._models.carried import carried, gathered
 from meshfuser._models.forward import CompiledModel, Ranks
@@ -170,7 +170,7 @@ class GrowingCalls(CompiledModel):
         arguments = [_argument(x, self._ranks.mesh.device_type) for x in leaves]
         result = self(outline, arguments, **(masks.with_constants(named) if is_prompt else named))
         if isinstance(result, Exception):
-            reason = str(result).strip().partition("\n")[0].partition(". ")[0] or type(result).__name__
+            reason = first_sentence(result)
             output = self._eagerly(named, cache, reason)
             if not isinstance(result, _LongLoop):  # eager mode has shown the call itself to be sound
                 allowance.refusal = reason

@@ -18,7 +18,7 @@ from meshfuser._core import Fusion, Val
 from meshfuser._frontends.pytorch import dtensor_methods
 from meshfuser._frontends.pytorch.layers.substitutes import substituting
 from meshfuser._frontends.pytorch.trace import Trace
-from meshfuser._frontends.pytorch.values import Untraceable
+from meshfuser._frontends.pytorch.values import Untraceable, first_sentence
 from meshfuser._ir.call import Call
 from meshfuser._models import hugging_face
 from meshfuser._models.cache import Buffer, Stored, Writing, stored_layers
@@ -180,7 +180,7 @@ class Steps:
             try:
                 return self._step.prepare((count, buffers, start), given)
             except Exception as error:
-                reason = str(error).splitlines()[0].partition(". ")[0] if str(error) else type(error).__name__
+                reason = first_sentence(error)
                 if not isinstance(error, Untraceable):
                     raise Misfit(reason) from error
                 self._failed[kind] = reason

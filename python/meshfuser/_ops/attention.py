@@ -246,7 +246,7 @@ class SdpfaFwd(_Sdpfa, Drawing):
 
     def reference(self, *operands: Any) -> tuple[Tensor, ...]:
         query, key, value, *bias = (x.double() for x in operands)
-        scale = self.scale or query.shape[-1] ** -0.5
+        scale = query.shape[-1] ** -0.5 if self.scale is None else self.scale
         scores = sum(bias, query @ key.mT * scale)
         if self.is_causal:
             scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -math.inf)
@@ -287,7 +287,7 @@ class SdpfaBwd(_Sdpfa):
 
     def reference(self, *operands: Any) -> list[Tensor]:
         grad, query, key, value, output, logsumexp = (x.double() for x in operands)
-        scale = self.scale or query.shape[-1] ** -0.5
+        scale = query.shape[-1] ** -0.5 if self.scale is None else self.scale
         weights = (query @ key.mT * scale - logsumexp[..., None]).exp()
         if self.is_causal:
             weights = weights.tril()

@@ -15,6 +15,7 @@ from meshfuser._runtime.instructions import (
     RunOp,
     Segment,
     Sum,
+    When,
 )
 
 MAX_CELL_BYTES = 128 << 10  # beside the work on a larger value, making a tensor takes no time
@@ -101,6 +102,8 @@ class Ledger:
         blocks: dict[int, Block | None] = dict(enumerate(inputs))
         for number, operands, results, frees, _ in listing.instructions:
             action = listing.actions[number]
+            if isinstance(action, When) and action.applies:
+                action = action.action
             if isinstance(action, Allocate | RunOp):
                 types = [action.type] if isinstance(action, Allocate) else action.results
                 blocks.update((slot, Block(x.bytes, 1)) for slot, x in zip(results, types, strict=True) if x)

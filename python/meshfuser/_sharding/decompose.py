@@ -174,8 +174,8 @@ class _Decomposer:
 
     def place(self, expr: Expr) -> None:
         op, (x,), (val,) = expr.call.op, expr.inputs, expr.outputs
-        source = self.unreduced(x)
         self.graph.origin = expr.call.origin
+        source = self.unreduced(x)
         layout = op.layout
         if layout is None:
             layout = nearest_form(x.shape, source.layout if op.keeps_partial or self.bound.is_explicit else x.layout)

@@ -87,7 +87,7 @@ def backend(graph: GraphModule, example_inputs: Sequence[object], **options: obj
                     numbers = [x.item() if box else _packed(x, device) for x, box in zip(args, boxed, strict=True)]
                     call, *arguments = compiled.prepare(numbers, {})
                 except (Untraceable, dtensors.ForeignPlacement, NotImplementedError) as error:
-                    reason = str(error).splitlines()[0]
+                    reason = str(error).partition("\n")[0]
                     is_traceable = False
                     warnings.warn(f"meshfuser runs a graph as it was traced: {reason}", stacklevel=1)
                 else:

@@ -22,6 +22,11 @@ from meshfuser._frontends.pytorch.symints import theirs
 TRACED = "Traced("  # how a stand-in starts when it is made into text
 
 
+def first_sentence(error: BaseException) -> str:
+    """Gives the reason why a call is not compiled, without the advice that follows it."""
+    return str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+
+
 class Untraceable(RuntimeError):
     """The function is sound, but is not one fixed program."""
 
