@@ -36,6 +36,8 @@ def test_only_layers_that_are_alike_are_folded():
 
     lines = [line for number, width in enumerate([4, 4, 4, 4, 8]) for line in layer(number, width)]
     assert folded_text(lines) == [*layer(0, 4), "... the 2 lines above, for 3 more layers", *layer(4, 8)]
+    wired = [f"tv{number + 1}: f32[4] = mul(tv{0 if number == 4 else number}, h.{number}.w)" for number in range(6)]
+    assert folded_text(wired) == [*wired[:2], "... the line above, for 2 more layers", *wired[4:]]
     chain = [f"tv{number + 1}: f32[4] = neg(tv{number})" for number in range(9)]
     assert folded_text(chain) == chain
 

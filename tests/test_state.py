@@ -569,3 +569,27 @@ def test_copies_are_their_own(duplicate):
         assert all(x.grad is None for x in original.parameters()) and all(x.grad.any() for x in twin.parameters())
     assert_matches([copy.copy(meshfuser.compile(nn.ReLU()))(X)], X.relu())
     assert_matches([duplicate(meshfuser.compile(doubled))(X), duplicate(tripled)(X)], [X * 2, X * 3])
+
+
+def test_state_that_only_another_thread_reads(op_by_op):
+    settings = types.SimpleNamespace(pooled=1, started=1)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()  # so that its worker is older than the trace
+
+        def function(x):
+            found = [pool.submit(lambda: settings.pooled).result()]
+            thread = threading.Thread(target=lambda: found.append(settings.started))
+            thread.start()
+            thread.join()
+            return x * found[0] + found[1]
+
+        compiled = meshfuser.compile(function)
+        for settings.pooled, settings.started in [(1, 1), (1, 1), (2, 1), (2, 5)]:
+            assert compiled(torch.ones(())) == settings.pooled + settings.started
+
+
+def test_objects_in_an_array(op_by_op):
+    objects = numpy.array([types.SimpleNamespace(scale=1)])
+    compiled = meshfuser.compile(lambda x: x * objects[0].scale)
+    for objects[0].scale in (1, 1, 5):
+        assert compiled(torch.ones(())) == objects[0].scale

@@ -8,7 +8,7 @@ from meshfuser._core import Val
 
 MIN_REPEATS = 3
 _LAYER = re.compile(r"(?:(?<=\.)|(?<![\w.\[:@]))\d+(?=\.[A-Za-z_])|(?<=\.)\d+(?=\.)")
-_VALUE = re.compile(r"\b(tv|[a-z])\d+\b(?!\[)")  # as the compiler names them, unlike a type such as f32[3]
+_VALUE = re.compile(r"\b(?:tv|[a-z])\d+\b(?!\[)")  # as the compiler names them, unlike a type such as f32[3]
 
 
 def pattern(name: str) -> str:
@@ -34,31 +34,56 @@ class Fold(NamedTuple):
         return f"... the {before} above, for {self.repeats} more layers"
 
 
+class _Lines:
+    """Tells whether two lines are the same but for their layer."""
+
+    def __init__(self, lines: Sequence[str]) -> None:
+        self.count = len(lines)
+        self._forms = [_VALUE.sub("", pattern(line)) for line in lines]
+        self._values = [_VALUE.findall(line) for line in lines]
+        self._defined_at = {
+            name: at
+            for at, line in enumerate(lines)
+            if " = " in line
+            for name in _VALUE.findall(line.partition(" = ")[0])
+        }
+
+    def _corresponds(self, earlier: str, later: str, distance: int) -> bool:
+        """Two layers use the same value, or each uses the one from the same place before it."""
+        places = self._defined_at.get(earlier), self._defined_at.get(later)
+        if places[0] is None or places[1] is None:
+            return places[0] == places[1]
+        return earlier == later or places[1] - places[0] == distance
+
+    def is_repeated(self, at: int, distance: int) -> bool:
+        if at + distance >= self.count or self._forms[at] != self._forms[at + distance]:
+            return False
+        pairs = zip(self._values[at], self._values[at + distance], strict=False)
+        return all(self._corresponds(earlier, later, distance) for earlier, later in pairs)
+
+    def longest_run(self, start: int) -> tuple[int, int]:
+        """Finds the block at `start` whose repeats cover the most lines. It gives its length and their number."""
+        best = 1, 1
+        for length in range(1, (self.count - start) // MIN_REPEATS + 1):
+            end = start
+            while self.is_repeated(end, length):
+                end += 1
+            repeats = 1 + (end - start) // length
+            if repeats >= MIN_REPEATS and length * repeats > best[0] * best[1]:
+                best = length, repeats
+        return best
+
+
 def folded(lines: Sequence[str]) -> Iterator[int | Fold]:
     """Yields the positions of the lines to show, and a Fold in place of each run of repeated layers."""
-    keys = [_VALUE.sub(r"\1", pattern(line)) for line in lines]
-    start = 0
+    alike, start = _Lines(lines), 0
     while start < len(lines):
-        length, repeats = 1, 1
-        if pattern(lines[start]) != lines[start]:
-            length, repeats = _longest_run(keys, start)
+        names_a_layer = pattern(lines[start]) != lines[start]
+        length, repeats = alike.longest_run(start) if names_a_layer else (1, 1)
         yield from range(start, start + length)
         if repeats > 1:
             yield Fold(length, repeats - 1)
         start += length * repeats
-
-
-def _longest_run(keys: Sequence[str], start: int) -> tuple[int, int]:
-    """Finds the block at `start` whose repeats cover the most lines. It gives its length and their number."""
-    best = 1, 1
-    for length in range(1, (len(keys) - start) // MIN_REPEATS + 1):
-        if keys[start + length] == keys[start]:
-            block, repeats = keys[start : start + length], 1
-            while keys[start + repeats * length :][:length] == block:
-                repeats += 1
-            if repeats >= MIN_REPEATS and length * repeats > best[0] * best[1]:
-                best = length, repeats
-    return best
 
 
 def folded_text(lines: Sequence[str]) -> list[str]:

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Mapping
 from meshfuser._core import Cut, DeviceMesh, Expr, Layout, Replicate, Val
 from meshfuser._ir.call import Call
 from meshfuser._ir.op import Division, Placement
+from meshfuser._ops.attention import Attending
 from meshfuser._ops.grouped import GroupedProduct, GroupedSum
 from meshfuser._ops.matmul import Contraction
 from meshfuser._ops.views import Reshape
@@ -116,8 +117,12 @@ def _highest_first(policy: AsAnnotated, vals: list[Val]) -> list[int]:
 
 def references(bound: Bound, expr: Expr) -> list[tuple[int, Val]]:
     """Lists the operands that have a mesh, with their positions, in the order in which they are followed."""
-    operands = expr.inputs
-    order = expr.call.op.precedence(len(operands)) or _highest_first(_policy(bound), operands)
+    op, operands, policy = expr.call.op, expr.inputs, _policy(bound)
+    if isinstance(op, Attending):
+        layouts = [val.layout for val in operands if cuts(val.layout)]
+        if layouts and all(layout == layouts[0] for layout in layouts):
+            policy = AsAnnotated(bound)  # comparing sizes would cost a trace when a cache outgrows the queries
+    order = op.precedence(len(operands)) or _highest_first(policy, operands)
     return [(i, operands[i]) for i in order if operands[i].layout.mesh]
 
 

@@ -298,7 +298,7 @@ class FusionDefinition:
             if save_repro_inputs:
                 state.repro_call = call_lines(state.definition, inputs, global_shapes)
             if print_repro:
-                print(repro_script(state.definition, call_lines(state.definition, inputs, global_shapes)))
+                print(self.repro_script_for(inputs, global_shapes))
         if profile:
             with PythonProfiler() as profiler:
                 outputs = executable.run(inputs, options)
@@ -396,9 +396,9 @@ class FusionDefinition:
         state = self.__state
         return function_source(state.definition, "nvfuser_fusion" + ("" if state.id is None else f"_id{state.id}"))
 
-    def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
+    def repro_script_for(self, inputs: Sequence[Any] | None = None, global_shapes: GlobalShapes = None) -> str:
         definition = self.__state.definition
-        return repro_script(definition, () if inputs is None else call_lines(definition, inputs))
+        return repro_script(definition, () if inputs is None else call_lines(definition, inputs, global_shapes))
 
     def last_repro_script(self) -> str:
         assert self.__state.repro_call is not None, "last_repro_script needs an execute(save_repro_inputs=True) first"

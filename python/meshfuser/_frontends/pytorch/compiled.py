@@ -148,7 +148,8 @@ class Compiled:
                 self._warn_if_always_outdated(calls[0].trace)
             names = _names(self._function, self._watched or (), args, kwargs)
             if reasons.are_logged():
-                changed = calls[0].trace.guards.first_broken() if calls else None
+                broken = (x.trace.guards.first_broken() for x, _ in self._traces.fitting(form, sizes))
+                changed = next(filter(None, broken), None)
                 facts = _call_facts(names, args, kwargs) | {"explicit mode": str(rules is not None)}
                 self._reasons.log(f"tracing {self._title}", facts, changed and f"`{changed}` has changed")
             try:

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from builtins import id  # while a layer is watched, the builtin is replaced by a slower one
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import CodeType, FrameType
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor
 from meshfuser._base import _torch
 from meshfuser._base.callers import callers_line
 from meshfuser._frontends.pytorch.state.reach import reachable
+from meshfuser._frontends.pytorch.state.threads import Delegated
 from meshfuser._frontends.pytorch.state.usage import is_infrastructure, is_ours, usage_of
 from meshfuser._frontends.pytorch.state.walk import Walk
 from meshfuser._frontends.pytorch.values import Traced, Untraceable, refuse_values
@@ -55,16 +56,21 @@ class Observer:
     @contextmanager
     def running(self) -> Iterator[None]:
         outer, self._previous = active.observer, sys.gettrace()
-        active.observer, self._outer = self, outer
-        sys.settrace(self._hook)
-        try:
-            yield
-        finally:
-            active.observer = outer
-            if sys.gettrace() is self._hook:
-                sys.settrace(self._previous)
-            else:
-                self.is_complete = False
+        delegated = Delegated()
+        with nullcontext() if outer else delegated.watching():
+            active.observer, self._outer = self, outer
+            sys.settrace(self._hook)
+            try:
+                yield
+            finally:
+                active.observer = outer
+                if sys.gettrace() is self._hook:
+                    sys.settrace(self._previous)
+                else:
+                    self.is_complete = False
+        for code, its_globals in list(delegated.code.values()):
+            if code.co_filename not in _ONE_TIME_FILES:
+                self._add_code(code, its_globals)
 
     @property
     def outermost(self) -> TraceFunction | None:

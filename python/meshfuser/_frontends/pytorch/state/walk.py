@@ -318,6 +318,8 @@ class Walk:
             self._stack += [(viewed, name) for viewed in gc.get_referents(x)]
         elif issubclass(kind, weakref.ref):
             self._stack.append((x(), name))
+        elif issubclass(kind, numpy.ndarray) and x.dtype.hasobject:
+            self._stack += [(item, name) for item in x.ravel().tolist()]
         for slot in holders.contents(x, name):
             self._add_slot(slot)
             if issubclass(kind, list):
