@@ -111,7 +111,7 @@ class GroupedProduct(Grouped):
         return match(operands, labels, [["m", columns, "k", "g"]], {"k": "sum", "g": "sum"}, whole=["words", "ends"])
 
     def precedence(self, count: int) -> Sequence[int]:
-        return 1, 0
+        return 1, 0, 2
 
     def _divide(self, expr: Expr, port: int, cut: Cut) -> Division | None:
         if self.depth is None:

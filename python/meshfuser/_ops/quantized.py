@@ -58,7 +58,7 @@ def _sample(shape: tuple[int, ...], bits: int) -> torch.Tensor:
     """Packs a weight whose scales are then made powers of two, so that small products are exact."""
     generator = torch.Generator().manual_seed(0)
     packed = pack(torch.randn(shape, generator=generator), bits)
-    exponents = torch.randint(-bits - 2, -bits + 1, packed[..., -1, :].shape, generator=generator)
+    exponents = torch.randint(-bits - 4, -bits - 1, packed[..., -1, :].shape, generator=generator)
     packed[..., -1, :] = (2.0**exponents).half().view(torch.int16)
     return packed
 
