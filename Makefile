@@ -139,7 +139,7 @@ bench: build
 	$(BIN)/python benchmarks/decoding.py
 	$(BIN)/python benchmarks/quantizing.py
 	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/meshfuser run -n 2 benchmarks/cpu.py
+	$(BIN)/meshfuser run -n 2 benchmarks/first_call.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/meshfuser run -n 2 benchmarks/shapes.py
 	$(BIN)/python benchmarks/starting.py

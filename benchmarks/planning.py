@@ -43,7 +43,7 @@ def explaining() -> float:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         LlamaConfig(num_hidden_layers=80, **WIDE).save_pretrained(folder)
         start = time.perf_counter()
-        explain.explain(folder, (8,), "cuda", "bfloat16", 16, None, None)
+        explain.explain(folder, (8,), "cuda", "bfloat16", None, 16, None, None)
         return time.perf_counter() - start
 
 

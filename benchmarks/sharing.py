@@ -11,7 +11,7 @@ from pathlib import Path
 import jobs
 from timing import median_time, speedup
 
-ROUNDS = 5
+ROUNDS = 11
 WIDTH, HIDDEN, HEADS, HEAD_SIZE = 1024, 3584, 8, 64
 
 
@@ -117,7 +117,7 @@ def main() -> None:
             print(f"| {title}, {tokens:,} tokens | {' | '.join(cells)} |", flush=True)
         _, memory = compare({tokens: start(2, "attention_step", str(tokens)) for tokens in (3200, 32000)}, 0)
         print(f"attention over 32,000 tokens takes {memory[32000] / memory[3200]:.1f}x the memory of 3,200")
-        rounds, _ = compare({experts: start(2, "decoding_step", str(experts)) for experts in (0, 16)}, 3 * ROUNDS)
+        rounds, _ = compare({experts: start(2, "decoding_step", str(experts)) for experts in (0, 16)}, ROUNDS)
         print(f"decoding with 2 of 16 experts takes {speedup(rounds, 0, 16):.2f}x the time of the dense model")
 
 
