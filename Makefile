@@ -42,7 +42,7 @@ demo: build
 
 test test-ranks test-slow test-stand-ins test-full: export MESHFUSER_CACHE_DIR := $(CURDIR)/build/test-kernels
 test: build
-	$(MAKE) -s test-ranks RANKS="1 2 3"
+	for ranks in 1 2 3; do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi --alternate tests/mpi || exit; done
 	mpirun -np 4 $(BIN)/python $(PYTEST) --only-mpi --stand-ins tests/mpi
 	$(BIN)/python $(PYTEST) -n $$(($$(nproc) + 1)) --dist worksteal -m "not mpi"  # some tests mostly wait
 	$(BIN)/python $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi \

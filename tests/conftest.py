@@ -3,6 +3,7 @@ import math
 import os
 import platform
 import tempfile
+import zlib
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the whole op matrix, the long random run and real models")
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--alternate", action="store_true", help="run a test at only one of 2 and 3 ranks")
     parser.addoption("--stand-ins", action="store_true", help="use the stand-ins for NCCL and for CUDA graphs")
 
 
@@ -66,6 +68,10 @@ def pytest_runtest_setup(item):
         size = Communicator.instance().size()
         if size <= 4 and size not in marker.args and not item.config.getoption("--full"):
             pytest.skip(f"runs at {marker.args} ranks, or with --full")
+    if item.config.getoption("--alternate") and not marker and item.get_closest_marker("mpi"):
+        other = 2 + zlib.crc32(item.nodeid.encode()) % 2
+        if {Communicator.instance().size(), other} == {2, 3}:
+            pytest.skip(f"runs at {other} ranks")
     has_time = item.config.getoption("--slow") or item.config.getoption("--full") or item.get_closest_marker("gpu")
     if item.get_closest_marker("slow") and not has_time:
         pytest.skip("runs with --slow")
