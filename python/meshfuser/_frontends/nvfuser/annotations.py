@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from meshfuser._core import DeviceMesh, IterType, ParallelType, TensorDomain, Val, mesh_axis_name
-from meshfuser._frontends.nvfuser.transforms import Half, History, Merge, history, replay
+from meshfuser._frontends.nvfuser.transforms import Half, History, Merge, history, replay, stored_positions
 from meshfuser._ir.definition import Definition
 
 
@@ -38,6 +38,6 @@ def annotation_lines(definition: Definition, val: Val, name: str) -> Iterator[st
         if axis.parallel_type is not ParallelType.serial:
             yield f"{name}.axis({at}).parallelize(ParallelType.{axis.parallel_type.name})"
     if val.domain.has_allocation:
-        stored = [at for at, axis in enumerate(logical) if axis.type is not IterType.reduction]
+        stored = stored_positions(val)
         order = [stored[dim] for dim in val.domain.memory_order()]
         yield f"{name}.set_allocation_domain([{name}.get_logical_domain()[i] for i in {order}], True)"

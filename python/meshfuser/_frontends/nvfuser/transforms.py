@@ -96,7 +96,8 @@ def replay(axes: Sequence[History], domain: TensorDomain, positions: Positions |
     return calls
 
 
-def _stored(val: Val) -> list[int]:
+def stored_positions(val: Val) -> list[int]:
+    """Gives the place in the logical domain of each axis that takes memory."""
     return [at for at, axis in enumerate(val.domain.logical) if axis.type is not IterType.reduction]
 
 
@@ -108,7 +109,7 @@ def _labels(expr: Expr) -> Iterator[tuple[Val, dict[int, object]]]:
     factors = expr.call.factors
     for port, val in enumerate(expr.inputs[: len(factors.operands)]):
         if not val.is_scalar:
-            yield val, {at: x for at, x in zip(_stored(val), factors.axes(port), strict=False) if x}
+            yield val, {at: x for at, x in zip(stored_positions(val), factors.axes(port), strict=False) if x}
     for val, domain in zip(expr.outputs, factors.results, strict=False):
         if not val.is_scalar:
             yield val, dict(enumerate(domain))
@@ -127,7 +128,7 @@ def _reshape_labels(before: Val, after: Val) -> Iterator[tuple[Val, dict[int, ob
     leading = list(kept(range(count)))
     dims = [*leading, *kept(range(-1, len(leading) - count - 1, -1))]
     for val in (before, after):
-        yield val, {_stored(val)[dim]: dim for dim in dims}
+        yield val, {stored_positions(val)[dim]: dim for dim in dims}
 
 
 def correspondences(reference: Val) -> dict[Val, Positions]:
