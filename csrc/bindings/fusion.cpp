@@ -73,7 +73,6 @@ void bind_domains(nb::module_& m) {
       .def_rw("parallel_type", &IterDomain::parallel_type)
       .def_rw("cause", &IterDomain::cause)
       .def_rw("ring", &IterDomain::ring)
-      .def("bound_extent", &IterDomain::bound_extent, "logical"_a)
       .def("__repr__", &IterDomain::to_string);
 
   nb::class_<TensorDomain>(m, "TensorDomain")

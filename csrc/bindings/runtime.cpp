@@ -95,7 +95,7 @@ void bind_runtime(nb::module_& m) {
   m.def("is_interrupted", &is_interrupted);
   m.def("checks_started", &checks_started);
 
-  m.def("checksum", &fingerprint, "address"_a, "bytes"_a, "salt"_a);
+  m.def("checksum", &checksum, "address"_a, "bytes"_a, "salt"_a);
 
   nb::class_<Checksum>(m, "Checksum")
       .def(nb::init<>())

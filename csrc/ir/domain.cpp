@@ -34,7 +34,8 @@ std::vector<const IterDomain*> sources(const IterDomain& axis) {
 
 size_t position(const IterDomain* logical) { return std::get<Logical>(logical->source).position; }
 
-// Restates a cut of `axis` as a cut of the logical axis that it comes from.
+// Restates a cut of `axis` as a cut of the logical axis that it comes from. If 12 is split into [3, 2, 2],
+// block 1 of the middle axis is block 2 of its parent of extent 4, and so period 4 and block 2 of the 12.
 Cut trace(const IterDomain& axis, const Cut& cut, const Shape& extents) {
   if (const auto* split = std::get_if<Split>(&axis.source)) {
     const Size inner =

@@ -8,6 +8,7 @@ namespace {
 constexpr const char* kDataTypeNames[] = {"f64", "f32",  "f16",    "bf16",   "i64",    "i32",    "bool",
                                           "c64", "c128", "f8e4m3", "f8e5m2", "f8e8m0", "f4e2m1", "f4e2m1x2",
                                           "u64", "i8",   "i16",    "u8",     "index",  "null",   "c32"};
+static_assert(std::size(kDataTypeNames) == static_cast<size_t>(DataType::ComplexHalf) + 1);
 
 std::string declare(const Val& val) {
   const bool scheduled = !val.is_scalar && val.domain.loop() != val.domain.logical();

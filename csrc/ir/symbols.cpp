@@ -221,8 +221,8 @@ void Symbols::record(uint32_t a, uint32_t b, bool is_less, bool answer) {
   if (is_constant(a) || (!is_constant(b) && a < b)) std::swap(a, b);
   equals_[a] = b;
   if (std::get<0>(terms_[a]) != Operator::input) return;
-  for (uint32_t later = a + 1; later < terms_.size();
-       ++later) {  // what came of that input may now be simpler
+  // What came of that input may now be simpler.
+  for (uint32_t later = a + 1; later < terms_.size(); ++later) {
     if (equals_[later] != later || std::get<0>(terms_[later]) <= Operator::real) continue;
     const Samples samples = samples_of(terms_[later]);
     if (samples == samples_[later]) continue;

@@ -90,7 +90,9 @@ inline Size ceil_div(const Size& a, const Size& b) { return 0 - (0 - a) / b; }
 //
 // There is no algebra here. Each term is also computed for two made-up sets of inputs, and one that agrees
 // with an earlier term every time is replaced by it. That they are equal becomes a condition, so a
-// coincidence can cost another plan but never a wrong one.
+// coincidence can cost another plan but never a wrong one. For example, a reshape's `n * 64 / 64` agrees with
+// `n` for all three, so what follows is computed from `n`, and `evaluate` checks that the two are still
+// equal.
 class Symbols : public std::enable_shared_from_this<Symbols> {
  public:
   // An input or a constant has its position or its bits in `a`. Otherwise `a` and `b` are earlier terms.

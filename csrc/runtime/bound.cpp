@@ -26,13 +26,8 @@ nb::object BoundProgram::call(nb::tuple conditions, nb::tuple captured, nb::tupl
     return nb::none();  // the usual way raises it again, and tells the other ranks
   }
   if (!found.matches(expected_)) return nb::none();
-  const auto inputs = [&] {
-    nb::list list;
-    for (const nb::object& shard : found.shards) list.append(shard);
-    return list;
-  };
   const auto run = [&] {
-    if (!native_) return nb::cast<nb::list>(program_(inputs()));
+    if (!native_) return nb::cast<nb::list>(program_(as_list(found.shards)));
     return native_->run_on(std::move(found.shards), std::move(found.addresses), nb::none());
   };
   if (!company_) return finish_(*run());
@@ -40,7 +35,7 @@ nb::object BoundProgram::call(nb::tuple conditions, nb::tuple captured, nb::tupl
   if (!company_->try_to_lock().is(Py_True)) return nb::none();
   nb::list outputs;
   try {
-    company_->start_check(inputs());
+    company_->start_check(as_list(found.shards));
     outputs = run();
   } catch (const std::exception& error) {
     const auto* raised = dynamic_cast<const nb::python_error*>(&error);

@@ -14,7 +14,7 @@ uint64_t mixed(uint64_t x) {
 
 }  // namespace
 
-uint64_t fingerprint(uintptr_t address, size_t bytes, uint64_t salt) {
+uint64_t checksum(uintptr_t address, size_t bytes, uint64_t salt) {
   constexpr size_t lanes = 8;  // independent chains, so that their multiplications overlap
   const auto* data = reinterpret_cast<const char*>(address);
   uint64_t states[lanes] = {}, words[lanes];
@@ -44,7 +44,7 @@ uint64_t Checksum::operator()(nb::list inputs) const {
   uint64_t sum = 0;
   for (const Term& term : terms_) {
     if (term.position >= inputs.size()) throw nb::index_error("a checksum lacks an input");
-    sum += term.weight * fingerprint(address_of(inputs[term.position]), term.bytes, term.salt);
+    sum += term.weight * checksum(address_of(inputs[term.position]), term.bytes, term.salt);
   }
   return sum;
 }

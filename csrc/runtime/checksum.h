@@ -9,9 +9,9 @@
 namespace meshfuser {
 
 // A hash of some memory. It guards against mistakes, not against an adversary.
-uint64_t fingerprint(uintptr_t address, size_t bytes, uint64_t salt);
+uint64_t checksum(uintptr_t address, size_t bytes, uint64_t salt);
 
-// A weighted sum of the fingerprints of some contiguous inputs, modulo 2^64.
+// A weighted sum of the checksums of some contiguous inputs, modulo 2^64.
 class Checksum {
  public:
   void add_term(size_t position, size_t bytes, uint64_t salt, int64_t weight);

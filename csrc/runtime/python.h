@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <vector>
+
 namespace meshfuser {
 
 namespace nb = nanobind;
@@ -17,6 +19,12 @@ inline nb::object checked(PyObject* result) {
 
 inline nb::object call_method(nb::handle object, nb::handle method) {
   return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
+}
+
+inline nb::list as_list(const std::vector<nb::object>& objects) {
+  nb::list list;
+  for (const nb::object& object : objects) list.append(object);
+  return list;
 }
 
 inline int64_t address_of(nb::handle tensor) {

@@ -29,12 +29,6 @@ bool is_instance(nb::handle object, nb::handle type) {
 
 bool flag(nb::handle object, nb::handle attribute) { return nb::getattr(object, attribute).is(Py_True); }
 
-nb::list as_list(const std::vector<nb::object>& objects) {
-  nb::list list;
-  for (const nb::object& object : objects) list.append(object);
-  return list;
-}
-
 }  // namespace
 
 Signature::Signature() {
@@ -60,8 +54,8 @@ nb::tuple Signature::hashable() const {
 Signer::Signer(nb::handle tensor_type, nb::handle wrapper_type, nb::str shard, nb::str description)
     : tensor_type_(nb::borrow(tensor_type)),
       wrapper_type_(nb::borrow(wrapper_type)),
-      shard_(name(shard.c_str()), nb::detail::steal_t{}),
-      description_(name(description.c_str()), nb::detail::steal_t{}) {
+      shard_(nb::steal(name(shard.c_str()))),
+      description_(nb::steal(name(description.c_str()))) {
   const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
   constexpr const char* title = "dlpack_exchange_api";
   api_ = static_cast<ExchangeApi*>(

@@ -87,7 +87,7 @@ struct Team {
   MF_INLINE void tasks(Index, Index count, Index extent, Body body) {
     const Index task = Team::task();
     // Every thread must reach a block's barriers, so a spare team repeats the last task. It stores the
-    // same values, and no kernel reads what it writes.
+    // same values, and only kernels with teams of one write in place.
     if (Members > 1 || task < count) visit<W, OneRow>(0, task < count ? task : count - 1, extent, body);
   }
 

@@ -34,7 +34,7 @@ from meshfuser._models.planning import (
     read_pins,
     traced,
 )
-from meshfuser._models.sharded import as_sharded
+from meshfuser._models.sharded import as_sharded, shard_state
 from meshfuser._models.spec import MARK, Spec, alike_on_all_ranks, from_first_rank, largest_of_all_ranks, spec_of
 from meshfuser._ops.packing import bits_of_format
 from meshfuser._runtime.memory import allocator
@@ -122,15 +122,11 @@ def _shard_parameters(model: nn.Module, mesh: DeviceMesh, layouts: Mapping[int, 
 
 
 def _shard_optimizer_state(model: nn.Module) -> None:
-    """Shards the state that any existing optimizer has for the model's parameters, which has their full shapes."""
-    specs = {id(x): spec for x in model.parameters() if (spec := spec_of(x))}
-    for optimizer in gc.get_objects() if specs else ():
-        if not issubclass(type(optimizer), torch.optim.Optimizer):
-            continue
-        for parameter, state in vars(optimizer).get("state", {}).items():
-            for name, x in state.items() if id(parameter) in specs else ():
-                if isinstance(x, Tensor) and x.shape == parameter.shape and not x.is_meta:
-                    state[name] = as_sharded(x, specs[id(parameter)])
+    """Finds the optimizers that were made before the model was sharded."""
+    parameters = [x for x in model.parameters() if spec_of(x)]
+    for found in gc.get_objects() if parameters else ():
+        if issubclass(type(found), torch.optim.Optimizer):
+            shard_state(found, parameters)
 
 
 def _make_buffers(model: Any, mesh: DeviceMesh) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -306,3 +306,13 @@ _torch.take_full_state_by_copy(Sharded)
 def as_sharded(x: Tensor, spec: Spec) -> Tensor:
     """Keeps this rank's part of a replicated tensor. A tensor that is sharded already stays as it is."""
     return x if spec_of(x) else spec.wrap(spec.part_of(x).to(spec.mesh.device_type))
+
+
+def shard_state(optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]) -> None:
+    """Shards the state that an optimizer has for these parameters, where it has their full shapes."""
+    states = vars(optimizer).get("state", {})  # one whose constructor failed has none
+    for parameter in parameters:
+        if (spec := spec_of(parameter)) and (state := states.get(parameter)):
+            for name, x in state.items():
+                if isinstance(x, Tensor) and x.shape == parameter.shape and not x.is_meta:
+                    state[name] = as_sharded(x, spec)

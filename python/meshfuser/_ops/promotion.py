@@ -46,7 +46,7 @@ def _arithmetic(dtype: DataType) -> DataType:
 
 
 def _real(dtype: DataType) -> DataType:
-    return {DataType.ComplexFloat: DataType.Float, DataType.ComplexDouble: DataType.Double}.get(dtype, dtype)
+    return DATA_TYPE[TORCH_DTYPE[dtype].to_real()] if kind(dtype) is Kind.COMPLEX else dtype
 
 
 def promote(operands: Sequence[Val]) -> tuple[DataType, DataType]:

@@ -17,6 +17,7 @@ from meshfuser._ops.attention import Attending, AttentionBackward
 from meshfuser._ops.grouped import GroupedProduct
 from meshfuser._ops.views import Reshape, Set
 from meshfuser._sharding.propagate import cuts
+from meshfuser._sharding.reshard import largest_shard
 
 MESSAGE_ELEMENTS = 1 << 14  # the start of a message takes about as long as sending so many
 HIDING_QUERIES = 1024  # attending with so many to a block of keys takes longer than receiving the next block
@@ -119,8 +120,7 @@ class Message(NamedTuple):
 
 
 def shard_bytes(val: Val) -> int:
-    shards = (val.layout.local_shape(val.shape, rank) for rank in val.layout.mesh.ranks or [0])
-    return max(map(math.prod, shards)) * itemsize(val.dtype)
+    return largest_shard(val) * itemsize(val.dtype)
 
 
 def travelling_rows(expr: Expr, op: Op) -> list[Message]:

@@ -81,11 +81,14 @@ def sent_dtype(expr: Expr) -> DataType:
     return widened(x.dtype)
 
 
+def largest_shard(val: Val) -> int:
+    """Gives the most elements of a tensor that any rank holds."""
+    return max(math.prod(val.layout.local_shape(val.shape, rank)) for rank in val.layout.mesh.ranks or [0])
+
+
 def size_in_bytes(expr: Expr) -> int:
     """Gives the size of the largest buffer that a rank sends or receives in a Reshard."""
-    vals = expr.inputs + expr.outputs
-    shards = (val.layout.local_shape(val.shape, rank) for val in vals for rank in val.layout.mesh.ranks or [0])
-    return max(map(math.prod, shards)) * itemsize(sent_dtype(expr))
+    return max(map(largest_shard, expr.inputs + expr.outputs)) * itemsize(sent_dtype(expr))
 
 
 def partial_axes(layout: Layout) -> dict[int, Partial]:

@@ -136,7 +136,8 @@ class Compiled:
         structure = structure or flatten((args, kwargs), [])
         known = [x.read() if isinstance(x, Unread) else with_known_placements(x, rules) for x in tensors]
         if any(x is not y for x, y in zip(known, tensors, strict=True)):
-            return self.prepare(*rebuild(structure, iter(known)))
+            args, kwargs = rebuild(structure, iter(known))
+            return self.prepare(args, kwargs, kept)
         form, sizes = form_and_sizes(tensors)
         form = form, *key[1:]
         for compiled, values in self._traces.fitting(form, sizes):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
@@ -16,8 +16,8 @@ from meshfuser._comm import failures
 from meshfuser._comm.world import world
 from meshfuser._models import checkpoints, hugging_face
 from meshfuser._models.forward import Forward
-from meshfuser._models.sharded import as_sharded
-from meshfuser._models.spec import MARK, spec_of
+from meshfuser._models.sharded import shard_state
+from meshfuser._models.spec import MARK
 from meshfuser._models.trainer.replicas import Replicas
 
 _TRAINED = "trained"  # the subfolder for an adapter's optimizer, and the parameters that go with it
@@ -33,13 +33,6 @@ def _last_complete_checkpoint(folder: str) -> str:
     if not found:
         raise ValueError(f"{folder} has no complete checkpoint. Train without resume_from_checkpoint")
     return str(found[max(found)])
-
-
-def _shard_state(optimizer: torch.optim.Optimizer) -> None:
-    for parameter, state in optimizer.state.items():
-        for name, x in state.items():
-            if (spec := spec_of(parameter)) and isinstance(x, Tensor) and x.shape == parameter.shape:
-                state[name] = as_sharded(x, spec)
 
 
 class SavingTrainer(Trainer):
@@ -133,7 +126,7 @@ class SavingTrainer(Trainer):
             return  # it was saved with save_only_model
         if Path(checkpoint, OPTIMIZER_NAME).exists():  # a Trainer of an unsharded model saved it
             super()._load_optimizer_and_scheduler(checkpoint)
-            _shard_state(self._plain_optimizer())
+            shard_state(self._plain_optimizer(), self._plain_model().parameters())
             return
         checkpoints.load(*self._with_optimizer(checkpoint), self._plain_optimizer())
         self.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
