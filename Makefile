@@ -44,7 +44,7 @@ test test-ranks test-slow test-stand-ins test-full: export MESHFUSER_CACHE_DIR :
 test: build
 	for ranks in 1 2 3; do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi --alternate tests/mpi || exit; done
 	mpirun -np 4 $(BIN)/python $(PYTEST) --only-mpi --stand-ins tests/mpi
-	$(BIN)/python $(PYTEST) -n $$(($$(nproc) + 1)) --dist worksteal -m "not mpi"  # some tests mostly wait
+	$(BIN)/python $(PYTEST) -n $$(($$(nproc) + 1)) --dist worksteal --ignore tests/mpi  # some tests mostly wait
 	$(BIN)/python $(TORCHRUN) --nproc-per-node 3 $(PYTEST) --only-mpi \
 		$(call mpi_tests,collectives dtensors examples large rank_checks tensor_parallel)
 

@@ -1,3 +1,4 @@
+import gc
 import io
 import math
 import os
@@ -25,6 +26,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+gc.set_threshold(100_000)  # by default, collecting takes a tenth of a run
 
 if "MESHFUSER_CACHE_DIR" not in os.environ:
     CACHE = tempfile.TemporaryDirectory()
@@ -61,6 +64,11 @@ def pytest_sessionfinish(exitstatus):
     yield
     if exitstatus and launched_rank():
         print(f"\nThe report of rank {launched_rank()}:\n{OWN_REPORT.getvalue()}", flush=True)
+
+
+def pytest_report_teststatus(report):
+    """Most tests are for a GPU or for other rank counts, so a letter for each would hide the rest."""
+    return ("skipped", "", "SKIPPED") if report.skipped and not hasattr(report, "wasxfail") else None
 
 
 def pytest_runtest_setup(item):

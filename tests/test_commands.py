@@ -3,6 +3,8 @@
 import os
 import sys
 
+import pytest
+
 from meshfuser._cli.launcher import find_mpirun
 from meshfuser._comm import cores
 from support.processes import MESHFUSER, ROOT, needs_mpirun, run, script
@@ -39,6 +41,7 @@ def test_run_refuses_a_missing_script():
     assert done.returncode == 2 and "there is no file missing.py" in done.stderr
 
 
+@pytest.mark.slow
 def test_one_process_with_no_launcher_is_a_mesh_of_one():
     assert "rank 0: [2, 64, 768]" in run(sys.executable, ROOT / "examples" / "mlp.py").stdout
 
@@ -73,6 +76,7 @@ def test_an_nvfuser_test_suite_runs_through_the_plugin_and_the_aliases(tmp_path)
 
 
 @needs_mpirun
+@pytest.mark.slow
 def test_a_test_that_fails_on_one_rank_does_not_hang_the_suite(tmp_path):
     script(
         tmp_path,

@@ -41,7 +41,8 @@ def test_examples_run(page, tmp_path):
 
 
 @needs_mpirun
-@pytest.mark.parametrize("position", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.slow
+@pytest.mark.parametrize("position", [0, 1])
 def test_the_readmes_examples_on_three_ranks(tmp_path, position):
     path = script(tmp_path, examples(PAGES[0])[position])
     assert run(*MESHFUSER, "run", "-n", 3, path).stdout.count("all_reduce of") == 3

@@ -66,11 +66,13 @@ def test_a_job_with_live_graphs_closes_nccl_and_exits(tmp_path, nccl):
 FAILS = "ready()\nassert rank == 0, 'only here'\ntime.sleep(99)"
 
 
+@pytest.mark.slow
 def test_a_rank_that_fails_does_not_wait_to_close_nccl(tmp_path, nccl):
     output = failure_of(tmp_path, [*TORCHRUN, "--nproc-per-node=2"], 2, FAILS, **nccl)
     assert "AssertionError: only here" in output and "has destroyed" not in output
 
 
+@pytest.mark.slow
 def test_the_stand_in_holds_a_job_that_closes_nccl_after_a_failure(tmp_path):
     plant = "import atexit\natexit.register(meshfuser._comm.closing._closers[0])\n"
     with Job(tmp_path, [*TORCHRUN, "--nproc-per-node=2"], plant + FAILS, STAND_INS="1") as job:
@@ -79,6 +81,7 @@ def test_the_stand_in_holds_a_job_that_closes_nccl_after_a_failure(tmp_path):
         assert all(map(is_running, job.started(2).values()))
 
 
+@pytest.mark.slow
 def test_a_graph_whose_collective_never_ends(tmp_path, nccl):
     """On a GPU the host goes on, and then waits where no mark shows it."""
     text = """
@@ -100,6 +103,7 @@ def test_an_uncaught_exception(tmp_path):
     assert "Traceback" in output and "AssertionError: only here" in output
 
 
+@pytest.mark.slow
 def test_an_exit_with_an_error(tmp_path):
     assert "giving up" in failure_of(
         tmp_path, [*RUN, 2], 2, "ready()\nsys.exit('giving up') if rank else time.sleep(99)"
@@ -124,6 +128,7 @@ def test_a_stopped_rank(tmp_path):
     assert "rank 1 is stopped" in output and "MESHFUSER_TIMEOUT" in output
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_under_torchrun(tmp_path):
     text = SHORT_LIMIT + "ready()\ntime.sleep(99 * (rank == 2))\nstep()"
     output = failure_of(tmp_path, [*TORCHRUN, "--nproc-per-node=3"], 3, text)

@@ -11,7 +11,7 @@ from support.programs import assert_matches
 
 
 @pytest.mark.parametrize(
-    "make", [pytest.param(x, marks=[pytest.mark.slow] * (i % 2)) for i, x in enumerate(CALLED + OTHERS)]
+    "make", [pytest.param(x, marks=[pytest.mark.slow] if i % 3 else []) for i, x in enumerate(CALLED + OTHERS)]
 )
 def test_habits(make, without_compiler, monkeypatch):
     calls = count_calls(monkeypatch)
@@ -19,6 +19,15 @@ def test_habits(make, without_compiler, monkeypatch):
     assert calls or make in OTHERS
 
 
+@pytest.mark.parametrize(
+    "target",
+    [
+        "cpu",
+        pytest.param("cuda-shim", marks=[pytest.mark.nvrtc, pytest.mark.slow]),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+    indirect=True,
+)
 def test_calls_through_kernels(target, monkeypatch):
     calls = count_calls(monkeypatch)
     assert_same_as_eager(layers.the_gradient_of_a_sum, lambda x: meshfuser.compile(x.to(target.device)), target.device)

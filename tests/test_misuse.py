@@ -120,13 +120,13 @@ class Script:
         return False
 
 
-@pytest.mark.parametrize(("how", "count"), [("op by op", 1500), ("kernels", 60)])
+@pytest.mark.parametrize(("how", "count"), [("op by op", 750), ("kernels", 30)])
 def test_random_misuse(request, how, count):
     if how == "op by op":
         request.getfixturevalue("op_by_op")
     outcomes = []
 
-    @settings(max_examples=count * (20 if request.config.getoption("--full") else 1))
+    @settings(max_examples=count * (40 if request.config.getoption("--full") else 1))
     @given(st.integers(0, 2**64))
     def attempt(seed):
         outcomes.append(Script(random.Random(seed)).run())

@@ -54,6 +54,7 @@ def test_training_keeps_tensor_parallelism_inside_a_host(tmp_path, capsys, monke
     assert "y (4 ranks, across hosts): data parallel" in text and "x (8 ranks, within a host): tensor parallel" in text
 
 
+@pytest.mark.slow
 def test_training_recomputes_only_to_fit_the_memory_limit(tmp_path, capsys, monkeypatch):
     def peak(*options):
         sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4, "num_attention_heads": 2}
@@ -93,7 +94,7 @@ def published(tmp_path_factory):
 @needs_mpirun
 def test_generate_streams_the_models_own_text_up_to_its_stop_token(published):
     folder, expected = published
-    done = run(*MESHFUSER, "generate", folder, "--chat", "-n", 2)
+    done = run(*MESHFUSER, "generate", folder, "--chat", "-n", 2, CXX="none")
     assert done.stdout.strip() == expected
     assert "over 2 ranks" in done.stderr and "tokens/s" in done.stderr
 

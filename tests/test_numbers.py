@@ -151,5 +151,11 @@ def test_resizing_splitting_and_complex_halves():
         return whole, (x + 1).resize_(4, 3), torch.empty(0).resize_as_(x).copy_(x), pieces, x.chalf().cfloat()
 
     assert_as_eager(function, torch.randn(3, 4))
+
+
+def test_the_parts_and_the_magnitude_of_a_complex_half_are_halves():
+    assert_as_eager(
+        lambda z: (z.chalf().abs(), z.chalf().real * 2, z.chalf().imag * 2), torch.randn(5, dtype=torch.cfloat)
+    )
     with pytest.raises(RuntimeError, match="depends on the values"):
         meshfuser.compile(torch.tensor_split)(torch.ones(4), torch.tensor([1, 3]))

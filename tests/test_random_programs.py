@@ -24,19 +24,19 @@ def check_programs(count, part, kind=Program, rank_counts=(2, 3, 4, *MESHES)):
 
 @pytest.mark.parametrize("part", range(20))
 def test_op_by_op(op_by_op, pytestconfig, part):
-    check_programs(1000 if pytestconfig.getoption("--full") else 15, part)
+    check_programs(1000 if pytestconfig.getoption("--full") else 8, part)
 
 
 @pytest.mark.parametrize("part", range(100, 110))
 def test_through_cpu_kernels(pytestconfig, part):
-    check_programs(100 if pytestconfig.getoption("--full") else 4, part)
+    check_programs(100 if pytestconfig.getoption("--full") else 2, part)
 
 
 @pytest.mark.nvrtc
 @pytest.mark.parametrize("part", range(200, 202))
 def test_through_cuda_kernels(use_backend, pytestconfig, part):
     use_backend(ShimBackend())
-    check_programs(50 if pytestconfig.getoption("--full") else 6, part)
+    check_programs(50 if pytestconfig.getoption("--full") else 4, part)
 
 
 @pytest.mark.parametrize("part", range(300, 304))
@@ -53,7 +53,7 @@ def test_wide_programs_through_cuda_kernels(large_forms, use_backend, pytestconf
 
 @pytest.mark.parametrize("part", range(500, 506))
 def test_at_several_sizes_op_by_op(op_by_op, pytestconfig, part):
-    check_programs(500 if pytestconfig.getoption("--full") else 10, part, ResizedProgram)
+    check_programs(500 if pytestconfig.getoption("--full") else 5, part, ResizedProgram)
 
 
 @pytest.mark.parametrize("part", range(600, 604))

@@ -74,9 +74,8 @@ def bytes_received(host):
     return int(run("ip", "netns", "exec", host, "cat", "/sys/class/net/cable/statistics/rx_bytes").stdout)
 
 
-@pytest.mark.parametrize(
-    "start", [pytest.param(under_mpirun, marks=needs_mpirun), pytest.param(over_gloo, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [pytest.param(under_mpirun, marks=needs_mpirun), over_gloo])
 def test_the_transformer_block_runs_until_the_link_is_cut(hosts, tmp_path, start):
     launcher, environment = start(hosts, tmp_path)
     with Job(tmp_path, launcher, BLOCK % LIMIT, **environment) as job:

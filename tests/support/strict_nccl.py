@@ -132,7 +132,8 @@ class Communicator:
         self._store.add("leavers", 1)
         while self._store.add("leavers", 0) < self.size() or any(graph.steps for graph in self._graphs):
             time.sleep(0.01)
-        os.write(2, f"rank {self._rank} has destroyed a communicator\n".encode())
+        if "PYTEST_CURRENT_TEST" in os.environ:  # a test has started this job, and reads its output
+            os.write(2, f"rank {self._rank} has destroyed a communicator\n".encode())
 
 
 class StandIn:
