@@ -4,7 +4,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from types import FrameType
@@ -14,6 +14,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 from torch._decomp import decomposition_table as decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -33,6 +34,11 @@ def warn_if_untested() -> None:
         warnings.warn(
             f"meshfuser traces through private parts of torch, and is untested on {torch.__version__}", stacklevel=1
         )
+
+
+def matmuls_of_symbols() -> AbstractContextManager[None]:
+    """Lets `matmul` take symbolic sizes. Before torch 2.13, only its decomposition in Python is known to."""
+    return enable_python_dispatcher() if _release < (2, 13) else nullcontext()
 
 
 def current_raw_stream(device_index: int) -> int:

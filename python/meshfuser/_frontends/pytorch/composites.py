@@ -18,6 +18,7 @@ from meshfuser._frontends.pytorch.structures import mapped, tensors_in
 from meshfuser._frontends.pytorch.values import Traced, TracedDTensor, assign_data, current
 from meshfuser._ops.checks import Require
 
+_MATMULS = {"linear", "matmul", "linalg_matmul", "__matmul__", "__rmatmul__"}
 _TORCHS_ATTENTION = F.scaled_dot_product_attention
 _torch.allow_foreach(Traced)  # as for the gradients that they stand for
 _torch.allow_foreach(TracedDTensor)
@@ -41,6 +42,9 @@ class Composites(TorchFunctionMode):
                 return function(*args, **kwargs)
         if name == "grouped_mm_fallback":  # transformers' own op, which no sharding would pass through
             return torch.ops.aten._grouped_mm(*args, **kwargs)
+        if name in _MATMULS and self._recorder.symbols is not None:
+            with _torch.matmuls_of_symbols():
+                return function(*args, **kwargs)
         if name == "tensor_split":
             return _tensor_split(function, args, kwargs)
         attribute = getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else ""  # type: ignore[attr-defined]

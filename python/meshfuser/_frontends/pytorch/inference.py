@@ -157,9 +157,16 @@ def _grouped_mm(
     return a.new_empty(*stack, a.shape[-2], b.shape[-1], dtype=out_dtype)
 
 
+def _cpu_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """Corrects torch 2.11's meta kernel, whose logsumexp is float32 even for doubles."""
+    output, logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)
+    return output, logsumexp.double() if output.dtype is torch.float64 else logsumexp
+
+
 _META_KERNELS: dict[_torch.OpOverload, Callable[..., Any]] = {
     torch.ops.aten._scaled_mm.default: _scaled_mm,
     torch.ops.aten._grouped_mm.default: _grouped_mm,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default: _cpu_attention,
 }
 
 
