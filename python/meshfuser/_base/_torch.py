@@ -209,6 +209,13 @@ def take_full_state_by_copy(kind: type[Tensor]) -> None:
                 state[key] = torch.empty_like(x).copy_(rest.pop(key).to(x.device))
         with_no_broadcast(rest, state, *args, **kwargs)
 
+    class EitherKind(type):
+        def __instancecheck__(cls, x: object) -> bool:
+            return isinstance(x, (dtensor, kind))
+
+    if not DISPATCHES_TO_DTENSOR_SUBCLASSES:  # so the class is no DTensor, and would be neither gathered nor filled
+        dtensor = utilities.DTensor
+        utilities.DTensor = EitherKind("DTensor", (), {"from_local": dtensor.from_local})
     utilities._distribute_tensors = distribute_tensors
     for module in filter(None, [utilities, sys.modules.get("torch.distributed.checkpoint.state_dict")]):
         vars(module)["_distribute_state_dict"] = distribute_state_dict
