@@ -71,12 +71,17 @@ def pytest_report_teststatus(report):
     return ("skipped", "", "SKIPPED") if report.skipped and not hasattr(report, "wasxfail") else None
 
 
+def runs_at_two_and_three(item):
+    mpi, ranks = item.get_closest_marker("mpi"), item.get_closest_marker("ranks")
+    return mpi and mpi.kwargs.get("min_size", 1) <= 2 and (not ranks or {2, 3} <= set(ranks.args))
+
+
 def pytest_runtest_setup(item):
     if (marker := item.get_closest_marker("ranks")) and {"grid", "cube"}.isdisjoint(item.fixturenames):
         size = Communicator.instance().size()
         if size <= 4 and size not in marker.args and not item.config.getoption("--full"):
             pytest.skip(f"runs at {marker.args} ranks, or with --full")
-    if item.config.getoption("--alternate") and not marker and item.get_closest_marker("mpi"):
+    if item.config.getoption("--alternate") and runs_at_two_and_three(item):
         other = 2 + zlib.crc32(item.nodeid.encode()) % 2
         if {Communicator.instance().size(), other} == {2, 3}:
             pytest.skip(f"runs at {other} ranks")

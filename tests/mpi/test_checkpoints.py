@@ -429,6 +429,7 @@ def test_groups_and_their_options_resume(line, folder, kind):
     assert_matches(values(new[0].parameters()), list(plain[0].parameters()))
 
 
+@pytest.mark.slow
 def test_a_sharded_models_optimizer_may_take_its_quick_loops(line, folder):
     models = [meshfuser.parallelize(tiny("LlamaForCausalLM", **ONE_LAYER), line) for _ in range(2)]
     old, new = (torch.optim.AdamW(model.parameters(), fused=True) for model in models)

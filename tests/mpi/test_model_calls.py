@@ -161,6 +161,7 @@ def test_a_hook_sees_the_whole_prompt(line):
         ("T5ForConditionalGeneration", {"num_decoder_layers": 1, "d_kv": 4, "d_ff": 8, "decoder_start_token_id": 0}),
     ],
 )
+@pytest.mark.slow
 def test_models_with_caches_of_their_own_generate(line, family, changes):
     ids, (model, plain) = tokens(line, 1, 4), twins(line, family, **changes)
     assert torch.equal(*(each.generate(ids, max_new_tokens=3) for each in (model, plain)))

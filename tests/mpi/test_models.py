@@ -34,7 +34,8 @@ def assert_same_outputs_and_gradients(family, mesh, **options):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(x, marks=[pytest.mark.slow] * x.startswith(("GPTN", "ViT"))) for x in FAMILIES]
+    "family",
+    [pytest.param(x, marks=[pytest.mark.slow] * x.startswith(("GPTN", "ViT", "Qwen", "Bert"))) for x in FAMILIES],
 )
 @pytest.mark.ranks(1, 2, 3)
 def test_each_family_matches_in_outputs_and_gradients(line, family):
@@ -94,7 +95,6 @@ def test_ranks_that_were_seeded_apart_get_the_first_ones_model(line):
     assert_matches(values(model.parameters()), list(make(0).double().parameters()))
 
 
-@pytest.mark.ranks(1, 2)
 def test_generating_and_that_a_new_prompt_needs_no_new_trace(line, monkeypatch):
     plain, model = tiny("LlamaForCausalLM"), meshfuser.parallelize(tiny("LlamaForCausalLM"), line)
     for length in [1, 5, 33, 1, 70, 120]:
@@ -107,7 +107,11 @@ def test_generating_and_that_a_new_prompt_needs_no_new_trace(line, monkeypatch):
     assert line.size() == 1 or keys.to_local().shape[1] < keys.shape[1] == 3
 
 
-@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 2}], ids=["greedy", "sampling", "beams"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"do_sample": True}, marks=pytest.mark.slow), {"num_beams": 2}],
+    ids=["greedy", "sampling", "beams"],
+)
 def test_padded_batches_in_a_cache_that_grows(line, monkeypatch, options):
     from meshfuser._models import steps
 

@@ -21,6 +21,7 @@ def padded(length, device):
     return {"input_ids": ids.to(device), "attention_mask": mask.to(device), "labels": ids.to(device)}
 
 
+@pytest.mark.slow
 def test_a_llama_planned_for_cuda_has_a_peak_that_is_linear_in_its_length(line, use_backend):
     model = meshfuser.parallelize(tiny("LlamaForCausalLM", **DEEP), line)
     use_backend(ShimBackend())

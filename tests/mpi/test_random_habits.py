@@ -120,6 +120,7 @@ class Twins(RuleBasedStateMachine):
         close(*(model.parameters() for model in self.models))
 
 
+@pytest.mark.slow
 def test_a_sharded_model_never_differs_from_its_twin(line, folder, request):
     examples = 60 if request.config.getoption("--full") else 3
     with warnings.catch_warnings(action="ignore"):

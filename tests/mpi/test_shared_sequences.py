@@ -148,12 +148,13 @@ def assert_same_step(model, plain, inputs, device):
     ("family", "changes"),
     [
         ("LlamaForCausalLM", {"num_hidden_layers": 3}),
-        pytest.param("MistralForCausalLM", {"num_key_value_heads": 2, "sliding_window": 3}, marks=slow),
-        pytest.param("MixtralForCausalLM", {"num_key_value_heads": 2}, marks=slow),
-        pytest.param("GPT2LMHeadModel", {}, marks=slow),
-        pytest.param("BertForMaskedLM", {}, marks=slow),
+        ("MistralForCausalLM", {"num_key_value_heads": 2, "sliding_window": 3}),
+        ("MixtralForCausalLM", {"num_key_value_heads": 2}),
+        ("GPT2LMHeadModel", {}),
+        ("BertForMaskedLM", {}),
     ],
 )
+@slow
 def test_a_model_with_padding_and_new_lengths(line, family, changes):
     model, plain = meshfuser.parallelize(tiny(family, **changes), line, context_parallel="tp"), tiny(family, **changes)
     assert_same_step(model, plain, batch(plain), line.device_type)
