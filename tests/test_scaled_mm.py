@@ -9,6 +9,7 @@ from support.programs import assert_matches, define, shards, split
 from support.ranks import run_ranks
 
 E4M3 = torch.float8_e4m3fn
+needs_scales_by_row = pytest.mark.skipif(torch.__version__ < "2.13", reason="torch has only one scale for a matrix")
 
 
 def operands(m=5, k=32, n=16):
@@ -27,6 +28,7 @@ def theirs(a, b, scale1, scale2, bias):
     return torch._scaled_mm(a, b, scale1, scale2, bias, out_dtype=torch.bfloat16)
 
 
+@needs_scales_by_row
 def test_it_is_torchs_at_every_size(op_by_op):
     fd = define(ours, *operands())
     for m in (5, 7, 9, 0):
@@ -49,6 +51,7 @@ def test_partial_sums_are_not_rounded_and_the_bias_is_added_once(op_by_op):
     run_ranks(2, on_rank)
 
 
+@needs_scales_by_row
 def test_an_expanded_matrix_with_sharded_scales(op_by_op):
     a, *rest = operands()
 
@@ -64,6 +67,7 @@ def test_an_expanded_matrix_with_sharded_scales(op_by_op):
     run_ranks(2, on_rank)
 
 
+@needs_scales_by_row
 def test_a_repro_script_runs_and_validates(op_by_op):
     given = operands()
     fd = define(lambda a, b, s, t, bias: ops.scaled_mm(a, b, s, t, 2, bias, 0.5)[0], *given)

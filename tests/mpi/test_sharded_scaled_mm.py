@@ -30,4 +30,5 @@ def test_it_stays_sharded(line, sent, placements, collectives):
     wholes = [torch.randn(5, 32), torch.randn(16, 32), torch.rand(5, 1), torch.rand(16, 1), torch.randn(16).bfloat16()]
     result = meshfuser.compile(function)(*(placed(x, line, p) for x, p in zip(wholes, placements, strict=True)))
     assert collectives is None or sent == collectives
-    assert_matches([whole(result)], function(*wholes))
+    x, weight = (y.to(torch.float8_e4m3fn).float() for y in wholes[:2])  # torch 2.11 has no scales by row on the CPU
+    assert_matches([whole(result)], ((x * wholes[2]) @ (weight * wholes[3]).T + wholes[4]).bfloat16())
