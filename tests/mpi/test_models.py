@@ -47,6 +47,7 @@ def test_each_family_matches_in_outputs_and_gradients(line, family):
     assert line.size() == 1 or (held_share(model) < 0.7 and len(collectives) <= 2 * 2 + 4)
 
 
+@pytest.mark.slow
 def test_a_grid_and_a_memory_limit(grid):
     total = sum(x.nbytes for x in tiny("Qwen2ForCausalLM").parameters())
     assert held_share(assert_same_outputs_and_gradients("Qwen2ForCausalLM", grid, memory_limit=0.27 * total)) <= 0.27
