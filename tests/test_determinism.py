@@ -24,5 +24,6 @@ def test_processes_with_other_hashes_and_addresses_make_the_same_plans(tmp_path)
 def test_a_value_that_a_backward_reads_twice_is_saved_once(without_compiler):
     for _ in range(10):  # the order of a set once decided this
         a, b = (torch.rand(4, requires_grad=True) for _ in range(2))
-        saved = meshfuser.compile(lambda a, b: a.reciprocal() * b)(a, b).grad_fn.saved_tensors
+        result = meshfuser.compile(lambda a, b: a.reciprocal() * b)(a, b)
+        saved = result.grad_fn.saved_tensors
         assert len({x.data_ptr() for x in saved}) == len(saved)

@@ -85,7 +85,7 @@ def test_a_step_allocates_nothing_like_a_parameter_and_keeps_no_gradient():
     weight.grad = torch.randn(64, 64)
     step()
     stale = (weight * weight).sum()
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         step()
     assert max(event.cpu_memory_usage for event in profile.events()) < weight.nbytes
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -115,6 +115,7 @@ def test_a_compiled_function_quantizes_and_multiplies(without_compiler):
     assert "scaled_mm(" in str(compiled.plan(x, weight, scale))
 
 
+@needs_scales_by_row
 def test_a_compiled_function_raises_for_scales_that_torch_refuses(without_compiler):
     a, b, scale1, scale2, bias = operands()
     with pytest.raises(RuntimeError, match="Invalid scaling configuration"):
