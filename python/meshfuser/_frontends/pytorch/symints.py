@@ -4,6 +4,7 @@ Torch keeps a tensor's symbolic sizes as nodes, and asks those for all arithmeti
 torch's own branches on sizes become conditions of the trace, just as the user's do.
 """
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -184,12 +185,18 @@ class Varying:
         return getattr(pinned(self.node.number) if hasattr(self.__class__, name) else None, name)
 
 
-class _Int(Varying, SymInt):
+# Torch's class comes first, or an object could not be changed from that class to ours.
+class _Int(SymInt, Varying):
     __class__ = int  # type: ignore[assignment]  # for `isinstance`
 
 
-class _Float(Varying, SymFloat):
+class _Float(SymFloat, Varying):
     __class__ = float  # type: ignore[assignment]
+
+
+for _name, _method in inspect.getmembers(Varying, inspect.isfunction):
+    for _kind in (_Int, _Float):
+        setattr(_kind, _name, _method)
 
 
 def _operator(name: str) -> Callable[..., Any]:
