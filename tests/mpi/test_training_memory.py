@@ -100,6 +100,14 @@ def test_gradient_checkpointing_saves_little_but_each_layers_input(multidevice_t
     assert "LlamaDecoderLayer" in str(model.plan(**{name: x.to(model.device) for name, x in batch(model).items()}))
 
 
+def test_a_padded_batch_under_a_checkpoint_that_torch_itself_runs_again(line):
+    model, plain = pair(line)
+    run(plain).loss.backward()
+    model.train().gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+    run(model).loss.backward()
+    torch.testing.assert_close(gradients(model), gradients(plain), **CLOSE)
+
+
 @pytest.mark.slow
 def test_a_recomputed_layer_keeps_its_dropout_masks(line):
     model, _ = pair(line, "GPT2LMHeadModel", num_hidden_layers=4, resid_pdrop=0.3, attn_pdrop=0.3)

@@ -410,7 +410,13 @@ COMPILED_MODULE = "_orig_mod"  # where `torch.compile` keeps the module that it 
 
 # Autograd's engine
 
-CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator"  # it runs up to a checkpoint's function, and then on
+# It runs up to a checkpoint's function, and then on. Its first argument is what the backward will call.
+CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator" + ("_impl" if _release >= (2, 14) else "")
+
+
+def checkpoint_settings(args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    """Finds `preserve_rng_state` and `context_fn` among the arguments of `CHECKPOINT_STEPS`."""
+    return (kwargs["preserve_rng_state"], kwargs["context_fn"]) if _release >= (2, 14) else args[1:3]
 
 
 def after_backward(callback: Callable[[], None]) -> None:

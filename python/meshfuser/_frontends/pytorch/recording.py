@@ -40,6 +40,22 @@ def _without_reentrance() -> Iterator[None]:
 
 
 @contextmanager
+def _recomputing_under(mode: Composites) -> Iterator[None]:
+    """Has a checkpoint's second run record what its first did. Torch's backward suspends every function mode."""
+    thread, original = threading.get_ident(), getattr(checkpoint, _torch.CHECKPOINT_STEPS)
+
+    def steps(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def again(*operands: Any, **options: Any) -> Any:
+            with mode:
+                return function(*operands, **options)
+
+        return original(again if threading.get_ident() == thread else function, *args, **kwargs)
+
+    with mock.patch.object(checkpoint, _torch.CHECKPOINT_STEPS, steps):
+        yield
+
+
+@contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(ONE_AT_A_TIME)
@@ -64,7 +80,8 @@ def recording(recorder: Recorder) -> Iterator[None]:
         if recorder.symbols:
             stack.enter_context(as_numbers())
         stack.enter_context(dtensor_methods.diverted_to(recorder))
-        stack.enter_context(Composites(recorder))
+        stack.enter_context(composites := Composites(recorder))
+        stack.enter_context(_recomputing_under(composites))
         stack.enter_context(recorder)
         yield
 

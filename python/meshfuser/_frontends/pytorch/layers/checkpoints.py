@@ -46,10 +46,11 @@ def noting_checkpoints(recorder: Recorder) -> Iterator[None]:
         if [x.traced.memory.val for x in recorder.inputs] != before + [x.val for x in recorder.inputs[count:]]:
             raise CallsDoNotSuit("a checkpoint writes to a buffer, which torch's does twice")
 
-    def steps(function: Callable[..., Any], keeps_rng: bool, policy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def steps(*args: Any, **kwargs: Any) -> Any:
+        keeps_rng, policy = _torch.checkpoint_settings(args, kwargs)
         if threading.get_ident() == thread and keeps_rng and policy is checkpoint.noop_context_fn:
             return around()
-        return original(function, keeps_rng, policy, *args, **kwargs)
+        return original(*args, **kwargs)
 
     with mock.patch.object(checkpoint, _torch.CHECKPOINT_STEPS, steps):
         yield
