@@ -81,7 +81,7 @@ sanitize: build
 	cp -r python/meshfuser build/sanitize/
 	cp build/sanitize/cmake/_core.*.so build/sanitize/meshfuser/
 	$(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys -n auto -k "not cuda" \
-		$(patsubst %,tests/test_%.py,ir misuse errors kernels kernel_forms products decoding sharding random_programs random_values streams threads symbols in_place)
+		$(patsubst %,tests/test_%.py,ir misuse errors kernels kernel_forms products grouped decoding sharding random_programs random_values streams threads symbols in_place)
 	mpirun -np 2 env $(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys --only-mpi \
 		$(call mpi_tests,collectives examples mailbox tensor_parallel)
 

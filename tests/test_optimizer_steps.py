@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import meshfuser
+from meshfuser._base.collector import without_garbage_collection
 from support.optimizers import OPTIMIZERS, assert_steps_match, clipped_step, counting_traces
 from support.programs import assert_matches
 
@@ -91,8 +92,9 @@ def test_a_step_allocates_nothing_like_a_parameter_and_keeps_no_gradient():
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
     gradient, clipped = weakref.ref(weight.grad), meshfuser.compile(lambda: clipped_step([weight], optimizer))
-    clipped()
-    assert gradient() is None
+    with without_garbage_collection():
+        clipped()
+        assert gradient() is None
 
 
 def test_hooks_schedulers_and_loaded_state_are_seen_by_each_call(traces):

@@ -141,6 +141,7 @@ class Trace:
         self.backward_guards = Guards()
         for slot in watch.read_by_backward_alone():
             self.backward_guards.add(slot.name, slot.get)
+        watch.release()
 
     def holds_at(self, sizes: Sequence[int]) -> bool:
         """Tells whether the numbers that it took from constant tensors are the same at other sizes."""

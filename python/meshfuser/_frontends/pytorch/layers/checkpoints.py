@@ -5,7 +5,7 @@ Torch's checkpoint runs its function a second time. Here the ops are recorded on
 
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock

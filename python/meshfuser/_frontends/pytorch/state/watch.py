@@ -351,3 +351,8 @@ class Watch:
             table = namespace.table
             slots += [table.slot(x) for x in sorted(namespace.names & names) if (table, x) not in self._forward]
         return slots
+
+    def release(self) -> None:
+        """Drops the old values, such as a model's gradients. The collector would not come for them for long."""
+        for held in (self._walk.slots, self._walk.tensors, self._forward, self._in_sequence, self._sequence):
+            held.clear()
