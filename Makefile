@@ -50,7 +50,7 @@ test: build
 
 test-slow: build
 	$(BIN)/python $(PYTEST) -n auto --slow -m "slow and not mpi"
-	mpirun -np 2 $(BIN)/python $(PYTEST) --only-mpi --slow -m slow tests/mpi
+	for ranks in 2 3; do mpirun -np $$ranks $(BIN)/python $(PYTEST) --only-mpi --slow -m slow tests/mpi || exit; done
 	mpirun -np 4 $(BIN)/python $(PYTEST) --only-mpi --slow tests/mpi
 
 test-stand-ins: build
@@ -80,7 +80,7 @@ sanitize: build
 	rm -rf build/sanitize/meshfuser
 	cp -r python/meshfuser build/sanitize/
 	cp build/sanitize/cmake/_core.*.so build/sanitize/meshfuser/
-	$(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys -n auto -k "not cuda" \
+	$(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys --slow -n auto -k "not cuda" \
 		$(patsubst %,tests/test_%.py,ir misuse errors kernels kernel_forms products grouped decoding sharding random_programs random_values streams threads symbols in_place)
 	mpirun -np 2 env $(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys --only-mpi \
 		$(call mpi_tests,collectives examples mailbox tensor_parallel)

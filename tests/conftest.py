@@ -35,6 +35,7 @@ if "MESHFUSER_CACHE_DIR" not in os.environ:
 
 OWN_REPORT = io.StringIO()
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+SHIM = pytest.param("cuda-shim", marks=[pytest.mark.nvrtc, pytest.mark.sampled])
 
 
 def pytest_addoption(parser):
@@ -47,6 +48,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts): a slow test, which of 1 to 4 ranks runs only at these")
     config.addinivalue_line("markers", "slow: runs only with --slow or --full, or on a GPU")
+    config.addinivalue_line("markers", "sampled: a fixed half of its cases count as slow")
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
     config.addinivalue_line("markers", "nvrtc: needs NVRTC, but no GPU")
 
@@ -69,6 +71,13 @@ def pytest_sessionfinish(exitstatus):
 def pytest_report_teststatus(report):
     """Most tests are for a GPU or for other rank counts, so a letter for each would hide the rest."""
     return ("skipped", "", "SKIPPED") if report.skipped and not hasattr(report, "wasxfail") else None
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m slow` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("sampled") and zlib.crc32(item.name.encode()) & 16:
+            item.add_marker("slow")
 
 
 def runs_at_two_and_three(item):
@@ -150,7 +159,7 @@ def without_compiler(monkeypatch):
         monkeypatch.setattr(pipeline.backend(torch.device(device)), "kernel_dtypes", ())
 
 
-@pytest.fixture(params=["cpu", "op-by-op", pytest.param("cuda-shim", marks=pytest.mark.nvrtc), GPU])
+@pytest.fixture(params=["cpu", "op-by-op", SHIM, GPU])
 def target(request, use_backend):
     """Every way of running an op."""
     if request.param == "op-by-op":

@@ -28,6 +28,7 @@ def test_run_passes_arguments_and_shares_out_the_cores(tmp_path, monkeypatch):
 
 
 @needs_mpirun
+@pytest.mark.slow
 def test_ranks_under_plain_mpirun_share_the_cores_and_leave_the_default_group_free(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     code = "import torch, meshfuser; meshfuser.Communicator.instance(); print(end=f'{torch.get_num_threads()} ')"

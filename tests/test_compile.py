@@ -23,6 +23,7 @@ def on(device, tensors):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled
 def test_programs_through_kernels(device, name):
     function, *makers = PROGRAMS[name]
     wholes = [make() for make in makers]

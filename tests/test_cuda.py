@@ -45,6 +45,7 @@ VARIANTS = list(itertools.product(["sm_80", "sm_90", "sm_100"], [torch.float32, 
 
 @pytest.mark.parametrize(("architecture", "dtype"), VARIANTS)
 @pytest.mark.parametrize("name", workloads(*GPU_SHAPE))
+@pytest.mark.sampled
 def test_benchmark_kernels_compile_without_spills_and_use_wide_accesses(pytestconfig, name, architecture, dtype):
     turn = list(workloads(*GPU_SHAPE)).index(name) % len(VARIANTS)
     if VARIANTS[turn] != (architecture, dtype) and not pytestconfig.getoption("--full"):

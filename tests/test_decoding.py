@@ -36,6 +36,7 @@ def check(compiled, given):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.sampled
 def test_every_tail_and_mask(vector_bytes, dtype):
     compiled = meshfuser.compile(step)
     for size in (3, 70):

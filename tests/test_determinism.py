@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 
 import meshfuser
@@ -10,6 +11,7 @@ from support.processes import ROOT, needs_mpirun, run
 
 
 @needs_mpirun
+@pytest.mark.slow
 def test_processes_with_other_hashes_and_addresses_make_the_same_plans(tmp_path):
     def rank(seed, allocator):
         settings = f"PYTHONHASHSEED={seed}", f"PYTHONMALLOC={allocator}", "OMP_NUM_THREADS=1"

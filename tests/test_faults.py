@@ -56,6 +56,7 @@ assert meshfuser._runtime.replay._alive
 """
 
 
+@pytest.mark.slow
 def test_a_job_with_live_graphs_closes_nccl_and_exits(tmp_path, nccl):
     with Job(tmp_path, [*RUN, 2], GRAPHS + "ready()", **nccl) as job:
         job.started(2)

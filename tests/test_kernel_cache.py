@@ -144,6 +144,7 @@ def test_processes_that_start_together_share_an_empty_cache(folder, tmp_path):
 
 
 @pytest.mark.parametrize(("options", "reason"), [("size=4k", "No space left"), ("ro", "Read-only file system")])
+@pytest.mark.slow
 def test_a_full_or_read_only_disk(folder, tmp_path, options, reason):
     """It holds the temporary folder too."""
     folder.mkdir()

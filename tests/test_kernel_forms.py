@@ -122,6 +122,7 @@ def test_rows_are_added_where_an_index_says(device, dtype, width):
 
 
 @pytest.mark.parametrize("name", workloads(128, 128))
+@pytest.mark.sampled
 def test_the_benchmarks_definitions_are_right(name):
     workload = workloads(128, 128)[name]
     workload = workload.checked_as or workload

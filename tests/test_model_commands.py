@@ -92,6 +92,7 @@ def published(tmp_path_factory):
 
 
 @needs_mpirun
+@pytest.mark.slow
 def test_generate_streams_the_models_own_text_up_to_its_stop_token(published):
     folder, expected = published
     done = run(*MESHFUSER, "generate", folder, "--chat", "-n", 2, CXX="none")

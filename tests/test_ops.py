@@ -9,6 +9,7 @@ import math
 import random
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 from meshfuser import DataType, DeviceMesh, FusionDefinition, ParallelType, _core, ops
@@ -249,6 +250,7 @@ def check_partial(case, operator, ports):
     run_ranks(2, on_rank)
 
 
+@pytest.mark.sampled
 def test_under_each_layout(op_by_op, pytestconfig, batch):
     rng = random.Random(repr(batch))
     for case in batch:

@@ -44,6 +44,7 @@ def inside_nans(rows, columns, dtype, is_transposed):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.sampled
 def test_every_layout_and_tail(vector_bytes, dtype):
     pairs = [
         (inside_nans(m, k, dtype, left), inside_nans(k, n, dtype, right))
@@ -119,6 +120,7 @@ GPU_CASES = {
 
 
 @pytest.mark.parametrize("dtype", GPU_CASES)
+@pytest.mark.sampled
 def test_a_gpus_layouts_and_tails(gpu, dtype):
     pairs = [
         (inside_nans(m, k, dtype, is_odd and right), inside_nans(k, n, dtype, right), is_odd)

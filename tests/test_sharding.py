@@ -148,6 +148,7 @@ PLACEMENTS = {
 
 
 @pytest.mark.parametrize(("source", "destination"), list(itertools.product(PLACEMENTS, repeat=2)))
+@pytest.mark.sampled
 def test_any_layout_to_any_layout(op_by_op, source, destination):
     def ours(x):
         PLACEMENTS[source](x)

@@ -32,11 +32,13 @@ def check_placed_at_random(name, mesh, rounds):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled
 def test_programs_on_a_line(line, name):
     check_placed_at_random(name, line, rounds=2)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled
 def test_programs_on_a_grid(grid, name):
     check_placed_at_random(name, grid, rounds=1)
 

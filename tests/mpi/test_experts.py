@@ -119,9 +119,10 @@ def test_data_parallel_tokens_travel(line, family, monkeypatch):
     "options",
     [
         {"data_parallel": "dp"},
-        pytest.param({"data_parallel": ["dp", "tp"], "plan": {"*.experts.*": [Replicate(), Shard(0)]}}, marks=slow),
+        {"data_parallel": ["dp", "tp"], "plan": {"*.experts.*": [Replicate(), Shard(0)]}},
     ],
 )
+@pytest.mark.slow
 def test_on_two_axes(grid, options):
     family = "MixtralForCausalLM"
     model, plain = (

@@ -29,6 +29,7 @@ def assert_same(function, models):
 
 
 @pytest.mark.parametrize("family", ["LlamaModel", "LlamaForCausalLM"])
+@pytest.mark.filterwarnings("ignore:meshfuser runs some calls")
 def test_the_cache_of_a_call_with_default_arguments_can_be_passed_on(line, family):
     ids, models = tokens(line, 1, 6), twins(line, family)
 
@@ -58,6 +59,7 @@ def test_positions_that_start_again_mean_what_they_do_in_eager_mode(line):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_cache_that_is_read_and_edited(line):
     ids = tokens(line, 1, 5)
 
@@ -107,6 +109,7 @@ def test_no_batch_builds_a_matrix_for_its_mask(line):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_what_the_sharded_cache_cannot_serve_is_compiled_with_an_ordinary_one(line, without_compiler):
     ids, models = tokens(line, 1, 5), twins(line)
 
@@ -136,6 +139,7 @@ LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0, 1
     ],
 )
 @torch.no_grad()
+@pytest.mark.slow
 def test_prompts_that_would_come_out_otherwise_in_pieces(line, family, changes):
     ids, models = tokens(line, 1, 40), twins(line, family, **changes)
     mask = (torch.arange(40, device=ids.device) >= 2 * (family == "OPTForCausalLM")).long()[None]
@@ -196,6 +200,7 @@ def test_a_model_that_cannot_be_traced_trains(line, sent):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
 def test_checkpointed_layers(line, reentrant):
     ids = tokens(line, 1, 5)
 

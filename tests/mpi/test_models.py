@@ -126,6 +126,7 @@ def test_padded_batches_in_a_cache_that_grows(line, monkeypatch, options):
     assert torch.equal(model.generate(**inputs, max_new_tokens=5, **options), expected)
 
 
+@pytest.mark.slow
 def test_a_model_that_needs_a_cache_of_the_exact_length(line, without_compiler):
     def make():
         return tiny("GPTNeoForCausalLM", num_layers=2, attention_types=[[["global", "local"], 1]], window_size=4)
@@ -137,6 +138,7 @@ def test_a_model_that_needs_a_cache_of_the_exact_length(line, without_compiler):
 
 
 @pytest.mark.parametrize("length", [5, 6])
+@pytest.mark.slow
 def test_an_error_between_two_tokens_raises_on_every_rank(line, length):
     def stop(ids, scores):
         assert line.get_rank() or ids.shape[1] < length, "only here"

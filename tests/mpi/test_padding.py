@@ -30,6 +30,7 @@ def test_a_llama_planned_for_cuda_has_a_peak_that_is_linear_in_its_length(line, 
     assert long <= 4.01 * short
 
 
+@pytest.mark.slow
 def test_layers_that_are_calls_with_two_kinds_of_mask(line, monkeypatch):
     changes = DEEP | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 3}
     plain, calls = tiny("Qwen2ForCausalLM", **changes).to(line.device_type), count_calls(monkeypatch)

@@ -194,6 +194,7 @@ def test_a_gradient_that_overflows_on_one_rank_makes_all_skip_the_step(line, fus
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.slow
 def test_resizing_embeddings(line, is_tied):
     plain = tiny("LlamaForCausalLM", num_hidden_layers=1, tie_word_embeddings=is_tied).to(line.device_type)
     model = meshfuser.parallelize(copy.deepcopy(plain), line, {"*embed_tokens.weight": [Shard(0)]})

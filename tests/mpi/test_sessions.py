@@ -38,6 +38,7 @@ def outcome(model, rows=3, **options):
     return tokens.tolist(), streamer, torch.rand(1)
 
 
+@pytest.mark.slow
 def test_stopping_rules_streamers_and_sampling(line, without_compiler, monkeypatch):
     model, plain = pair(line)
     strides, call = [], steps.Stride.__call__

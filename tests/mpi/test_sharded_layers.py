@@ -23,6 +23,7 @@ def sharded(model, mesh, **pins):
     "make", [layers.tied_parameters, layers.an_argument_with_a_gradient, layers.frozen_layers_that_write]
 )
 @pytest.mark.ranks(3)
+@pytest.mark.sampled
 def test_habits(make, line, without_compiler, monkeypatch):
     calls = count_calls(monkeypatch)
     assert_same_as_eager(make, lambda model: sharded(model, line), line.device_type)
@@ -30,6 +31,7 @@ def test_habits(make, line, without_compiler, monkeypatch):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_one_layer_lies_otherwise(line, without_compiler):
     assert_same_as_eager(layers.plain, lambda x: sharded(x, line, **{"layers.3.up.weight": Shard(1)}), line.device_type)
 
@@ -77,6 +79,7 @@ def test_new_lengths_are_neither_traced_nor_planned(line, family, without_compil
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore:meshfuser runs some calls")
+@pytest.mark.slow
 def test_hidden_states_and_a_cache_of_a_deep_model(line, without_compiler):
     plain = tiny("LlamaForCausalLM", num_hidden_layers=5)
     model, ids = meshfuser.parallelize(tiny("LlamaForCausalLM", num_hidden_layers=5), line), batch(plain)["input_ids"]

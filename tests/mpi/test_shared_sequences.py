@@ -41,6 +41,7 @@ def method(request, monkeypatch):
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.sampled
 def test_each_method_with_grouped_heads_and_uneven_lengths(line, method, is_causal):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)

@@ -68,6 +68,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.slow
 def test_two_epochs_whose_last_batch_has_one_sample(trained, mixed):
     options = {"num_train_epochs": 2, "include_num_input_tokens_seen": "all"}
     ours, theirs = trained(llama(), mixed, samples(BATCH + 1), **options)

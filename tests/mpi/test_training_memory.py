@@ -63,6 +63,7 @@ def test_logits_are_gathered_only_for_a_caller_that_reads_them(line, multidevice
 @pytest.mark.parametrize(
     "read", [lambda x: x[1], lambda x: dict(x)["logits"], lambda x: x.get("logits"), lambda x: copy.copy(x).logits]
 )
+@pytest.mark.sampled
 def test_logits_that_are_read_late_have_their_values_and_gradients(line, read):
     for each in (models := pair(line, num_hidden_layers=1)):
         output = run(each, use_cache=False)
@@ -122,6 +123,7 @@ def test_a_recomputed_layer_keeps_its_dropout_masks(line):
 
 @pytest.mark.filterwarnings("ignore:a training step is expected")
 @pytest.mark.parametrize("family", ["LlamaForCausalLM", pytest.param("GPT2LMHeadModel", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_memory_limit_shards_the_sequence_and_recomputes_layers(line, family):
     model, plain = pair(line, family, {"memory_limit": 80_000}, num_hidden_layers=4)
     ids = torch.randint(3, 53, (3, 41), generator=torch.Generator().manual_seed(0))
