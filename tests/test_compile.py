@@ -54,6 +54,16 @@ def test_nested_arguments_and_results():
     assert_matches([result["pair"].left, result["box"].x], [x * 3, x + y])
 
 
+def test_an_argument_that_cannot_be_hashed_is_followed(op_by_op):
+    class Settings(tuple):
+        pass
+
+    compiled, x, settings = meshfuser.compile(lambda x, given: x * given[0][0]), torch.randn(3), Settings([[2]])
+    assert_matches([compiled(x, settings)], [x * 2])
+    settings[0][0] = 3
+    assert_matches([compiled(x, settings), compiled(x, Settings([[4]]))], [x * 3, x * 4])
+
+
 def test_no_change_of_an_argument_reuses_a_wrong_plan(device, without_compiler):
     def function(x, scale):
         return (x * scale).reciprocal().cumsum(-1)

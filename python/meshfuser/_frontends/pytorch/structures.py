@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -40,7 +40,13 @@ def _constant(x: Any) -> Constant:
         return Constant(ours(x), ours(x))
     if isinstance(x, numpy.ndarray):
         raise TypeError("a compiled function cannot take or return a NumPy array. Convert it with torch.from_numpy")
-    return Constant((type(x), repr(x) if isinstance(x, _BY_REPR) else x if isinstance(x, Hashable) else id(x)), x)
+    if isinstance(x, _BY_REPR):
+        return Constant((type(x), repr(x)), x)
+    try:
+        hash(x)
+    except TypeError:
+        return Constant((type(x), id(x)), x)
+    return Constant((type(x), x), x)
 
 
 def _with_attributes(make: Callable[[], Any], names: Sequence[str], values: list[Any]) -> Any:
