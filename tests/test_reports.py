@@ -95,6 +95,13 @@ def test_the_log_says_why_a_call_is_traced_again(op_by_op, caplog):
     assert len(reasons) == 4 and re.fullmatch(r"again: `.*training` has changed", reasons[3])
 
 
+def test_the_log_names_the_function_that_is_planned(op_by_op, caplog):
+    with caplog.at_level(logging.INFO, "meshfuser"):
+        meshfuser.compile(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+    planned = [message for message in caplog.messages if message.startswith("planning")]
+    assert planned == ["planning Linear for the first time", "planning the backward of Linear for the first time"]
+
+
 def test_the_log_says_why_a_definition_is_planned_again(op_by_op, caplog):
     x = torch.ones(3, 3)
     fd = define(ops.neg, x)

@@ -62,8 +62,10 @@ def _at_fixed_sizes(
 
 
 class Executable:
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, title: str | None = None) -> None:
+        """The log and the progress line call it by the `title`."""
         self.definition = definition
+        self.title = title or f"fusion {definition.id}"
         self.latest: Runnable | None = None
         self._compiling = threading.RLock()
         self._reasons = reasons.Reasons()
@@ -145,7 +147,7 @@ class Executable:
             facts |= {f"input {at}": reasons.described(inputs[at]) for at in self._shaping}
             facts["global_shapes"] = reasons.described(options.global_shapes)
             facts["the definition"] = f"at version {self.definition.version}"
-            self._reasons.log(f"planning fusion {self.definition.id}", facts)
+            self._reasons.log(f"planning {self.title}", facts)
 
     def compile(self, inputs: list[Any], options: CallOptions) -> Runnable:
         """Makes a program for plain tensors and numbers, from an earlier plan if their sizes meet its conditions."""
@@ -156,7 +158,7 @@ class Executable:
             if (found := next(self._plans.fitting(form, sizes), None)) is None:
                 checked = self._checked(inputs, options)
                 self._log_planning(inputs, options)
-                with progress("planning"):
+                with progress(f"planning {self.title}"):
                     plan = self._new_plan(checked, options, form, sizes)
                 with progress(f"compiling {len(plan.listing.functions)} kernels"):
                     loaded = LoadedPlan(plan, checked.device, checked.ranks, self.definition.id, self._written)

@@ -66,8 +66,9 @@ def profiling() -> Iterator[None]:
 
 def _range_name(step: Segment) -> str:
     symbol = f" {step.name}" if step.is_generated else ""  # as a GPU's own trace names it
-    origin = f", {step.origin}" if step.origin else ""
-    return f"meshfuser::{step.title}{symbol} ({step.bytes:,} bytes{origin})"
+    size = f"{step.bytes:,} bytes" if step.bytes else ""  # a prefetch's are counted at its fetch
+    details = ", ".join(filter(None, [size, step.origin]))
+    return f"meshfuser::{step.title}{symbol}" + (f" ({details})" if details else "")
 
 
 def in_ranges(

@@ -132,7 +132,9 @@ def _with_placeholders(shards: Sequence[Tensor], inputs: Sequence[Input | None])
 class CompiledTrace:
     """Holds a trace and its plans, which are shared by the calls of all sizes that the trace serves."""
 
-    def __init__(self, trace: Trace, is_explicit: bool, is_model: bool, store: ParameterStore | None) -> None:
+    def __init__(
+        self, trace: Trace, title: str, is_explicit: bool, is_model: bool, store: ParameterStore | None
+    ) -> None:
         self.trace, self.store = trace, store
         real = [x.traced for x in trace.inputs if not x.is_literal]
         gpus = [x.device for x in real if x.device.type != "cpu"]  # inputs on the CPU are then moved
@@ -152,7 +154,7 @@ class CompiledTrace:
             remotes=remotes_of(trace.inputs),
             shards_sequences=trace.shards_sequences,
         )
-        self.forward = Executable(trace.definition)
+        self.forward = Executable(trace.definition, title)
         self.sized = Template(([x.layout for x in trace.inputs], trace.results, trace.views))
         self.is_in_doubt = False  # it serves only the call that it was made for
         self._backwards: dict[Present, tuple[Executable, Template[dict[int, Result]]]] = {}
@@ -188,7 +190,8 @@ class CompiledTrace:
         """Gives the backward for the results that have a gradient, and its own results."""
         if present not in self._backwards:
             definition, results = self.trace.backward.definition(present)
-            self._backwards[present] = Executable(definition), Template(results)
+            executable = Executable(definition, f"the backward of {self.forward.title}")
+            self._backwards[present] = executable, Template(results)
         return self._backwards[present]
 
 

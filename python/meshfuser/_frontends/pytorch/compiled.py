@@ -163,7 +163,7 @@ class Compiled:
             except IdentityMatters as matter:
                 self._identified[key] = [position for position, x in enumerate(tensors) if id(x) in matter.ids]
                 return self.prepare(args, kwargs, kept)
-            compiled = CompiledTrace(trace, rules is not None, self._outputs.gathers, self._outputs.store)
+            compiled = CompiledTrace(trace, self._title, rules is not None, self._outputs.gathers, self._outputs.store)
             compiled.is_in_doubt = _may_include_other_threads(trace, calls[0].trace if calls else None)
             symbols = trace.symbols or Symbols(sizes)
             self._traces.add(form, sizes, symbols, compiled)
