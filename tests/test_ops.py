@@ -19,8 +19,9 @@ from meshfuser._frontends.nvfuser.values import apply_many
 from meshfuser._frontends.pytorch import aten  # noqa: F401 (some ops are imported only by it)
 from meshfuser._ir.op import Integers, Op
 from meshfuser._ops.functions import FUNCTIONS
+from meshfuser._ops.matmul import Linear, Matmul
 from meshfuser._ops.views import Set
-from support.programs import X, Y, Z, assert_matches, shards, split
+from support.programs import TOLERANCE, X, Y, Z, assert_matches, shards, split
 from support.ranks import local_part, run_ranks
 
 DTYPES = [DataType[name] for name in ["Float", "Double", "BFloat16", "Half", "Int", "Int32", "Bool", "ComplexFloat"]]
@@ -186,6 +187,17 @@ def streamed(tensor, dim):
     split(tensor.outer_split(dim, 2), grid(2), dim + 1).axis(dim).parallelize(ParallelType.stream)
 
 
+def streamed_beside(tensor, dim, ring):
+    """The stream is on the next axis, if there is one."""
+    axes = [axis for axis in tensor.get_loop_domain() if not axis.is_reduction()]
+    split(tensor, grid(2), dim)
+    if len(axes) > 1:
+        at = tensor.get_loop_domain().index(axes[(dim + 1) % len(axes)])
+        tensor.outer_split(at, 2).axis(at).parallelize(ParallelType.stream)
+        if ring:
+            tensor.swizzle1d(at, X)
+
+
 # By name, the number of ranks and how to annotate an axis.
 LAYOUTS = {
     "outer": (3, lambda tensor, dim: split(tensor, grid(3), dim)),
@@ -196,6 +208,8 @@ LAYOUTS = {
     "3-D": (8, cube),
     "some ranks": (3, lambda tensor, dim: split(tensor, DeviceMesh([2, 0]), dim)),
     "streamed": (2, streamed),
+    "streamed beside": (2, functools.partial(streamed_beside, ring=False)),
+    "a ring beside": (2, functools.partial(streamed_beside, ring=True)),
 }
 PIECES = {
     "sum": lambda x, noise: [x - noise, noise],
@@ -209,13 +223,16 @@ def check_layout(case, layout, port, dim):
     """With that axis of an operand annotated or, counting on from those, of a result."""
     operands = case.operands()
     expected, (ranks, annotate) = case.expected(operands), LAYOUTS[layout]
+    # Each rank rounds its own term of a 16-bit matmul, and the terms can be far larger than their sum.
+    has_rounded_terms = isinstance(case.op, Matmul | Linear) and case.dtype in (DataType.BFloat16, DataType.Half)
+    tolerance = 2 * TOLERANCE[TORCH_DTYPE[case.dtype]] if has_rounded_terms else None
 
     def on_rank(rank):
         with FusionDefinition() as fd:
             handles, results = case.define(fd, operands)
             annotate([*handles, *results][port], dim)
         results = fd.execute(shards(fd, *tensors(operands)))
-        assert_matches(results, [local_part(whole, fd, i, rank) for i, whole in enumerate(expected)])
+        assert_matches(results, [local_part(whole, fd, i, rank) for i, whole in enumerate(expected)], tolerance)
 
     run_ranks(ranks, on_rank)
 

@@ -102,6 +102,33 @@ def test_collectives_overlap_with_the_products_of_other_chunks(function, collect
     assert run_ranks(3, steps) == [order] * 3
 
 
+def attention_by_sequence(query, key, value):
+    output, logsumexp, *_ = ops.sdpfa_fwd(*(split(x, LINE, 2) for x in (query, key, value)), is_causal=True)
+    split(logsumexp, LINE, 2)
+    return split(output, LINE, 2)
+
+
+@pytest.mark.parametrize("ring", [False, True])
+@pytest.mark.parametrize(
+    ("ours", "theirs", "count"),
+    [
+        (lambda x: split(ops.cumsum(x, 2), LINE, 2), lambda x: x.cumsum(2), 1),
+        (lambda x: split(ops.topk(split(x, LINE, 2), 2, 2, sorted=True)[0], LINE), lambda x: x.topk(2, 2).values, 1),
+        (attention_by_sequence, lambda *operands: F.scaled_dot_product_attention(*operands, is_causal=True), 3),
+    ],
+    ids=["scan", "topk", "attention"],
+)
+def test_ranks_that_finish_an_op_together_are_at_the_same_chunk(op_by_op, ours, theirs, count, ring):
+    def function(*operands):
+        result = chunked(ours(*operands), 0, 3)
+        if ring:
+            result.swizzle1d(0, X)
+        return result
+
+    collectives, _ = check_sharded(function, theirs, *torch.randn(count, 6, 2, 37, 8))
+    assert collectives and "send_recv" not in collectives
+
+
 def test_a_whole_axis_can_be_a_stream():
     def ours(x, w):
         x.set_device_mesh(LINE)

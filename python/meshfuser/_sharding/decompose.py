@@ -56,11 +56,12 @@ class _Decomposer:
             self.graph.fusion.add_input(self.raw[val])
 
     def _choose(self, expr: Expr) -> Work:
-        """Chooses an op's work. In a ring each rank is at another chunk, so its results must need no collective."""
+        """Chooses an op's work. In a ring each rank is at another chunk, so the op must need no collective."""
         chunking = self.chunkings.get(expr)
         if chunking and (ring := chunking.window.ring) is not None:
             work = choose_work(self.bound, expr, follow_result=isinstance(expr.call.op, Set))
-            if -ring <= work.mesh.ndim and all(work.result(i) == val.layout for i, val in enumerate(expr.outputs)):
+            results_stay = all(work.result(i) == val.layout for i, val in enumerate(expr.outputs))
+            if -ring <= work.mesh.ndim and results_stay and not work.communicates:
                 return work
             self.chunkings[expr] = chunking.in_order()
         return choose_work(self.bound, expr)

@@ -22,6 +22,11 @@ class Work:
         return any(division.reduces for division in self.divisions.values())
 
     @property
+    def communicates(self) -> bool:
+        """Tells whether ranks exchange data to finish the op, apart from reducing its results."""
+        return any(division.carries or division.is_joint for division in self.divisions.values())
+
+    @property
     def joint_axes(self) -> tuple[int, ...]:
         return tuple(sorted(axis for axis, division in self.divisions.items() if division.is_joint))
 
