@@ -2,6 +2,8 @@
 
 import contextlib
 import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import meshfuser
 from meshfuser import DeviceMesh, FusionDefinition, ops
+from meshfuser._base.collector import without_garbage_collection
 from meshfuser._codegen import cxx
 from meshfuser._core import checks_started
 from support.dtensors import placed, through_dynamo, whole
@@ -266,6 +269,17 @@ def test_a_model_that_differs_or_cannot_load(line, odd, tmp_path):
         meshfuser.parallelize(torch.nn.Linear(4, 4 + odd), line, {})
     with raising("has neither model.safetensors"):
         meshfuser.parallelize(torch.nn.Linear(4, 4), line, {}, weights=tmp_path if odd else None)
+
+
+def test_a_long_wait_keeps_no_tensor(mesh, odd):
+    fd, x = Sum(mesh), torch.ones(2, 3)
+    fd.check()
+    with without_garbage_collection():
+        time.sleep(1.8 * odd)  # the watch notes where a rank is after a second
+        fd.execute([x])
+        reference = weakref.ref(x)
+        del x
+        assert reference() is None
 
 
 def test_one_thread_at_a_time_is_fine(mesh):

@@ -1,8 +1,9 @@
-"""Finds the line of the user's code that is running."""
+"""Finds the user's threads, and the line of their code that is running."""
 
 import contextlib
 import os
 import sys
+import threading
 from types import FrameType
 
 import torch
@@ -17,3 +18,8 @@ def callers_line(frame: FrameType | None = None) -> str:
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def users_threads() -> list[threading.Thread]:
+    """Lists the threads that meshfuser did not start. It names each of its own after itself."""
+    return [thread for thread in threading.enumerate() if not thread.name.startswith("meshfuser ")]

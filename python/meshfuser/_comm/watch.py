@@ -18,7 +18,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Protocol
 
-from meshfuser._base.callers import callers_line
+from meshfuser._base.callers import PACKAGE, callers_line, users_threads
 from meshfuser._core import is_interrupted, mark_wait, marked_wait, notice_interrupts
 
 DEFAULT_TIMEOUT = 600.0
@@ -100,10 +100,11 @@ def end_wait(error: BaseException | None) -> None:
 
 def _waiting_line() -> str:
     """Gives the user's line in the thread that is inside meshfuser, or else in the main thread."""
-    frames = sys._current_frames()
-    package = str(Path(__file__).parents[1])
-    ours = (x for x in frames.values() if x.f_code.co_filename.startswith(package) and x.f_globals is not globals())
-    return callers_line(next(ours, frames.get(threading.main_thread().ident or 0)))
+    # Keeping this thread's own frame would make a cycle, which would hold the tensors of the call that waits.
+    users = {thread.ident for thread in users_threads()}
+    frames = {ident: frame for ident, frame in sys._current_frames().items() if ident in users}
+    inside = (frame for frame in frames.values() if frame.f_code.co_filename.startswith(PACKAGE))
+    return callers_line(next(inside, frames.get(threading.main_thread().ident or 0)))
 
 
 class Roll(Protocol):

@@ -5,7 +5,6 @@ import functools
 import inspect
 import operator
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, Placement
 
 from meshfuser._base import _torch
+from meshfuser._base.callers import users_threads
 from meshfuser._base.progress import progress
 from meshfuser._comm import failures
 from meshfuser._comm.consistency import PlannedApart
@@ -75,8 +75,7 @@ def _may_include_other_threads(trace: Trace, earlier: Trace | None) -> bool:
     def amounts(writes: Sequence[Write]) -> list[tuple[str, int]]:
         return [(write.name, write.amount) for write in writes if write.amount is not None]
 
-    users_threads = [thread for thread in threading.enumerate() if not thread.name.startswith("meshfuser ")]
-    if not amounts(trace.writes) or len(users_threads) == 1:
+    if not amounts(trace.writes) or len(users_threads()) == 1:
         return False
     return earlier is None or amounts(earlier.writes) != amounts(trace.writes)
 
