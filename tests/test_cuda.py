@@ -169,10 +169,11 @@ def test_launching_through_the_real_bindings_and_a_mock_driver(tmp_path):
 
 
 def test_a_card_that_nvrtc_does_not_know(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (3, 0))
-    with pytest.warns(UserWarning, match="no NVRTC for a GPU of compute capability 3.0, so it runs op by op"):
-        assert not CudaBackend(torch.device("cuda", 0)).kernel_dtypes
+    with monkeypatch.context() as patch:  # a plan made meanwhile would leave this card in the cache of back ends
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch.cuda, "get_device_capability", lambda device: (3, 0))
+        with pytest.warns(UserWarning, match="no NVRTC for a GPU of compute capability 3.0, so it runs op by op"):
+            assert not CudaBackend(torch.device("cuda", 0)).kernel_dtypes
     assert nvrtc.architecture_for(9, 0) == "sm_90" and nvrtc.architecture_for(9, 9) == "compute_90"
     launches, _ = planned(ops.neg, ghost(9))
     (ptx,) = nvrtc.compiled(Cuda(), launches, nvrtc.architecture_for(99, 0)).values()
