@@ -74,7 +74,7 @@ def test_values_that_eager_refuses(name):
         (lambda x: x.char() % 256, "ZeroDivisionError"),
         (lambda x: x.long() ** -1, "negative integer powers"),
         (lambda x: x.half().masked_fill(x > 0, -1e9), "without overflow"),
-        (lambda x: x.char().clamp(max=300), "without overflow"),
+        (lambda x: x.char().clamp(min=300), "without overflow"),
         (lambda x: torch.full_like(x.half(), 1e5), "without overflow"),
         (lambda x: (x * 1).bernoulli_(1.5), "between 0 and 1"),
     ],
@@ -84,6 +84,13 @@ def test_numbers_that_eager_refuses(function, words):
         function(torch.ones(3))
     with pytest.raises(RuntimeError, match=f"at test_numbers.py:.*{words}"):
         meshfuser.compile(function)(torch.ones(3))
+
+
+def test_a_bound_beyond_an_integer_type_has_no_effect():
+    """As in the newest torch. Older ones refuse it."""
+    x = torch.tensor([-128, 0, 127], dtype=torch.int8)
+    assert meshfuser.compile(lambda x: x.clamp(-300, 5))(x).tolist() == [-128, 0, 5]
+    assert meshfuser.compile(lambda x: x.clamp(max=300))(x).tolist() == [-128, 0, 127]
 
 
 @pytest.mark.parametrize("length", [37, 70001])

@@ -194,6 +194,9 @@ def lerp(c: Context, start: Val, end: Val, weight: Operand) -> Val:
 
 @rule("clamp clamp_min")
 def clamp(c: Context, x: Val, low: Operand | None = None, high: Operand | None = None) -> Val:
+    if kind(c.dtype) is Kind.INTEGER:  # a bound beyond all of the type's values has no effect
+        low = max(low, identity("max", c.dtype)) if isinstance(low, int) else low
+        high = min(high, identity("min", c.dtype)) if isinstance(high, int) else high
     ends = (
         identity(end, c.dtype) if bound is None else c.b.cast(_bound(c, bound), c.dtype)
         for bound, end in [(low, "max"), (high, "min")]
