@@ -69,6 +69,7 @@ test-packages:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" .ci/packages
 
 # The extension and the generated CPU kernels, under ASan and UBSan. Python itself leaks, so leaks are not looked for.
+# NVRTC cannot find its own libraries under ASan.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
 SANITIZED = PYTHONPATH=$(CURDIR)/build/sanitize MESHFUSER_CACHE_DIR=$(CURDIR)/build/sanitize/kernels \
 	LD_PRELOAD="$(shell g++ -print-file-name=libasan.so) $(shell g++ -print-file-name=libstdc++.so)" PYTHONMALLOC=malloc \
@@ -80,7 +81,7 @@ sanitize: build
 	rm -rf build/sanitize/meshfuser
 	cp -r python/meshfuser build/sanitize/
 	cp build/sanitize/cmake/_core.*.so build/sanitize/meshfuser/
-	$(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys --slow -n auto -k "not cuda" \
+	$(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys --slow -n auto -m "not nvrtc and not gpu" \
 		$(patsubst %,tests/test_%.py,ir misuse errors kernels kernel_forms products grouped decoding sharding random_programs random_values streams threads symbols in_place)
 	mpirun -np 2 env $(SANITIZED) $(BIN)/python $(PYTEST) --capture=sys --only-mpi \
 		$(call mpi_tests,collectives examples mailbox tensor_parallel)
