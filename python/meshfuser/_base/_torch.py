@@ -4,7 +4,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from types import FrameType
@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES  # noqa: F401
 
 _native: Any = torch._C  # its stubs lack most of what a CUDA build has
-OLDEST, NEWEST_TESTED = (2, 11), (2, 14)
+OLDEST, NEWEST_TESTED = (2, 11), (2, 16)
 if (_release := Version(torch.__version__).release[:2]) < OLDEST:
     raise ImportError(f"meshfuser needs torch 2.11 or later, but found {torch.__version__}")
 
@@ -315,12 +315,14 @@ def gradient_hooks(x: Tensor) -> dict[int, Any]:
 @contextmanager
 def compiling() -> Iterator[None]:
     """Tells libraries not to branch on values, and makes autograd replay views instead of using their strides."""
-    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        with torch.autograd._force_original_view_tracking(True):
-            yield
-    finally:
-        torch.compiler._is_compiling_flag = was_compiling
+    with ExitStack() as stack:
+        if _release >= (2, 13):
+            stack.enter_context(torch.compiler._compile_session_context())
+        else:
+            stack.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler._is_compiling_flag)
+            torch.compiler._is_compiling_flag = True
+        stack.enter_context(torch.autograd._force_original_view_tracking(True))
+        yield
 
 
 # DTensor

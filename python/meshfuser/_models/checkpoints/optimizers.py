@@ -1,6 +1,7 @@
 """Stores an optimizer's state dict as named tensors, with parameters known by name and not by position."""
 
 import functools
+import warnings
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -165,7 +166,9 @@ class StoredOptimizer:
             self._options(number) | {"params": [indices[name] for name in group]}
             for number, group in enumerate(self._groups)
         ]
-        self._optimizer.load_state_dict(state_dict)
+        with warnings.catch_warnings():  # what torch warns that it casts is put back below
+            warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+            self._optimizer.load_state_dict(state_dict)
         for name, state in states.items():
             parameter = self._parameters[name]
             dtype_is_new = self._dtypes.get(name) != str(parameter.dtype)
