@@ -74,7 +74,7 @@ def test_values_that_eager_refuses(name):
         (lambda x: x.char() % 256, "ZeroDivisionError"),
         (lambda x: x.long() ** -1, "negative integer powers"),
         (lambda x: x.half().masked_fill(x > 0, -1e9), "without overflow"),
-        (lambda x: x.char().clamp(min=300), "without overflow"),
+        (lambda x: x.half().clamp(max=1e5), "without overflow"),
         (lambda x: torch.full_like(x.half(), 1e5), "without overflow"),
         (lambda x: (x * 1).bernoulli_(1.5), "between 0 and 1"),
     ],
@@ -91,6 +91,8 @@ def test_a_bound_beyond_an_integer_type_has_no_effect():
     x = torch.tensor([-128, 0, 127], dtype=torch.int8)
     assert meshfuser.compile(lambda x: x.clamp(-300, 5))(x).tolist() == [-128, 0, 5]
     assert meshfuser.compile(lambda x: x.clamp(max=300))(x).tolist() == [-128, 0, 127]
+    with pytest.raises(RuntimeError, match=r"300 .*torch\.int8"):
+        meshfuser.compile(lambda x: x.clamp(min=300))(x)
 
 
 @pytest.mark.parametrize("length", [37, 70001])

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from meshfuser._base.dtypes import TORCH_DTYPE, Kind, Number, converted, itemsize, kind, widened
 from meshfuser._core import DataType, Val
 from meshfuser._frontends.pytorch.aten.making import full
@@ -195,8 +197,9 @@ def lerp(c: Context, start: Val, end: Val, weight: Operand) -> Val:
 @rule("clamp clamp_min")
 def clamp(c: Context, x: Val, low: Operand | None = None, high: Operand | None = None) -> Val:
     if kind(c.dtype) is Kind.INTEGER:  # a bound beyond all of the type's values has no effect
-        low = max(low, identity("max", c.dtype)) if isinstance(low, int) else low
-        high = min(high, identity("min", c.dtype)) if isinstance(high, int) else high
+        limits = torch.iinfo(TORCH_DTYPE[c.dtype])
+        low = max(low, limits.min) if isinstance(low, int) else low
+        high = min(high, limits.max) if isinstance(high, int) else high
     ends = (
         identity(end, c.dtype) if bound is None else c.b.cast(_bound(c, bound), c.dtype)
         for bound, end in [(low, "max"), (high, "min")]
